@@ -1,0 +1,19 @@
+"""What planning and code generation know about a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    """A kind of hardware. Kernels are chosen and tuned from this alone, so planning needs no device at hand."""
+
+    is_gpu: bool
+    units: int  # CPU threads, or GPU multiprocessors
+    vector_bytes: int  # the widest access of one thread
+    registers: int  # vector registers of a CPU thread; 32-bit registers that a GPU lane can use without spilling
+    group_lanes: int = 0  # the largest work-group; 0 where there are no work-groups
+    group_memory: int = 0  # bytes
+    has_f64: bool = True
+    features: frozenset[str] = frozenset()  # instruction sets: LLVM's names on a CPU, "sm_80" and "sm_90a" on NVIDIA

@@ -1,0 +1,111 @@
+"""Sliding windows: the geometry that convolution and pooling share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpudnn.descriptors.limits import MAX_WINDOW
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window of `kernel` taps that slides along one axis of `size` elements.
+
+    Tap `k` of output `o` reads position `o * stride + k * dilation - before`.
+    """
+
+    size: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("kernel", "stride", "dilation"):
+            if not 1 <= getattr(self, name) <= MAX_WINDOW:
+                raise ValueError(f"{name} must be from 1 to {MAX_WINDOW}, got {getattr(self, name)}")
+        if not (0 <= self.before <= MAX_WINDOW and abs(self.after) <= MAX_WINDOW):
+            raise ValueError(
+                f"padding must be from 0 to {MAX_WINDOW}, and may be negative only after the data; "
+                f"got {(self.before, self.after)}"
+            )
+
+    @property
+    def extent(self) -> int:
+        """The distance that the window covers."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        slack = self.size + self.before + self.after - self.extent
+        if not self.ceil_mode:
+            return slack // self.stride + 1
+        outputs = -(-slack // self.stride) + 1
+        return outputs - ((outputs - 1) * self.stride >= self.size + self.before)  # none starts past the data
+
+    @property
+    def reach(self) -> int:
+        """One past the last position that any tap reads."""
+        return (self.outputs - 1) * self.stride + self.extent - self.before
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output reads just the element at its own position."""
+        return self.kernel == self.stride == 1 and self.before == self.after == 0
+
+
+def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    """One integer for each of `axes` axes, from a sequence or from one integer that serves them all."""
+    try:
+        values = tuple(map(operator.index, value if _is_sequence(value) else [value] * axes))
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
+    if len(values) != axes:
+        raise ValueError(f"{name} needs {axes} entries, got {values}")
+    return values
+
+
+def padding_pairs(padding: Any, axes: int) -> list[tuple[int, ...]]:
+    """`(before, after)` for each axis, from numbers or "valid"."""
+    if isinstance(padding, str):
+        if padding != "valid":
+            raise ValueError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
+        padding = 0
+    entries = list(padding) if _is_sequence(padding) else [padding] * axes
+    if len(entries) != axes:
+        raise ValueError(f"padding needs a number or a (before, after) pair for each of {axes} axes, got {padding!r}")
+    return [per_axis("padding", entry, 2) for entry in entries]
+
+
+def make_windows(
+    sizes: Sequence[int], kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool = False
+) -> tuple[Window, ...]:
+    """A window for each spatial axis, from the arguments as a user gives them."""
+    axes = len(sizes)
+    same = isinstance(padding, str) and padding == "same"
+    columns = per_axis("kernel", kernel, axes), per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    windows = []
+    for size, k, s, d, (before, after) in zip(sizes, *columns, padding_pairs(0 if same else padding, axes), strict=True):
+        window = Window(size, k, s, d, before, after, bool(ceil_mode))
+        if same:
+            total = max(0, (-(-size // s) - 1) * s + window.extent - size)
+            window = replace(window, before=total // 2, after=total - total // 2)
+        if window.outputs < (1 if size else 0):
+            raise ValueError(
+                f"a window that spans {window.extent} (kernel {k}, dilation {d}) does not fit "
+                f"in an axis of size {size} with padding {(window.before, window.after)}"
+            )
+        windows.append(window)
+    return tuple(windows)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
