@@ -1,0 +1,39 @@
+"""What every primitive should compute, in float64 NumPy. It shares no arithmetic with the kernels.
+
+The functions mirror the public ones, but return unrounded values: float64, or an object array of Python integers
+where an exact result needs more than 53 bits. `out` is only read, by the `sum` post-op. `dtype` matters only to
+quantization. `convert` stores such values in a type, and `error` measures a stored result against them:
+
+    want = reference.conv(x, w, padding=1)
+    assert reference.error(got, want, dnn.f16) <= reference.tolerance(dnn.f16)
+"""
+
+from gpudnn.reference.comparison import error, tolerance
+from gpudnn.reference.conversion import convert
+from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder, softmax
+from gpudnn.reference.layouts import offsets, pack, unpack
+from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+from gpudnn.reference.products import conv, conv_backward_data, conv_backward_weights, conv_transpose, matmul
+
+__all__ = [
+    "avg_pool",
+    "avg_pool_backward",
+    "binary",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
+    "convert",
+    "eltwise",
+    "eltwise_backward",
+    "error",
+    "matmul",
+    "max_pool",
+    "max_pool_backward",
+    "offsets",
+    "pack",
+    "reorder",
+    "softmax",
+    "tolerance",
+    "unpack",
+]

@@ -1,0 +1,55 @@
+"""Binary, eltwise, reorder and softmax: the primitives whose result has the shape of their sources."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpudnn.descriptors.attributes import PostOp, Quant
+from gpudnn.reference.epilogue import apply_post, per_channel, quantize
+from gpudnn.reference.formulas import derivative, evaluate
+from gpudnn.reference.values import Array, load, real, settle
+
+
+def binary(
+    op: str,
+    a: Any,
+    b: Any,
+    *,
+    scales: Sequence[Any] | None = None,
+    post: Sequence[PostOp] = (),
+    dtype: Any = None,
+    out: Any = None,
+) -> Array:
+    if scales is not None:
+        a, b = (evaluate("mul", x, np.reshape(scale, ())) for x, scale in zip((a, b), scales, strict=True))
+    return apply_post(evaluate(op, a, b), post, out)
+
+
+def eltwise(src: Any, post: Sequence[PostOp], *, dtype: Any = None, out: Any = None) -> Array:
+    return apply_post(load(np.array(src)), post, out)
+
+
+@np.errstate(all="ignore")
+def eltwise_backward(diff_dst: Any, src: Any, op: PostOp) -> Array:
+    return real(real(diff_dst) * derivative(op.name, real(src), *op.operands))
+
+
+@np.errstate(all="ignore")
+def reorder(src: Any, *, dtype: Any = None, quant: Quant | None = None, out: Any = None) -> Array:
+    """The values that a reorder stores. With neither `dtype` nor `out`, it stores them in the type of `src`."""
+    src = np.array(src)
+    if quant is None:
+        return settle(src)
+    centred = real(src) - real(per_channel(quant.src_zero_point, src.ndim))
+    values = centred * real(per_channel(quant.src_scale, src.ndim))
+    return quantize(values, quant, dtype, src if out is None else out)
+
+
+@np.errstate(all="ignore")
+def softmax(src: Any, axis: int) -> Array:
+    x = real(src)
+    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return real(weights / weights.sum(axis, keepdims=True))

@@ -1,0 +1,58 @@
+"""What follows a primitive's own arithmetic: the post-op chain, then quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpudnn.descriptors.attributes import PostOp, Quant
+from gpudnn.descriptors.types import as_type
+from gpudnn.reference.formulas import evaluate
+from gpudnn.reference.values import Array, load, real, settle
+
+
+def per_channel(values: Any, rank: int, channel_axis: int = 1) -> Array:
+    """A 1-D array stood along the channel axis of a tensor of `rank` axes. Anything else as it is."""
+    array = load(values)
+    if array.ndim != 1:
+        return array
+    if rank == 0:
+        return array.reshape(())
+    return array.reshape(-1, *[1] * (rank - 1 - channel_axis % rank))
+
+
+@np.errstate(all="ignore")
+def apply_post(x: Array, post: Sequence[PostOp], out: Any, channel_axis: int = 1) -> Array:
+    """`x` taken through the chain, as the reference returns it."""
+    for op in post:
+        if op.function:
+            x = load(np.broadcast_to(op.function(real(x)), x.shape).copy())
+        elif op.name == "prelu":
+            x = evaluate("prelu", x, per_channel(op.operands[0], x.ndim, channel_axis))
+        elif op.name != "sum":
+            x = evaluate(op.name, x, *op.operands)
+        elif out is not None:
+            x = evaluate("sum", x, *op.operands, out)
+        else:
+            raise ValueError("the sum post-op reads out, but none was given")
+    return settle(x)
+
+
+@np.errstate(all="ignore")
+def quantize(x: Array, quant: Quant, dtype: Any, out: Any, channel_axis: int = 1) -> Array:
+    """`x / dst_scale + dst_zero_point`, such that storing it as an integer rounds *before* adding the zero point.
+
+    The order matters only for a tie and an odd zero point, so such a value is moved just off the tie. All others
+    keep their fraction, which tells a comparison how close to a rounding boundary they are.
+    """
+    scaled = real(x) / real(per_channel(quant.dst_scale, x.ndim, channel_axis))
+    zero_point = real(per_channel(quant.dst_zero_point, x.ndim, channel_axis))
+    shifted = real(scaled + zero_point)
+    if dtype is None and out is not None:
+        dtype = out.dtype
+    if dtype is None or as_type(dtype).is_float:
+        return shifted
+    stored = np.rint(scaled) + zero_point
+    return np.where(np.rint(shifted) == stored, shifted, np.nextafter(shifted, stored))

@@ -1,0 +1,134 @@
+"""Max and average pooling. Both are separable, so they pool one axis at a time and a large window stays cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from gpudnn.descriptors.attributes import PostOp
+from gpudnn.descriptors.types import as_type
+from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows
+from gpudnn.reference.epilogue import apply_post
+from gpudnn.reference.taps import axis_taps
+from gpudnn.reference.values import Array, is_integer, load, real
+
+# Turns the last axis into the first spatial one. After a turn per spatial axis, each is back in its place.
+_TURN = (-1, 2)
+
+
+def max_pool(
+    src: Any,
+    kernel: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    post: Sequence[PostOp] = (),
+    dtype: Any = None,
+    out: Any = None,
+) -> Array | tuple[Array, Array]:
+    """As in PyTorch, the first of equal maxima wins, and so does the last NaN."""
+    x = load(src)
+    lowest = as_type(src.dtype).lowest if is_integer(x) else -np.inf
+    indices = np.broadcast_to(np.arange(prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
+    for window in reversed(_windows(x.shape, kernel, stride, padding, dilation, ceil_mode)):
+        best = np.full((*x.shape[:-1], window.outputs), lowest, x.dtype)
+        winners = np.full(best.shape, -1)
+        for outputs, positions in axis_taps(window):
+            rival = x[..., positions]
+            wins = (winners[..., outputs] < 0) | (rival > best[..., outputs]) | (rival != rival)
+            np.copyto(best[..., outputs], rival, where=wins)
+            np.copyto(winners[..., outputs], indices[..., positions], where=wins)
+        x, indices = np.moveaxis(best, *_TURN), np.moveaxis(winners, *_TURN)
+    dst = apply_post(x, post, out)
+    return (dst, indices) if return_indices else dst
+
+
+@np.errstate(all="ignore")
+def max_pool_backward(
+    diff_dst: Any,
+    indices: Array,
+    src_shape: Sequence[int],
+    kernel: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """The indices say everything, so the window's geometry is not used."""
+    dx = np.zeros((*src_shape[:2], prod(src_shape[2:])))
+    found = np.nonzero(indices >= 0)
+    np.add.at(dx, (found[0], found[1], indices[found]), real(diff_dst)[found])
+    return dx.reshape(src_shape)
+
+
+@np.errstate(all="ignore")
+def avg_pool(
+    src: Any,
+    kernel: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    post: Sequence[PostOp] = (),
+    dtype: Any = None,
+    out: Any = None,
+) -> Array:
+    x = real(src)
+    windows = _windows(x.shape, kernel, stride, padding, dilation, ceil_mode)
+    for window in reversed(windows):
+        sums = np.zeros((*x.shape[:-1], window.outputs))
+        for outputs, positions in axis_taps(window):
+            sums[..., outputs] += x[..., positions]
+        x = np.moveaxis(sums, *_TURN)
+    return apply_post(x / _divisors(windows, count_include_pad), post, out)
+
+
+@np.errstate(all="ignore")
+def avg_pool_backward(
+    diff_dst: Any,
+    src_shape: Sequence[int],
+    kernel: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    windows = _windows(src_shape, kernel, stride, padding, dilation, ceil_mode)
+    shares: Array = real(diff_dst) / _divisors(windows, count_include_pad)
+    for window in reversed(windows):
+        sums = np.zeros((*shares.shape[:-1], window.size))
+        for outputs, positions in axis_taps(window):
+            sums[..., positions] += shares[..., outputs]
+        shares = np.moveaxis(sums, *_TURN)
+    return shares
+
+
+def _windows(
+    shape: Sequence[int], kernel: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Window, ...]:
+    return make_windows(shape[2:], kernel, kernel if stride is None else stride, padding, dilation, ceil_mode)
+
+
+def _divisors(windows: Sequence[Window], count_include_pad: bool) -> Array:
+    """The number of taps that each output averages, or 1 if none. What `ceil_mode` adds to the padding never counts."""
+    divisors: Array = np.ones(())
+    for window in windows:
+        low, high = -window.before, window.size + window.after
+        if not count_include_pad:
+            low, high = 0, min(high, window.size)
+        starts = np.arange(window.outputs) * window.stride - window.before
+        reads = (starts + tap * window.dilation for tap in range(window.kernel))
+        counts = sum((low <= positions) & (positions < high) for positions in reads)
+        divisors = np.multiply.outer(divisors, np.maximum(counts, 1))
+    return divisors
