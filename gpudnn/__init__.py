@@ -1,0 +1,24 @@
+"""oneDNN's primitives for Python: convolution, pooling and binary operations with fused post-ops.
+
+Import it before making the first dpnp array, so that dpnp finds the CPU device.
+"""
+
+from gpudnn import post
+from gpudnn.descriptors.attributes import PostOp, Quant
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.errors import DeviceError, Unsupported
+from gpudnn.descriptors.types import (
+    DataType, bf16, boolean, e8m0, f4_e2m1, f4_e3m0, f8_e4m3, f8_e5m2, f16, f32, f64, s4, s8, s16, s32, s64, u4, u8, u16, u32, u64,
+)
+from gpudnn.engines import forks, opencl
+from gpudnn.engines.arrays import Tensor, to_numpy
+from gpudnn.engines.base import Engine
+from gpudnn.functions import avg_pool, binary, conv, describe, eltwise, matmul, max_pool, reorder, softmax, zero_pad
+from gpudnn.primitives.binary import Binary, Eltwise
+from gpudnn.primitives.convolution import Convolution
+from gpudnn.primitives.matmul import Matmul
+from gpudnn.primitives.pooling import AvgPool, MaxPool
+from gpudnn.primitives.reorder import Reorder, ZeroPad
+from gpudnn.primitives.softmax import Softmax
+
+opencl.register_cpu_runtime()

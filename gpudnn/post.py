@@ -7,6 +7,7 @@ An operand is a number, or an array that broadcasts to the result. When making a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,7 +88,10 @@ def clip_v2(low: Number, high: Number) -> PostOp:
 
 def pow(exponent: Number, *, scale: Number = 1) -> PostOp:
     """`scale * x ** exponent`."""
-    return _with_numbers("pow", exponent=exponent, scale=scale)
+    op = _with_numbers("pow", exponent=exponent, scale=scale)
+    if math.isinf(exponent):
+        raise ValueError(f"pow: exponent must be finite, got {exponent}")
+    return op
 
 
 def abs() -> PostOp:

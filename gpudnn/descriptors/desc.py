@@ -7,20 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpudnn.descriptors.limits import MAX_ELEMENTS, MAX_RANK
 from gpudnn.descriptors.tags import Block, Layout, channels_first, channels_last, parse_tag
 from gpudnn.descriptors.types import DataType, as_type, f32
 
 Shape = tuple[int, ...]
-
-
-class Digit(NamedTuple):
-    """An index is a number in a mixed radix. Each of its digits takes `extent` values, `stride` elements apart."""
-
-    extent: int
-    stride: int
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -71,7 +64,7 @@ class Desc:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return prod(self.shape)
 
@@ -97,7 +90,7 @@ class Desc:
         reach = [(count - 1) * stride for count, stride in zip(self.tiles, self.strides, strict=True)]
         return sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach) + prod(self.tile)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The size of a buffer that holds the tensor, padding and gaps included."""
         return self.dtype.nbytes(self.span[1] - self.span[0])
@@ -111,19 +104,14 @@ class Desc:
     def is_dense(self) -> bool:
         return self.strides == self._dense_strides(self.layout.order)
 
-    @property
+    @cached_property
+    def is_c_contiguous(self) -> bool:
+        return not self.blocks and self.strides == self._dense_strides(range(self.rank))
+
+    @cached_property
     def is_native(self) -> bool:
         """Whether strides alone describe the layout, and each element has bytes of its own."""
         return not self.blocks and self.dtype.bits >= 8
-
-    def digits(self, axis: int) -> tuple[Digit, ...]:
-        """How an index along `axis` becomes an offset, least significant digit first."""
-        digits, stride = [], 1
-        for size, on in reversed(self.blocks):
-            if on == axis:
-                digits.append(Digit(size, stride))
-            stride *= size
-        return (*digits, Digit(self.tiles[axis], self.strides[axis]))
 
     def dense(self, dtype: DataType | None = None) -> Desc:
         """The same shape and order of axes, with no gaps."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -48,7 +48,7 @@ class DataType:
         """The greatest value of an integer type."""
         return 1 if self.kind == "bool" else (1 << self.bits - (self.kind == "signed")) - 1
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type that holds these values, one to an element. f4_e3m0 has none of its own, and gets float32."""
         if self.numpy_name and not self.is_native:
@@ -79,6 +79,10 @@ u16 = DataType("u16", "uint16", "unsigned", 16)
 u8 = DataType("u8", "uint8", "unsigned", 8)
 u4 = DataType("u4", "uint4", "unsigned", 4)
 boolean = DataType("boolean", "bool", "bool", 8)
+
+# These two exist only inside kernels. An index has 32 bits where that reaches every element.
+INDEX = DataType("INDEX", None, "signed", 64)
+MASK = DataType("MASK", None, "bool", 1)
 
 _NATIVE = (boolean, u8, s8, u16, s16, u32, s32, u64, s64, f16, f32, f64)
 ALL_TYPES = (*_NATIVE, bf16, f8_e5m2, f8_e4m3, e8m0, f4_e2m1, f4_e3m0, s4, u4)

@@ -65,7 +65,7 @@ class Window:
 def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
     """One integer for each of `axes` axes, from a sequence or from one integer that serves them all."""
     try:
-        values = tuple(map(operator.index, value if _is_sequence(value) else [value] * axes))
+        values = tuple(map(operator.index, value if is_sequence(value) else [value] * axes))
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
     if len(values) != axes:
@@ -79,7 +79,7 @@ def padding_pairs(padding: Any, axes: int) -> list[tuple[int, ...]]:
         if padding != "valid":
             raise ValueError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
         padding = 0
-    entries = list(padding) if _is_sequence(padding) else [padding] * axes
+    entries = list(padding) if is_sequence(padding) else [padding] * axes
     if len(entries) != axes:
         raise ValueError(f"padding needs a number or a (before, after) pair for each of {axes} axes, got {padding!r}")
     return [per_axis("padding", entry, 2) for entry in entries]
@@ -107,5 +107,5 @@ def make_windows(
     return tuple(windows)
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0

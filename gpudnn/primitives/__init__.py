@@ -1,0 +1,1 @@
+"""A module for each primitive: it checks the problem, picks an implementation, and compiles it."""

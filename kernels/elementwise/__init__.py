@@ -1,0 +1,1 @@
+"""Kernels that are an epilogue and nothing else: binary, eltwise, reorder and zero padding."""

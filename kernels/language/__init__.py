@@ -1,0 +1,65 @@
+"""The kernel language.
+
+A kernel is a Python function of one record. Numba compiles its loops and branches. The functions and methods that it
+calls are inlined: they run while it compiles, on `Value`s that stand for registers. So within them a Python loop
+unrolls, an `if` on a constant costs nothing, and a literal takes the type of the value that it meets.
+"""
+
+from gpudnn.kernels.language.flow import Span, barrier, either, group_id, lane_id, when
+from gpudnn.kernels.language.memory import Lanes, Pointer, private_memory, shared_memory
+from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
+from gpudnn.kernels.language.target import Target, current_target, shortcut
+from gpudnn.kernels.language.value import (
+    Index,
+    Truth,
+    Value,
+    all_of,
+    constant,
+    fma,
+    index,
+    iota,
+    maximum,
+    minimum,
+    rint,
+    select,
+    shuffle,
+    sqrt,
+    vector,
+    within,
+)
+
+__all__ = [
+    "Index",
+    "Kernel",
+    "Lanes",
+    "Launch",
+    "Pointer",
+    "Span",
+    "Target",
+    "Truth",
+    "Value",
+    "all_of",
+    "argument",
+    "barrier",
+    "buffer",
+    "constant",
+    "current_target",
+    "either",
+    "fma",
+    "group_id",
+    "index",
+    "iota",
+    "lane_id",
+    "maximum",
+    "minimum",
+    "private_memory",
+    "rint",
+    "select",
+    "shared_memory",
+    "shortcut",
+    "shuffle",
+    "sqrt",
+    "vector",
+    "when",
+    "within",
+]

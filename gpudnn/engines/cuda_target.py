@@ -1,0 +1,87 @@
+"""The kernel language on NVIDIA's GPUs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, s32, u8, u16, u32
+from gpudnn.kernels.language import Target, Value, shuffle, vector
+from gpudnn.kernels.language.ptx import ptx
+from gpudnn.kernels.language.target import builder, suffix
+
+
+def _words(x: Value, word: DataType) -> list[Value]:
+    """The lanes of `x` in pairs. A lone one is paired with itself."""
+    return (x if x.width > 1 else x.spread(2)).view(word).lanes()
+
+
+class PtxTarget(Target):
+    def _register(self, name: str) -> ir.Value:
+        return Value(self.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", ir.IntType(32), []), u32).cast(INDEX).ir
+
+    def group_id(self) -> ir.Value:
+        return self._register("ctaid")
+
+    def lane_id(self) -> ir.Value:
+        return self._register("tid")
+
+    def barrier(self) -> None:
+        self.call("llvm.nvvm.barrier0", ir.VoidType(), [])
+
+    def shared_memory(self, element: ir.Type, count: int) -> ir.Value:
+        return builder().addrspacecast(super().shared_memory(element, count), element.as_pointer())
+
+    def math(self, name: str, *operands: ir.Value) -> ir.Value:
+        kind = operands[0].type
+        if not isinstance(kind, ir.VectorType):
+            spelt = {"sqrt": "llvm.nvvm.sqrt.rn." + "fd"[isinstance(kind, ir.DoubleType)]}
+            return self.call(spelt.get(name, f"llvm.{name}.{suffix(kind)}"), kind, operands)
+        result = ir.Constant(kind, ir.Undefined)
+        for lane in map(ir.IntType(32), range(kind.count)):
+            scalar = self.math(name, *(builder().extract_element(x, lane) for x in operands))
+            result = builder().insert_element(result, scalar, lane)
+        return result
+
+    def _extreme(self, name: str, a: Any, b: Any) -> Value | None:
+        like = a if isinstance(a, Value) else b
+        if getattr(like, "dtype", None) is not f32 or "sm_80" not in self.device.features:
+            return None
+        a, b = (x if isinstance(x, Value) else like.filled(x) for x in (a, b))
+        lanes = range(max(a.width, b.width))
+        return vector([ptx(f"{name}.NaN.f32 $0, $1, $2;", [f32], a[lane], b[lane])[0] for lane in lanes])
+
+    def maximum(self, a: Any, b: Any) -> Value | None:
+        return self._extreme("max", a, b)
+
+    def minimum(self, a: Any, b: Any) -> Value | None:
+        return self._extreme("min", a, b)
+
+    def widen_float(self, x: Value) -> Value | None:
+        if x.dtype is bf16:
+            halves = [half.view(f32) for word in _words(x, u32) for half in (word << 16, word & 0xFFFF0000)]
+            return vector(halves[: x.width])
+        if x.dtype is f16:
+            words = _words(x, u32)
+        elif x.dtype in (f8_e4m3, f8_e5m2) and "sm_89" in self.device.features:
+            words = [ptx(f"cvt.rn.f16x2.{x.dtype.name[3:]}x2 $0, $1;", [u32], pair)[0] for pair in _words(x, u16)]
+        else:
+            return None
+        text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
+        return vector([half for word in words for half in ptx(text, [f32, f32], word)][: x.width])
+
+    def narrow_float(self, x: Value, dtype: DataType) -> Value | None:
+        """The instruction for f8_e5m2 is left out: it saturates, though that type has infinity."""
+        spelt = {bf16: ("sm_80", "bf16x2", u32), f16: ("sm_80", "f16x2", u32), f8_e4m3: ("sm_89", "satfinite.e4m3x2", u16)}
+        if dtype not in spelt or spelt[dtype][0] not in self.device.features:
+            return None
+        _, name, word = spelt[dtype]
+        pairs = [ptx(f"cvt.rn.{name}.f32 $0, $2, $1;", [word], x[i], x[i + 1])[0] for i in range(0, x.width, 2)]
+        return shuffle([vector(pairs).view(dtype)], range(x.width))
+
+    def round_to_integer(self, x: Value, dtype: DataType) -> Value | None:
+        """These instructions saturate, and take NaN to 0."""
+        if x.dtype is not f32 or dtype not in (s8, u8, s32):
+            return None
+        return vector([ptx(f"cvt.rni.sat.{dtype}.f32 $0, $1;", [s32], lane)[0] for lane in x.lanes()]).cast(dtype)

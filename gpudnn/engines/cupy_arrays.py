@@ -1,0 +1,46 @@
+"""CuPy's arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupy
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.engines import cuda
+from gpudnn.engines.arrays import Library, strided_desc
+from gpudnn.engines.base import Data
+
+
+class Cupy(Library):
+    def inspect(self, array: Any) -> Data:
+        desc, memory = strided_desc(array.shape, array.strides, array.dtype, array.itemsize), array.data
+        return Data(desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self)
+
+    def current_stream(self, engine: Any) -> int:
+        return cupy.cuda.get_current_stream(engine.ordinal).ptr  # type: ignore[no-any-return]
+
+    def _memory(self, engine: Any, size: int) -> Any:
+        if cupy.cuda.runtime.getDevice() == engine.ordinal:
+            return cupy.cuda.alloc(size)
+        with cupy.cuda.Device(engine.ordinal):
+            return cupy.cuda.alloc(size)
+
+    def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
+        dtype = desc.dtype.dtype
+        strides = tuple([stride * dtype.itemsize for stride in desc.strides])
+        return cupy.ndarray(desc.shape, dtype, self._memory(engine, desc.nbytes), strides)
+
+    def scratch(self, engine: Any, size: int, stream: int) -> tuple[int, Any]:
+        """An address, and its owner. The memory is free for work on `stream`."""
+        if stream == self.current_stream(engine):
+            memory = self._memory(engine, size)
+        else:
+            with cupy.cuda.Device(engine.ordinal), cupy.cuda.Stream.from_external(engine):
+                memory = cupy.cuda.alloc(size)
+        return memory.ptr, memory
+
+    copy = staticmethod(cuda.copy)  # type: ignore[assignment]
+
+
+LIBRARY = Cupy()

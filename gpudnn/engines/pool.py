@@ -1,0 +1,67 @@
+"""A bounded pool of memory. The first touch of fresh pages costs several times a whole kernel."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+MOST_IDLE_BYTES = 1 << 30
+_MOST_IDLE_BLOCKS = 64
+
+
+class Block(NamedTuple):
+    size: int
+    address: int
+    memory: Any
+
+
+class Pool:
+    """Takes no lock, since a lease may end inside the garbage collector: each step is one atomic operation on a deque."""
+
+    def __init__(self, allocate: Callable[[int], Block]) -> None:
+        self._allocate = allocate
+        self._idle: deque[_Idle] = deque(maxlen=_MOST_IDLE_BLOCKS)
+
+    def take(self, size: int) -> Block:
+        """The block that was last in use among those that waste at most half of themselves, or else a new one."""
+        for idle in reversed(self._idle.copy()):
+            if size <= idle.block.size <= 2 * max(size, 4096):
+                with suppress(ValueError, IndexError, RuntimeError):  # another thread was quicker
+                    self._idle.remove(idle)
+                    return idle.block
+        try:
+            return self._allocate(size)
+        except MemoryError:
+            self._idle.clear()
+            return self._allocate(size)
+
+    def give(self, block: Block) -> None:
+        self._idle.append(_Idle(block))
+        with suppress(IndexError):
+            while self.idle_bytes() > MOST_IDLE_BYTES:
+                self._idle.popleft()
+
+    def idle_bytes(self) -> int:
+        return sum([idle.block.size for idle in self._idle.copy()])
+
+
+class _Idle:
+    """Compares by identity."""
+
+    __slots__ = ("block",)
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+
+class Lease:
+    """The base of an array in pooled memory. The block goes back when the last view of it is gone."""
+
+    def __init__(self, pool: Pool, size: int) -> None:
+        self.pool, self.block = pool, pool.take(size)
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # the allocation failed, or the interpreter is shutting down
+            self.pool.give(self.block)

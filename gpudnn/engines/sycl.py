@@ -1,0 +1,192 @@
+"""The SYCL engine: SPIR-V launched through dpctl, asynchronously, and in order with dpnp's own work."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, lru_cache
+from importlib import metadata
+from typing import Any
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import CannotCompile, DeviceError
+from gpudnn.descriptors.types import INDEX, f32, f64, s32, u64
+from gpudnn.engines.base import Data, Engine, Event, Program
+from gpudnn.engines.forks import refuse_after_fork
+from gpudnn.engines.pool import Block, Lease, Pool
+from gpudnn.engines.toolchain import Toolchain
+from gpudnn.host_fallback import cpu
+from gpudnn.kernels.language import Kernel, Launch
+from gpudnn.kernels.language.records import Buffer, slots, uses_type
+from gpudnn.kernels.plan import Plan
+
+ENTRY = "gpudnn_kernel"
+_INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
+_NUMBERS: dict[Any, Any] = {f32: ctypes.c_float, f64: ctypes.c_double, s32: ctypes.c_int32, u64: ctypes.c_uint64}
+_MOST_ARGUMENTS = 256  # Intel's GPUs take 2 KB of them
+_ZERO = ctypes.c_int64(0)
+
+
+def toolchain(device: Device) -> Toolchain:
+    return Toolchain("gpudnn.engines.sycl_compiler", ("numba", "numba-dpex", "dpcpp-llvm-spirv"), device)
+
+
+def gpu_device(units: int, group_lanes: int, group_memory: int, has_f64: bool) -> Device:
+    """Intel's threads have 128 registers of 8 or 16 lanes, and their compiler keeps a good part for addresses."""
+    return Device(True, units, 16, 72, group_lanes, group_memory, has_f64)
+
+
+def _describe(device: Any) -> Device:
+    limits = device.max_work_group_size, device.local_mem_size
+    if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
+        return gpu_device(max(1, device.max_compute_units // 8), *limits, device.has_aspect_fp64)
+    return replace(cpu.describe(device.max_compute_units), group_lanes=limits[0], group_memory=limits[1])
+
+
+@cache
+def missing_compiler() -> str | None:
+    if "numba_dpex" not in sys.modules and not importlib.util.find_spec("numba_dpex"):
+        return f"numba-dpex is not installed; {_INSTALL}"
+    if not metadata.version("numba").startswith(("0.59.", "0.60.")):
+        return f"numba-dpex needs Numba 0.60, not {metadata.version('numba')}; {_INSTALL}"
+    return None
+
+
+@contextmanager
+def _failures(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (DeviceError, MemoryError):
+        raise
+    except Exception as error:
+        kind = MemoryError if type(error).__name__ == "USMAllocationError" else DeviceError
+        raise kind(f"SYCL could not {doing}: {error}") from error
+
+
+class _Bound:
+    """A launch with all of its arguments but the tensors."""
+
+    def __init__(self, kernel: Any, launch: Launch) -> None:
+        self.kernel, lanes = kernel, launch.kernel.lanes
+        self.ranges = [launch.groups * lanes], [lanes]
+        self.arguments: list[Any] = []
+        self.buffers: list[tuple[int, str]] = []
+        for slot, x in zip(slots(launch.kernel.structure), launch.arguments, strict=True):
+            if isinstance(x, Buffer):
+                self.buffers.append((len(self.arguments), x.name))
+                self.arguments += [None, None]
+            else:
+                dtype = s32 if slot.dtype is INDEX and launch.kernel.index_bits == 32 else slot.dtype
+                self.arguments.append(_NUMBERS.get(dtype, ctypes.c_int64)(x))
+        if len(self.arguments) > _MOST_ARGUMENTS:
+            raise DeviceError(f"the problem needs {len(self.arguments)} kernel arguments; use fewer post-op operands")
+
+
+class SyclEngine(Engine):
+    def __init__(self, queue: Any, plans_as_gpu: bool = False) -> None:
+        import dpctl.utils
+
+        from gpudnn.engines import dpnp_arrays
+
+        self.queue = self.memory = queue
+        self.name = "sycl:cpu" if queue.sycl_device.is_cpu else "sycl:gpu"
+        self.hardware = queue.sycl_device.name.strip()
+        self.device = _describe(queue.sycl_device).as_gpu() if plans_as_gpu else _describe(queue.sycl_device)
+        self.toolchain, self.library = toolchain(self.device), dpnp_arrays.LIBRARY
+        self.pool = Pool(self._allocate)
+        self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
+
+    def _allocate(self, size: int) -> Block:
+        import dpctl.memory
+
+        with _failures(f"allocate {size} bytes"):
+            memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=64)
+        return Block(size, memory._pointer, memory)
+
+    def wait(self) -> None:
+        self.queue.wait()
+
+    def _code_owner(self) -> Any:
+        return self.toolchain, self.queue.sycl_context, self.queue.sycl_device
+
+    def kernel(self, kernel: Kernel) -> Any:
+        if reason := missing_compiler():
+            raise CannotCompile(reason)
+        if not self.device.has_f64 and uses_type(kernel.structure, f64):
+            raise CannotCompile(f"{self.hardware} has no float64")
+        return super().kernel(kernel)
+
+    def _load(self, code: bytes, kernel: Kernel) -> Any:
+        import dpctl.program
+
+        with _failures(f"build the {kernel.body.__name__} kernel"):
+            options = "-cl-fp32-correctly-rounded-divide-sqrt"
+            return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
+
+    def program(self, plan: Plan) -> Program:
+        refuse_after_fork("dpctl")
+        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        return lambda arrays, depends: self._submit(launches, plan.scratch, arrays, depends)
+
+    def _submit(
+        self, launches: Sequence[_Bound], scratch: Mapping[str, int], arrays: Mapping[str, Data], depends: Sequence[Any]
+    ) -> Event:
+        """Every launch follows all that dpnp has queued. So pooled memory can be lent again at once, while still in use."""
+        refuse_after_fork("dpctl")
+        queue, order = self.queue, self._orders[self.queue]
+        pointers = {}
+        for name, data in arrays.items():
+            memory, lease = data.owner, data.owner.reference_obj
+            if isinstance(lease, Lease) and lease.pool is self.pool:
+                memory = lease.block.memory
+            offset = data.address - memory._pointer
+            pointers[name] = memory, ctypes.c_int64(offset) if offset else _ZERO
+        blocks = [self.pool.take(size) for size in scratch.values()]
+        for name, block in zip(scratch, blocks, strict=True):
+            pointers[name] = block.memory, _ZERO
+
+        events, event = order.submitted_events, None
+        for other in depends:
+            events.append(other) if isinstance(other, self._event_type) else other.wait()
+        try:
+            for launch in launches:
+                arguments = launch.arguments.copy()
+                for position, name in launch.buffers:
+                    arguments[position : position + 2] = pointers[name]
+                event = queue.submit_async(launch.kernel, arguments, *launch.ranges, events)
+                events = [event]
+        except Exception as error:
+            raise DeviceError(f"SYCL could not launch a kernel: {error}") from error
+        finally:
+            if event is not None:
+                order.add_event_pair(queue._submit_keep_args_alive(pointers, events), event)
+        for block in blocks:
+            self.pool.give(block)
+        return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
+
+
+engine_of = lru_cache(32)(SyclEngine)
+
+
+def open_engine(where: Any) -> SyclEngine:
+    refuse_after_fork("dpctl")
+    if not isinstance(where, str):
+        return engine_of(where)
+    try:
+        import dpctl
+        import dpnp  # noqa: F401
+    except ImportError as error:
+        raise DeviceError(f"{error.name or 'dpctl'} is not installed; {_INSTALL}") from error
+    if reason := missing_compiler():
+        raise CannotCompile(reason)
+    for kind in [where[5:]] if ":" in where else ["gpu", "cpu"]:
+        for backend in ("level_zero", "opencl"):  # those that take SPIR-V
+            if dpctl.get_num_devices(backend, kind):
+                return engine_of(dpctl.get_device_cached_queue(f"{backend}:{kind}"))
+    if where == "sycl:gpu":
+        raise DeviceError("SYCL finds no GPU; an Intel GPU needs its compute runtime (intel-opencl-icd or Level Zero)")
+    raise DeviceError("SYCL finds no device; install intel-opencl-rt, and import gpudnn before making any dpnp array")

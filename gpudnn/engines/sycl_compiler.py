@@ -1,0 +1,93 @@
+"""Compiles a kernel with numba-dpex into SPIR-V."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, ClassVar
+from unittest import mock
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import INDEX, u64
+from gpudnn.engines import dpex_adapter
+from gpudnn.engines.sycl import ENTRY
+from gpudnn.host_fallback.target import CpuInstructions
+from gpudnn.kernels.language import Kernel, Target, Value, numba_types
+from gpudnn.kernels.language.target import Space, builder
+
+_UINT = ir.IntType(32)
+
+
+class SpirvTarget(Target):
+    """NdItem's own getters crash Intel's GPU compiler of 2022, so this calls the OpenCL builtins."""
+
+    address_spaces: ClassVar[dict[Space, int]] = {"global": 1, "shared": 3, "private": 0}
+    takes_offsets = True
+
+    def _builtin(self, name: str, returns: ir.Type, operands: Sequence[int], *attributes: str) -> ir.Value:
+        call = self.call(name, returns, [_UINT(x) for x in operands])
+        call.cconv = call.callee.calling_convention = "spir_func"
+        for attribute in ("nounwind", *attributes):
+            call.callee.attributes.add(attribute)
+        return call
+
+    def _position(self, name: str) -> ir.Value:
+        return Value(self._builtin(name, ir.IntType(64), [0], "readnone"), u64).cast(INDEX).ir
+
+    def group_id(self) -> ir.Value:
+        return self._position("_Z12get_group_idj")
+
+    def lane_id(self) -> ir.Value:
+        return self._position("_Z12get_local_idj")
+
+    def barrier(self) -> None:
+        work_group, local_memory = 2, 0x110
+        scopes = [work_group, work_group, local_memory]
+        self._builtin("_Z22__spirv_ControlBarrierjjj", ir.VoidType(), scopes, "convergent", "noduplicate")
+
+
+class SpirvCpuTarget(CpuInstructions, SpirvTarget):
+    """The CPU device hands x86 intrinsics on to its own LLVM."""
+
+
+@cache
+def _dpex() -> Any:
+    dpex = dpex_adapter.load()
+    numba_types.install(dpex.target.typing_context, dpex.target.target_context)
+    dpex.target.target_context.data_model_manager.register(numba_types.Record, numba_types.RecordModel)
+    return dpex
+
+
+def _simplify(library: Any) -> None:
+    """Leave real optimization to the driver. LLVM's would bring in odd widths and intrinsics that SPIR-V lacks."""
+    module = library.final_module
+    for variable in module.global_variables:
+        variable.linkage = "internal"  # Numba's unused environment, which spirv-val rejects
+    for function in module.functions:
+        if function.name.endswith("dpex_kernel"):
+            function.name = ENTRY
+    passes = llvm.ModulePassManager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_gvn_pass()
+    passes.add_sccp_pass()
+    passes.add_aggressive_dead_code_elimination_pass()
+    passes.add_global_dce_pass()
+    passes.run(module)
+
+
+@global_compiler_lock  # type: ignore[untyped-decorator]
+def compile_kernel(kernel: Kernel, device: Device) -> bytes:
+    dpex, is_vectorized = _dpex(), not device.is_gpu and kernel.lanes == 1
+    target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits)
+    body, record = numba_types.for_numba(kernel, target)
+    options = ["--spirv-max-version=1.2"] + ["--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked."] * is_vectorized
+    dpex.target.target_context.extra_compile_options[dpex.generator.LLVM_SPIRV_ARGS] = options
+    with mock.patch.object(dpex.library, "_optimize_final_module", _simplify):
+        compiled = dpex.kernel(body).get_compile_result(types.void(record))
+    return compiled.kernel_device_ir_module.kernel_bitcode  # type: ignore[no-any-return]

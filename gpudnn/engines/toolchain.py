@@ -1,0 +1,70 @@
+"""`Toolchain`: turns a kernel into code for one kind of device, through the disk cache."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import DeviceError
+from gpudnn.engines import cache
+from gpudnn.kernels.language import Kernel
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """It needs no device at hand, and can be sent to another process."""
+
+    compiler: str  # a module with `compile_kernel(kernel, device) -> bytes`, imported only on a cache miss
+    distributions: tuple[str, ...]  # whose versions decide the code
+    device: Device
+    processor: str = ""  # whatever else does
+
+    def key(self, kernel: Kernel) -> str:
+        device = self.device
+        target = device.is_gpu, device.vector_bytes, sorted(device.features), self.processor
+        return f"{cache.versions(*self.distributions)}; {self.compiler}; {target}; {kernel.key}"
+
+    def cached(self, kernel: Kernel) -> bytes | None:
+        return cache.read(self.key(kernel))
+
+    def build(self, kernel: Kernel) -> bytes:
+        code = self.cached(kernel)
+        if code is None:
+            try:
+                code = importlib.import_module(self.compiler).compile_kernel(kernel, self.device)
+            except (DeviceError, MemoryError):
+                raise
+            except Exception as error:
+                raise DeviceError(f"could not compile the {kernel.body.__name__} kernel: {error}") from error
+            cache.write(self.key(kernel), code)
+        return code
+
+
+class Recent:
+    """The cache in memory: the values most recently asked for, up to `capacity`. Threads may share it."""
+
+    def __init__(self, capacity: float) -> None:
+        self._values: OrderedDict[Any, Any] = OrderedDict()
+        self._capacity, self._lock = capacity, threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def get(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Two threads that miss at once both call `make`; neither waits for the other's compiler."""
+        with self._lock:
+            value = self._values.get(key)
+            if value is not None:
+                self._values.move_to_end(key)
+                return value
+        value = make()
+        with self._lock:
+            value = self._values.setdefault(key, value)
+            evicted = self._values.popitem(last=False) if len(self._values) > self._capacity else None
+        del evicted  # outside the lock, since freeing it may run any code
+        return value

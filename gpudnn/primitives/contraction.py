@@ -1,0 +1,68 @@
+"""What convolution and matmul have in common: the type of their sums, and the chain that follows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpudnn.descriptors.attributes import PostOp
+from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.tags import Layout
+from gpudnn.descriptors.types import DataType, f32, f64, promote, s32, s64
+from gpudnn.kernels.chain import Computed, Link, Output
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.scalar.ops import OPS
+from gpudnn.primitives.quantization import Quantized
+
+
+class Sums(NamedTuple):
+    dtype: DataType
+    zero_point: Operand | int | None  # as (channel,)
+    output: Output
+
+
+def check_math(math: str) -> bool:
+    """Whether `math` allows less exact arithmetic."""
+    if math not in ("strict", "fast"):
+        raise ValueError(f"math must be 'strict' or 'fast', got {math!r}")
+    return math == "fast"
+
+
+class Contraction(Quantized):
+    def _sums(
+        self,
+        factors: tuple[DataType, DataType],
+        channels: int,
+        depth: int,
+        bias: Operand | None,
+        post: Sequence[PostOp],
+        shape: Shape,
+        usual: Layout | None,
+        request: Any,
+    ) -> Sums:
+        """`channels` counts the source's, and `depth` the products in a sum."""
+        zero_point: Any = self._quant_value("src_zero_point", (channels,))
+        if isinstance(zero_point, Operand):
+            zero_point = zero_point.broadcast((channels,))
+        is_quantized, (src, weights) = self._numbers["quant"] is not None, factors
+        if all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in factors):
+            reach = 255 if isinstance(zero_point, Operand) else max(abs(x - (zero_point or 0)) for x in (src.lowest, src.highest))
+            bound = depth * reach * max(weights.highest, -weights.lowest)
+            dtype, first = s32 if bound <= s32.highest else s64, Computed(f32 if is_quantized else s32, max(bound, 2**30))
+        else:
+            stored = promote(src, weights)
+            if not stored.is_float or (stored is f64 and not self.engine.device.has_f64 and f64 not in factors):
+                stored = f32
+            dtype, first = f64 if stored is f64 else f32, Computed(stored)
+        links: list[Link | PostOp] = [*self._quant_links(shape, src_scale="mul", weights_scale="mul")]
+        if bias is not None:
+            links.append(Link(OPS["add"], (bias,), is_typed=dtype.is_float))
+        links += self._post_links(post, shape) + self._quantizing_links(shape, request[0], request[2])
+        return Sums(dtype, zero_point, self._output(first, links, shape, usual, request))
+
+
+def relabelled(desc: Desc, axes: Sequence[int]) -> Desc:
+    """A dense descriptor's layout over its `axes`, in that order. The axes that are left out have size 1."""
+    order = tuple(axes.index(axis) for axis in desc.layout.order if axis in axes)
+    blocks = tuple(block._replace(axis=axes.index(block.axis)) for block in desc.blocks)
+    return Desc([desc.shape[axis] for axis in axes], desc.dtype, Layout(order, blocks))

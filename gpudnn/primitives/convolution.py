@@ -1,0 +1,158 @@
+"""Convolution."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from gpudnn.descriptors.attributes import PostOp, Quant
+from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.tags import Layout, channels_last
+from gpudnn.descriptors.window import Padding, PerAxis, make_windows
+from gpudnn.kernels.convolution import depthwise
+from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, Gemm
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.plan import Plan
+from gpudnn.primitives import gemm
+from gpudnn.primitives.contraction import Contraction, check_math, relabelled
+from gpudnn.primitives.elementwise import packed, unblocked
+from gpudnn.primitives.selection import Implementation
+
+
+def _not_depthwise(conv: Conv, device: Device) -> str | None:
+    _, outputs, inputs, *kernel = conv.weights.shape
+    vectors = depthwise.choose_vectors(conv, device)
+    if outputs != inputs or (inputs > 1 and (vectors.axis != 1 or vectors.width % inputs or conv.groups == 1)):
+        return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
+    if prod(kernel) * inputs > depthwise.MOST_PRODUCTS:
+        return f"it unrolls at most {depthwise.MOST_PRODUCTS} products, and an output takes {prod(kernel) * inputs}"
+    return None
+
+
+def _plan_depthwise(plan: Plan, conv: Conv) -> None:
+    weights = conv.weights
+    if depthwise.choose_vectors(conv, plan.device).axis == 1:
+        dtype = weights.dtype if plan.device.is_gpu else conv.dtype
+        weights = packed(plan, weights, Desc(weights.shape, dtype, Layout((*range(TAP, weights.rank), IC, GROUP, OC))))
+    plan.add(depthwise.launch(replace(conv, weights=weights), plan.device))
+
+
+def _as_gemm(implementation: Implementation[Gemm]) -> Implementation[Conv]:
+    def as_gemm(plan: Plan, conv: Conv) -> Gemm:
+        return replace(conv, src=unblocked(plan, conv.src, 1) if conv.groups > 1 else conv.src).as_gemm()
+
+    return Implementation(
+        implementation.name,
+        lambda plan, conv: implementation.plan(plan, as_gemm(plan, conv)),
+        lambda conv, device: implementation.objection(as_gemm(Plan(device), conv), device),
+        lambda conv, device: implementation.drawback(as_gemm(Plan(device), conv), device),
+    )
+
+
+def _with_groups(implementation: Implementation[Conv]) -> Implementation[tuple[Conv, int]]:
+    """Weights that have no axis for their groups get one. If their output channels are blocked, that takes a copy."""
+
+    def grouped(plan: Plan, problem: tuple[Conv, int]) -> Conv:
+        conv, groups = problem
+        return replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups))
+
+    return Implementation(
+        implementation.name,
+        lambda plan, problem: implementation.plan(plan, grouped(plan, problem)),
+        lambda problem, device: implementation.objection(grouped(Plan(device), problem), device),
+        lambda problem, device: implementation.drawback(grouped(Plan(device), problem), device),
+    )
+
+
+def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Operand:
+    if weights.rank > src_rank:
+        return weights
+    return weights.arranged((), *range(weights.rank)) if groups == 1 else unblocked(plan, weights, 0).split(0, groups)
+
+
+IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
+    Implementation("depthwise", _plan_depthwise, _not_depthwise),
+    *map(_as_gemm, (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
+)
+
+
+def grouped_shape(src: Shape, weights: Shape, groups: int) -> Shape:
+    """The weights' shape as (groups, outputs in a group, inputs in a group, *kernel), checked against the source."""
+    if not 3 <= len(src) <= 5:
+        raise ValueError(f"src must be (batch, channels) and 1 to 3 spatial axes, got shape {src}")
+    if (groups := operator.index(groups)) < 1:
+        raise ValueError(f"groups must be at least 1, got {groups}")
+    if len(weights) - len(src) not in (0, 1) or 0 in weights:
+        raise ValueError(
+            f"for src {src}, weights must be (OC, IC/groups, *kernel) with {len(src) - 2} kernel sizes, "
+            f"or have a leading axis of groups, and no size may be 0; got {weights}"
+        )
+    if len(weights) == len(src):
+        if weights[0] % groups:
+            raise ValueError(f"the {weights[0]} channels along axis 0 of weights {weights} do not divide into {groups} groups")
+        return (groups, weights[0] // groups, *weights[1:])
+    if groups not in (1, weights[0]):
+        raise ValueError(f"weights {weights} have {weights[0]} groups, but groups is {groups}")
+    return weights
+
+
+def check_channels(name: str, shape: Shape, weights: Shape, needed: int) -> None:
+    if shape[1] != needed:
+        raise ValueError(f"{name} {shape} has {shape[1]} channels, but weights {weights} need {needed}")
+
+
+class Convolution(Contraction):
+    """`dnn.conv` as a primitive. Call it with `src=`, `weights=`, `dst=`, and perhaps `bias=` and `quant=`.
+
+    With weights in the layout "any", its `weights` attribute says what to `dnn.reorder` them to, once.
+    """
+
+    implementations = tuple(map(_with_groups, IMPLEMENTATIONS))
+
+    def __init__(
+        self,
+        engine: Any,
+        src: Desc,
+        weights: Desc,
+        bias: Desc | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        quant: Quant | None = None,
+        math: str = "strict",
+        post: Sequence[PostOp] = (),
+        dtype: Any = None,
+        layout: str | None = None,
+        dst: Desc | None = None,
+        impl: str | None = None,
+    ) -> None:
+        super().__init__(engine)
+        source, filters = self._tensor("src", src, channels_last(getattr(src, "rank", 0))), self._tensor("weights", weights)
+        self.groups, outputs, inputs, *kernel = grouped_shape(src.shape, weights.shape, groups)
+        check_channels("src", src.shape, weights.shape, self.groups * inputs)
+        self.windows = make_windows(src.shape[2:], kernel, stride, padding, dilation)
+        shape = (src.shape[0], self.groups * outputs, *(window.outputs for window in self.windows))
+        self._take_quant(quant)
+        factors, depth, request = (src.dtype, weights.dtype), inputs * prod(kernel), (dtype, layout, dst)
+        sums = self._sums(factors, src.shape[1], depth, self._bias(bias, shape), post, shape, self.src.layout, request)
+        conv = Conv(source, filters, self.windows, sums.output, sums.dtype, sums.zero_point, check_math(math))
+        self._select((conv, self.groups), impl, ["weights"] * weights.is_any)
+
+    def _bias(self, bias: Desc | None, shape: Shape) -> Operand | None:
+        if bias is None:
+            return None
+        operand = self._tensor("bias", bias)
+        if bias.shape != shape[1:2]:
+            raise ValueError(f"bias has shape {bias.shape}; expected {shape[1:2]}, a value for each output channel")
+        return operand.arranged(0, *[()] * (len(shape) - 2))
+
+    def _settle_free(self, chosen: Mapping[str, Desc]) -> None:
+        if desc := chosen.get("weights"):
+            has_no_groups = self.groups == 1 and self.weights.rank < desc.rank
+            self.descs["weights"] = relabelled(desc, range(has_no_groups, desc.rank))

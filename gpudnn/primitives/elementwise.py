@@ -1,0 +1,82 @@
+"""The implementations that binary, eltwise and reorder share, and the copies that other primitives make with them."""
+
+from __future__ import annotations
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.tags import Layout
+from gpudnn.kernels.chain import Chain, Link, Output
+from gpudnn.kernels.elementwise import stream, transpose, zero_pad
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.sweep import merged_axes
+from gpudnn.primitives.selection import Implementation, choose
+
+
+def _nothing_crosswise(output: Output, device: Device) -> str | None:
+    return None if transpose.crosswise_input(output) else "no input runs along another axis than the destination"
+
+
+def _sliver(output: Output, device: Device) -> str | None:
+    _, *runs = transpose.crosswise_input(output)  # type: ignore[misc]
+    read, write = output.dst.arranged(*runs).shape
+    if min(read, write) <= (4 if device.is_gpu else 1) or read * write < 64:
+        return f"a tile would be mostly empty, with runs of {read} and {write} elements"
+    return None
+
+
+def _gaps(output: Output, device: Device) -> str | None:
+    dst = output.dst
+    if dst.size > 1 and dst.stride(dst.order()[0]) != 1:
+        return "no two elements of the destination are neighbours"
+    return None
+
+
+def _broadcasts(output: Output, device: Device) -> str | None:
+    if len(merged_axes(output.tensors)) > 1:
+        return "the tensors do not all run through memory in one way, as a broadcast or a block does not"
+    return _gaps(output, device)
+
+
+def _plan_stream(plan: Plan, output: Output) -> None:
+    plan.add(stream.launch(output, plan.device))
+
+
+IMPLEMENTATIONS: tuple[Implementation[Output], ...] = (
+    Implementation("vector", _plan_stream, _broadcasts),
+    Implementation("transpose", lambda plan, out: plan.add(transpose.launch(out, plan.device)), _nothing_crosswise, _sliver),
+    Implementation("broadcast", _plan_stream, _gaps),
+    Implementation("general", lambda plan, output: plan.add(stream.launch(output, plan.device, widest_vector=1))),
+)
+
+
+def apply(plan: Plan, output: Output) -> None:
+    if output.dst.size:
+        choose(IMPLEMENTATIONS, output, plan.device).implementation.plan(plan, output)
+
+
+def staged(plan: Plan, source: Operand, desc: Desc, *links: Link) -> Operand:
+    """A copy in scratch memory."""
+    copy = plan.temporary(desc)
+    apply(plan, Chain(source, links).output(copy))
+    plan.add(*zero_pad.launches(copy.name, desc, plan.device))
+    return copy
+
+
+def packed(plan: Plan, weights: Operand, desc: Desc) -> Operand:
+    """The weights in the type and layout of `desc`: as they are, as the caller will supply them, or else as a copy."""
+    wanted = Operand.of(weights.name, desc)
+    if weights.name in plan.free:
+        plan.chosen[weights.name] = desc
+        return wanted
+    axes = zip(weights.shape, weights.axes, wanted.axes, strict=True)
+    if weights.dtype is desc.dtype and weights.start is None and all(a == b or size == len(a) == len(b) == 1 for size, a, b in axes):
+        return wanted
+    return staged(plan, weights, desc)
+
+
+def unblocked(plan: Plan, operand: Operand, *axes: int) -> Operand:
+    """The operand, or a dense copy if any of `axes` is not plain."""
+    if all(map(operand.is_plain, axes)):
+        return operand
+    return staged(plan, operand, Desc(operand.shape, operand.dtype, Layout(tuple(reversed(operand.order())))))

@@ -1,0 +1,119 @@
+"""Max and average pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from gpudnn.descriptors.attributes import PostOp
+from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.limits import MAX_WINDOW
+from gpudnn.descriptors.tags import channels_last
+from gpudnn.descriptors.types import f32, s64
+from gpudnn.descriptors.window import Padding, PerAxis, Window, is_sequence, make_windows
+from gpudnn.kernels.chain import Computed
+from gpudnn.kernels.pooling import whole_plane, windowed
+from gpudnn.kernels.pooling.reducers import Pooling
+from gpudnn.primitives.base import Primitive
+from gpudnn.primitives.selection import Implementation
+
+
+def _not_global(problem: Pooling, device: Device) -> str | None:
+    return None if all(map(whole_plane.is_global, problem.windows)) else "the window is not the whole image"
+
+
+def _too_many_taps(problem: Pooling, device: Device) -> str | None:
+    if problem.taps > windowed.MOST_UNROLLED_TAPS:
+        return f"it unrolls at most {windowed.MOST_UNROLLED_TAPS} taps, and the window has {problem.taps}"
+    return None
+
+
+IMPLEMENTATIONS: tuple[Implementation[Pooling], ...] = (
+    Implementation("global", lambda plan, problem: plan.add(whole_plane.launch(problem, plan.device)), _not_global),
+    Implementation("vector", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, True)), _too_many_taps),
+    Implementation("general", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, False))),
+)
+
+
+def pooling_windows(
+    shape: Shape, kernel: Sequence[int], stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Window, ...]:
+    if not is_sequence(kernel):
+        raise TypeError(f"kernel needs one entry for each spatial axis, as in ({kernel}, {kernel}); got {kernel!r}")
+    if not 1 <= len(kernel) <= 3 or len(shape) != len(kernel) + 2:
+        raise ValueError(
+            f"src must be (batch, channels) and 1 to 3 spatial axes, one for each entry of kernel; "
+            f"got src {shape} and kernel {tuple(kernel)}"
+        )
+    windows = make_windows(shape[2:], kernel, kernel if stride is None else stride, padding, dilation, ceil_mode)
+    if prod(window.kernel for window in windows) > max(MAX_WINDOW, prod(shape[2:])):
+        raise ValueError(f"kernel {tuple(kernel)} has more taps than both the image and the limit of {MAX_WINDOW}")
+    return windows
+
+
+class _Pool(Primitive):
+    implementations = IMPLEMENTATIONS
+
+    def _plan(
+        self, src: Desc, geometry: Any, post: Sequence[PostOp], request: Any, impl: str | None, indexed: bool = False, **mean: bool
+    ) -> None:
+        source = self._tensor("src", src, channels_last(getattr(src, "rank", 0)))
+        self.windows = windows = pooling_windows(src.shape, *geometry)
+        shape = (*src.shape[:2], *(window.outputs for window in windows))
+        first = Computed(f32 if mean and not src.dtype.is_float else src.dtype)
+        output = self._output(first, self._post_links(post, shape), shape, self.src.layout, request)
+        indices = self._tensor("indices", self.dst.dense(s64)) if indexed else None
+        self._select(Pooling(source, windows, output, indices, **mean), impl)
+
+
+class MaxPool(_Pool):
+    """`dnn.max_pool` as a primitive. Call it with `src=`, `dst=`, and `indices=` if it returns them."""
+
+    outputs = ("dst", "indices")
+
+    def __init__(
+        self,
+        engine: Any,
+        src: Desc,
+        kernel: Sequence[int],
+        *,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        post: Sequence[PostOp] = (),
+        dtype: Any = None,
+        layout: str | None = None,
+        dst: Desc | None = None,
+        impl: str | None = None,
+    ) -> None:
+        super().__init__(engine)
+        self._plan(src, (kernel, stride, padding, dilation, ceil_mode), post, (dtype, layout, dst), impl, return_indices)
+
+
+class AvgPool(_Pool):
+    """`dnn.avg_pool` as a primitive. Call it with `src=` and `dst=`."""
+
+    def __init__(
+        self,
+        engine: Any,
+        src: Desc,
+        kernel: Sequence[int],
+        *,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        post: Sequence[PostOp] = (),
+        dtype: Any = None,
+        layout: str | None = None,
+        dst: Desc | None = None,
+        impl: str | None = None,
+    ) -> None:
+        super().__init__(engine)
+        geometry = kernel, stride, padding, dilation, ceil_mode
+        self._plan(src, geometry, post, (dtype, layout, dst), impl, counts_padding=bool(count_include_pad))

@@ -1,0 +1,57 @@
+"""Choosing from an ordered list of implementations, in the open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import Unsupported
+from gpudnn.kernels.plan import Plan
+
+Problem = TypeVar("Problem")
+
+
+def _never(problem: Any, device: Device) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Implementation(Generic[Problem]):
+    """`objection` says why it cannot take a problem. `drawback` says why a later one is faster, and `impl=` overrules it."""
+
+    name: str
+    plan: Callable[[Plan, Problem], None]
+    objection: Callable[[Problem, Device], str | None] = _never
+    drawback: Callable[[Problem, Device], str | None] = _never
+
+
+class Choice(NamedTuple):
+    implementation: Implementation[Any]
+    declined: dict[str, str]
+
+
+def named(implementations: Sequence[Implementation[Problem]], name: str) -> Implementation[Problem]:
+    for implementation in implementations:
+        if implementation.name == name:
+            return implementation
+    raise ValueError(f"impl={name!r} is not one of {[implementation.name for implementation in implementations]}")
+
+
+def choose(
+    implementations: Sequence[Implementation[Problem]], problem: Problem, device: Device, forced: str | None = None
+) -> Choice:
+    """The first that accepts. The last of a list takes every valid problem."""
+    if forced is not None:
+        implementation = named(implementations, forced)
+        if reason := implementation.objection(problem, device):
+            raise Unsupported(f"{forced} declines this problem: {reason}")
+        return Choice(implementation, {})
+    declined = {}
+    for implementation in implementations[:-1]:
+        reason = implementation.objection(problem, device) or implementation.drawback(problem, device)
+        if reason is None:
+            return Choice(implementation, declined)
+        declined[implementation.name] = reason
+    return Choice(implementations[-1], declined)

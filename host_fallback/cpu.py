@@ -1,0 +1,43 @@
+"""What this machine's processor can do."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from gpudnn.descriptors.device import Device
+
+# For each value of GPUDNN_MAX_CPU_ISA, the prefixes of the features that it rules out.
+_CAPS = {
+    "avx512": ("avx512vnni", "avx512bf16", "avx512fp16", "avxvnni", "amx"),
+    "avx2": ("avx512", "avx10", "evex", "avxvnni", "avxneconvert", "amx"),
+}
+
+
+@cache
+def feature_flags() -> dict[str, bool]:
+    """Each of LLVM's features, and whether kernels may use it."""
+    import llvmlite.binding as llvm
+
+    cap = os.environ.get("GPUDNN_MAX_CPU_ISA", "").lower()
+    if cap and cap not in _CAPS:
+        raise ValueError(f"GPUDNN_MAX_CPU_ISA must be one of {', '.join(_CAPS)}, got {cap!r}")
+    found = llvm.get_host_cpu_features()
+    return {name: bool(on) and not name.startswith(_CAPS.get(cap, ())) for name, on in sorted(found.items())}
+
+
+def default_threads() -> int:
+    if setting := os.environ.get("GPUDNN_NUM_THREADS"):
+        if not setting.isdecimal():
+            raise ValueError(f"GPUDNN_NUM_THREADS must be a whole number, got {setting!r}")
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe(threads: int, features: frozenset[str] | None = None) -> Device:
+    """The vector unit of a processor with these features; by default, of this one."""
+    if features is None:
+        features = frozenset(name for name, on in feature_flags().items() if on)
+    vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
+    registers = 16 if "sse2" in features and vector_bytes < 64 else 32
+    return Device(False, threads, vector_bytes, registers, features=features)

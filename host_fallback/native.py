@@ -1,0 +1,38 @@
+"""Loads object files into this process. It needs llvmlite, but not Numba."""
+
+from __future__ import annotations
+
+import llvmlite.binding as llvm
+
+from gpudnn.host_fallback.cpu import feature_flags
+
+ENTRY = "gpudnn_kernel"
+
+
+def processor() -> tuple[str, str]:
+    """The name and the features that code is built for."""
+    return llvm.get_host_cpu_name(), ",".join("-+"[on] + name for name, on in feature_flags().items())
+
+
+def target_machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=name, features=features, opt=2, reloc="pic", codemodel="small", jit=True)
+
+
+class NativeCode:
+    """Machine code that stays mapped for as long as this object lives."""
+
+    def __init__(self, source: bytes | str) -> None:
+        """`source` is an object file, or LLVM IR."""
+        module = llvm.parse_assembly(source if isinstance(source, str) else "")
+        self._jit = llvm.create_mcjit_compiler(module, target_machine())
+        if isinstance(source, bytes):
+            self._source = source  # LLVM reads it in place
+            self._jit.add_object_file(llvm.ObjectFileRef.from_data(source))
+        self._jit.finalize_object()
+
+    def address(self, name: str = ENTRY) -> int:
+        return int(self._jit.get_function_address(name))

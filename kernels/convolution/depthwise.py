@@ -1,0 +1,87 @@
+"""Depthwise convolution, and small groups that map onto themselves: a vector holds the channels of several groups."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.convolution.patches import ZeroPoint
+from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv
+from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.language import Launch, Value, constant, fma, select, shuffle, when
+from gpudnn.kernels.scalar.convert import convert
+from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, window_vectors
+from gpudnn.kernels.sweep import Sweep, schedule
+from gpudnn.kernels.view import Place, Vectors, View
+
+MOST_PRODUCTS = 81
+
+
+class Depthwise(NamedTuple):
+    sweep: Sweep
+    sliding: Sliding
+    zero_point: ZeroPoint
+    weights: View  # (batch, channel, *spatial, channel within the group, tap), so that a place of the output indexes it
+    group_size: int
+    epilogue: Epilogue
+
+    def start(self) -> list[Value]:
+        return [constant(0, self.sliding.dtype, self.sweep.width)] * len(self.sliding.patch)
+
+    def _convolve(self, place: Place, is_interior: bool) -> list[Value]:
+        sums, size, weights = self.start(), self.group_size, {}
+        zero_point = self.zero_point.load(place)
+        for output, number, tap in self.sliding.taps(place, is_interior):
+            x = tap.value if self.zero_point.stored is None else select(tap.is_inside, tap.value - zero_point, 0)
+            for member in range(size):
+                if (member, number) not in weights:
+                    loaded = self.weights.load(place._replace(at=(*place.at, member, number)))
+                    weights[member, number] = convert(loaded, self.sliding.dtype)
+                spread = x if size == 1 else shuffle([x], (lane - lane % size + member for lane in range(x.width)))
+                sums[output] = fma(spread, weights[member, number], sums[output])
+        return sums
+
+    def convolve_interior(self, place: Place) -> list[Value]:
+        return self._convolve(place, True) if self.sliding.tests_interior else self.start()
+
+    def convolve_border(self, place: Place) -> list[Value]:
+        return self._convolve(place, False)
+
+    def store(self, first: Place, sums: list[Value]) -> None:
+        for (place, exists), total in zip(self.sliding.outputs(first), sums, strict=True):
+            when(exists, partial(self.epilogue.store, place, total))
+
+
+def depthwise(p: Depthwise) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            place = p.sweep.locate(row, column)
+            p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
+
+
+def choose_vectors(conv: Conv, device: Device) -> Vectors:
+    return window_vectors(conv.src, conv.output.tensors, device)
+
+
+def launch(conv: Conv, device: Device) -> Launch:
+    src, vectors, spatial = conv.src, choose_vectors(conv, device), [()] * len(conv.windows)
+    runs = choose_runs(conv.windows, device, vectors.axis, 4)
+    slides = tuple(map(Slide.of, conv.windows))
+    sliding = Sliding(vectors.view(src), slides, runs, conv.dtype, 0, not device.is_gpu)
+    weights = conv.weights.arranged((), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank))
+    zero_point = conv.zero_point if conv.zero_point is None or isinstance(conv.zero_point, int) else conv.zero_point.arranged((), 0, *spatial)
+    steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
+    work = weights.shape[-2] * weights.shape[-1] * len(sliding.patch)
+    like = replace(src, shape=conv.output.dst.shape)
+    plan = schedule(like, vectors, steps=steps, work=work, order=src.order(), is_size_fixed=vectors.axis == 1)
+    record = Depthwise(
+        plan.sweep,
+        sliding,
+        ZeroPoint.of(zero_point, vectors, conv.dtype),
+        vectors.view(weights, range(weights.rank)),
+        weights.shape[-2],
+        conv.output.epilogue(vectors),
+    )
+    return plan.launch(depthwise, record)

@@ -1,0 +1,51 @@
+"""Adds up the parts of a split reduction in a fixed order, and applies the epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
+from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.language import Index, Launch, argument
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.scalar.total import Total
+from gpudnn.kernels.sweep import Sweep, schedule, widest
+from gpudnn.kernels.view import Place, View
+
+
+class PartialSums(NamedTuple):
+    sweep: Sweep
+    parts: View
+    splits: Index
+    epilogue: Epilogue
+    column_step: Index
+
+    def start(self) -> Total:
+        return Total.zero(self.parts.dtype, self.sweep.width)
+
+    def add(self, total: Total, place: Place, split: Index) -> Total:
+        return total.plus(self.parts.load(place.moved(1, split)))
+
+    def store(self, place: Place, total: Total) -> None:
+        self.epilogue.store(place.moved(COLUMN, place.at[0] * self.column_step), total.value)
+
+
+def partial_sums(p: PartialSums) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            place, total = p.sweep.locate(row, column), p.start()
+            for split in range(p.splits):
+                total = p.add(total, place, split)
+            p.store(place, total)
+
+
+def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
+    """`parts` is (group, split, row, column)."""
+    vectors = gemm.along_columns(device, widest(device, COLUMN, [parts]).width)
+    plan = schedule(parts, vectors, work=parts.shape[1], order=(COLUMN, POSITION, 0))
+    epilogue = gemm.by_rows().epilogue(vectors)
+    record = PartialSums(plan.sweep, vectors.view(parts), argument(parts.shape[1]), epilogue, gemm.column_step)
+    return plan.launch(partial_sums, record)

@@ -1,0 +1,29 @@
+"""One pass over the destination, in the order of its memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.chain import Output
+from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.language import Launch
+from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
+
+
+class Stream(NamedTuple):
+    sweep: Sweep
+    epilogue: Epilogue
+
+
+def stream(p: Stream) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            p.epilogue.store(p.sweep.locate(row, column))
+
+
+def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
+    output = output.arranged(*merged_axes(output.tensors))
+    vectors = widest(device, output.dst.order()[0], output.tensors, widest_vector)
+    plan = schedule(output.dst, vectors, work=len(output.tensors) + len(output.steps))
+    return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors)))

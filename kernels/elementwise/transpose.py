@@ -1,0 +1,205 @@
+"""An input that runs along another axis than the destination passes through a tile, so both move whole cache lines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.chain import Output
+from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Launch,
+    Pointer,
+    Span,
+    Value,
+    argument,
+    barrier,
+    lane_id,
+    minimum,
+    private_memory,
+    select,
+    shared_memory,
+    shuffle,
+    vector,
+)
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
+from gpudnn.kernels.view import Place, Vectors
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """A square matrix of vectors, transposed in registers. Each round swaps one bit of the row with one of the lane."""
+    rows, width = list(rows), len(rows)
+    for bit in (1 << level for level in range(width.bit_length() - 1)):
+        low = [lane ^ bit ^ width if lane & bit else lane for lane in range(width)]
+        high = [lane + width if lane & bit else lane ^ bit for lane in range(width)]
+        for row in (row for row in range(width) if not row & bit):
+            pair = rows[row], rows[row | bit]
+            rows[row], rows[row | bit] = shuffle(pair, low), shuffle(pair, high)
+    return rows
+
+
+class Side(NamedTuple):
+    """One of a tile's two axes: the tensor's size and the tile's along it, and the width of vectors that run that way."""
+
+    axis: int
+    size: Index
+    tile: int
+    width: int
+
+    def left(self, place: Place) -> Index:
+        return self.size - place.at[self.axis]
+
+
+def _place(corner: Place, along: Side, across: Side, position: Index, line: Index) -> Place:
+    place = corner.moved(along.axis, position).moved(across.axis, line)
+    return Place(place.at, along.axis, Lanes(along.width, select(across.left(place) > 0, along.left(place), 0)))
+
+
+class InRegisters(NamedTuple):
+    """A CPU thread shuffles a square of vectors."""
+
+    sweep: Sweep
+    epilogue: Epilogue
+    source: int
+    read: Side
+    write: Side
+
+    def new_tile(self) -> Pointer:
+        return private_memory(self.epilogue.inputs[self.source].dtype, self.read.tile**2)
+
+    def fill(self, tile: Pointer, corner: Place) -> None:
+        view, width = self.epilogue.inputs[self.source], self.read.tile
+        rows = [view.load(_place(corner, self.read, self.write, 0, line)) for line in range(width)]
+        for line, row in enumerate(transposed(rows)):
+            tile.store(line * width, row)
+
+    def turns(self, corner: Place) -> Span:
+        return Span(0, minimum(self.read.left(corner), self.read.tile))
+
+    def drain(self, tile: Pointer, corner: Place, line: Index) -> None:
+        _store(self, corner.moved(self.read.axis, line), tile.load(line * self.write.tile, self.write.tile))
+
+
+class InSharedMemory(NamedTuple):
+    """A GPU work-group writes the rows of a tile and reads its columns."""
+
+    sweep: Sweep
+    epilogue: Epilogue
+    source: int
+    read: Side
+    write: Side
+    lanes: int
+
+    @property
+    def pitch(self) -> int:
+        """One word more than a row, so that a column spreads over all banks."""
+        return self.read.tile + max(1, 32 // max(8, self.epilogue.inputs[self.source].dtype.bits))
+
+    def new_tile(self) -> Pointer:
+        return shared_memory(self.epilogue.inputs[self.source].dtype, self.write.tile * self.pitch)
+
+    def _spot(self, side: Side, turn: Index) -> tuple[Index, Index]:
+        line, position = divmod(lane_id(), side.tile // side.width)
+        return position * side.width, line + turn * (self.lanes * side.width // side.tile)
+
+    def _turns(self, side: Side) -> int:
+        return self.read.tile * self.write.tile // (self.lanes * side.width)
+
+    def fill(self, tile: Pointer, corner: Place) -> None:
+        view, spots = self.epilogue.inputs[self.source], [self._spot(self.read, t) for t in range(self._turns(self.read))]
+        loaded = [view.load(_place(corner, self.read, self.write, *spot)) for spot in spots]
+        for (position, line), values in zip(spots, loaded, strict=True):
+            for lane, value in enumerate(values.lanes()):
+                tile.store(line * self.pitch + position + lane, value)
+        barrier()
+
+    def turns(self, corner: Place) -> Span:
+        return Span(0, self._turns(self.write))
+
+    def drain(self, tile: Pointer, corner: Place, turn: Index) -> None:
+        position, line = self._spot(self.write, turn)
+        value = vector([tile.load((position + lane) * self.pitch + line) for lane in range(self.write.width)])
+        _store(self, _place(corner, self.write, self.read, position, line), value)
+
+
+def _store(p: InRegisters | InSharedMemory, place: Place, value: Value) -> None:
+    inputs = [value if number == p.source else view.load(place) for number, view in enumerate(p.epilogue.inputs)]
+    p.epilogue.store(place, None, inputs)
+
+
+def transpose(p: InRegisters | InSharedMemory) -> None:
+    tile = p.new_tile()
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            corner = p.sweep.locate(row, column)
+            p.fill(tile, corner)
+            for turn in p.turns(corner):
+                p.drain(tile, corner, turn)
+
+
+def _run(operand: Operand, others: Sequence[int] = ()) -> list[int]:
+    """The axes, slowest first, along which the operand's elements are neighbours, up to the first of `others`."""
+    run: list[int] = []
+    for axis in operand.order():
+        longer = operand.arranged([axis, *run])
+        if axis in others or operand.shape[axis] == 1 or longer.stride(0) != 1 or (run and not longer.is_plain(0)):
+            break
+        run.insert(0, axis)
+    return run
+
+
+def crosswise_input(output: Output) -> tuple[int, list[int], list[int]] | None:
+    """An input worth a tile, if there is one: its number, the axes that it runs along, and those of the destination."""
+    fastest = output.dst.order()[:1]
+    for number, operand in enumerate(output.inputs):
+        if fastest and operand.stride(fastest[0]) not in (0, 1):
+            read = _run(operand, fastest)
+            write = _run(output.dst, read[-1:])
+            read = _run(operand, write)
+            if read and write:
+                return number, read, write
+    return None
+
+
+def launch(output: Output, device: Device) -> Launch:
+    source, *runs = crosswise_input(output)  # type: ignore[misc]
+    output = output.arranged(*runs, *merged_axes(output.tensors, [axis for run in runs for axis in run]))
+    src, dst = output.inputs[source], output.dst
+    if device.is_gpu:
+        tiles = _tile_shape(src, dst)
+        lanes = min(GROUP_LANES, device.group_lanes)
+        widths = [widest(device, axis, [x], min(tiles[axis], 8)).width for axis, x in enumerate((src, dst))]
+    else:
+        blocks = [block for block in (src.block(0), dst.block(1)) if block in (4, 8)]
+        tiles = widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), *blocks, 16)] * 2
+        lanes = 1
+    read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
+    vectors = Vectors(device, 1, write.width)
+    epilogue = output.epilogue(vectors)
+    inputs = list(epilogue.inputs)
+    inputs[source] = Vectors(device, 0, read.width).view(src)
+    epilogue = epilogue._replace(inputs=tuple(inputs))
+
+    # Going along the shorter side first finishes the lines of both tensors while they are still in the cache.
+    order = [0, 1] if dst.shape[0] < dst.shape[1] and device.is_gpu else [1, 0]
+    flat = replace(dst, axes=tuple(axis[-1:] for axis in dst.axes))
+    work = 4 * read.tile * (1 + len(output.steps))
+    plan = schedule(flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)])
+    fields = plan.sweep, epilogue, source, read, write
+    return plan.launch(transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields))
+
+
+def _tile_shape(src: Operand, dst: Operand) -> list[int]:
+    """Square if it can be. A short or blocked side makes the other longer."""
+    area = 2048 if src.dtype.bits == 64 else 4096
+    read, write = (power_of_two_above(min(x.shape[axis], x.block(axis) or 64)) for axis, x in enumerate((src, dst)))
+    if min(read, write) >= 64:
+        return [64, area // 64]
+    short = max(min(read, write), 8)
+    long = min(area // short, GROUP_LANES)
+    return [short, long] if read < write else [long, short]

@@ -1,0 +1,59 @@
+"""Where a lane stands, and what it may skip."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpudnn.descriptors.types import INDEX
+from gpudnn.kernels.language.target import builder, current_target
+from gpudnn.kernels.language.value import Index, Truth, Value
+
+
+class Span(NamedTuple):
+    """What inlined code returns in place of a `range`, for a kernel to loop over."""
+
+    start: Index
+    stop: Index
+    step: int = 1
+
+
+def group_id() -> Value:
+    """The number of this work-group. On a CPU a group has one lane, and a thread runs many groups in turn."""
+    return Value(current_target().group_id(), INDEX)
+
+
+def lane_id() -> Value:
+    return Value(current_target().lane_id(), INDEX)
+
+
+def barrier() -> None:
+    """Wait for every lane of the work-group, and see what they wrote to shared memory."""
+    current_target().barrier()
+
+
+def when(condition: Truth, action: Callable[[], Any]) -> None:
+    """`if condition: action()`, for inlined code."""
+    if isinstance(condition, Value):
+        with builder().if_then(condition.ir):
+            action()
+    elif condition:
+        action()
+
+
+def either(condition: Truth, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`then() if condition else otherwise()`, for inlined code. Unlike `select`, it computes only one of the two."""
+    if not isinstance(condition, Value):
+        return then() if condition else otherwise()
+    emit, arrivals = builder(), []
+    with emit.if_else(condition.ir) as branches:
+        for branch, compute in zip(branches, (then, otherwise), strict=True):
+            with branch:
+                arrivals.append((compute(), emit.block))
+    first = arrivals[0][0]
+    if first is None:
+        return None
+    merged = emit.phi(first.ir.type)
+    for value, block in arrivals:
+        merged.add_incoming(value.ir, block)
+    return first.like(merged)

@@ -1,0 +1,148 @@
+"""Pointers, and the loads and stores of numbers and vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from gpudnn.descriptors.types import DataType, s32, u64
+from gpudnn.kernels.language.flow import either, when
+from gpudnn.kernels.language.target import Space, builder, current_target, suffix
+from gpudnn.kernels.language.value import (
+    Index,
+    Truth,
+    Value,
+    all_of,
+    constant,
+    index,
+    iota,
+    maximum,
+    minimum,
+    register_bits,
+    vector,
+)
+
+Action = Callable[[], Any]
+
+
+class Lanes(NamedTuple):
+    """A vector of `width` lanes, of which those from `start` up to `stop` exist. None leaves a side open."""
+
+    width: int = 1
+    stop: Index | None = None
+    start: Index | None = None
+
+    def has(self, lane: Index) -> Truth:
+        return all_of([self.start is None or lane >= self.start, self.stop is None or lane < self.stop])
+
+    def is_whole(self) -> Truth:
+        return all_of([self.start is None or self.start <= 0, self.stop is None or self.stop >= self.width])
+
+    def each(self, action: Callable[[int], None]) -> None:
+        """Run `action` for every lane that exists."""
+        for lane in range(self.width):
+            when(self.has(lane), partial(action, lane))
+
+    def gather(self, load: Callable[[int], Value], dtype: DataType) -> Value:
+        """A vector of `load(lane)` for the lanes that exist, and of zero for the others."""
+        zero = partial(constant, 0, dtype)
+        return vector([either(self.has(lane), partial(load, lane), zero) for lane in range(self.width)])
+
+    def mask(self) -> Truth:
+        def narrow(bound: Index | None) -> Value | None:
+            return None if bound is None else index(minimum(maximum(bound, 0), self.width)).cast(s32)
+
+        return Lanes(self.width, narrow(self.stop), narrow(self.start)).has(iota(self.width, s32))
+
+
+class Pointer:
+    """The address of elements of one type. Offsets count elements."""
+
+    __slots__ = ("dtype", "ir", "space")
+
+    def __init__(self, register: Any, dtype: DataType, space: Space = "global") -> None:
+        self.ir, self.dtype, self.space = register, dtype, space
+
+    def __add__(self, offset: Index) -> Pointer:
+        return Pointer(builder().gep(self.ir, [index(offset).ir]), self.dtype, self.space)
+
+    def view(self, dtype: DataType) -> Pointer:
+        return Pointer(builder().bitcast(self.ir, pointer_type(dtype, self.space)), dtype, self.space)
+
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.ir, ir.IntType(64)), u64)
+
+    def where(self, mask: Value, otherwise: Pointer) -> Pointer:
+        """One of two pointers. They may be into different spaces only on a CPU, where all memory is alike."""
+        address = self.address().where(mask, otherwise.address())
+        return Pointer(builder().inttoptr(address.ir, self.ir.type), self.dtype, self.space)
+
+    def load(self, offset: Index = 0, lanes: Lanes | int = 1) -> Value:
+        """Neighbouring elements. Lanes that do not exist touch no memory, and hold zero."""
+        lanes = Lanes(lanes) if isinstance(lanes, int) else lanes
+        start, width = self + offset, lanes.width
+
+        def whole() -> Value:
+            return Value(builder().load(start._to_vector(width), align=self._alignment(width)), self.dtype, width)
+
+        def masked() -> Value:
+            zeros = constant(0, self.dtype, width)
+            return zeros.like(start._masked("load", lanes, zeros))
+
+        return self._access(lanes, whole, masked, lambda: lanes.gather(start.load, self.dtype))  # type: ignore[no-any-return]
+
+    def store(self, offset: Index, value: Value, lanes: Lanes | None = None) -> None:
+        lanes = lanes or Lanes(value.width)
+        start, width, value = self + offset, lanes.width, value.spread(lanes.width)
+
+        def whole() -> None:
+            builder().store(value.ir, start._to_vector(width), align=self._alignment(width))
+
+        def masked() -> None:
+            start._masked("store", lanes, value)
+
+        self._access(lanes, whole, masked, lambda: lanes.each(lambda lane: start.store(lane, value[lane])))
+
+    def _access(self, lanes: Lanes, whole: Action, masked: Action, one_by_one: Action) -> Any:
+        is_whole, masks = lanes.is_whole(), lanes.width > 1 and current_target().masks(self.dtype)
+        if masks == "free" and is_whole is not True:
+            return masked()
+        return either(is_whole, whole, masked if masks else one_by_one)
+
+    def _to_vector(self, width: int) -> ir.Value:
+        return builder().bitcast(self.ir, pointer_type(self.dtype, self.space, width))
+
+    def _alignment(self, width: int) -> int:
+        return current_target().alignment(register_bits(self.dtype) // 8, width)
+
+    def _masked(self, access: str, lanes: Lanes, value: Value) -> ir.Value:
+        target, kind, mask = current_target(), value.ir.type, lanes.mask()
+        assert isinstance(mask, Value)
+        where = [self._to_vector(lanes.width), ir.IntType(32)(1), mask.ir]
+        name = f"llvm.masked.{access}.{suffix(kind)}.p{target.address_spaces[self.space]}{suffix(kind)}"
+        if access == "load":
+            return target.call(name, kind, [*where, value.ir])
+        return target.call(name, ir.VoidType(), [value.ir, *where])
+
+
+def pointer_type(dtype: DataType, space: Space, width: int = 1) -> ir.Type:
+    target = current_target()
+    return target.llvm_type(dtype, width).as_pointer(target.address_spaces[space])
+
+
+def shared_memory(dtype: DataType, count: int) -> Pointer:
+    """Memory of the work-group. Each call in a kernel's source makes an array of its own."""
+    target = current_target()
+    return Pointer(target.shared_memory(target.llvm_type(dtype), count), dtype, "shared")
+
+
+def private_memory(dtype: DataType, count: int) -> Pointer:
+    """Memory of this lane alone, on a CPU thread's stack."""
+    emit = builder()
+    with emit.goto_entry_block():
+        array = emit.alloca(ir.ArrayType(current_target().llvm_type(dtype), max(count, 1)))
+    array.align = 64
+    return Pointer(emit.bitcast(array, pointer_type(dtype, "private")), dtype, "private")

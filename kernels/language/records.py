@@ -1,0 +1,151 @@
+"""A kernel's one parameter: a record that mixes constants with arguments.
+
+Records are named tuples, nested freely. A plan fills their fields with plain constants, `argument(number)` and
+`buffer(name)`. The constants are compiled in and make the cache key; the kernel sees the other two as `Value`s and
+`Pointer`s. So whether a field is compiled in is the plan's choice, and changes no kernel source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from gpudnn.descriptors.types import INDEX, DataType
+from gpudnn.kernels.language.memory import Pointer
+from gpudnn.kernels.language.target import Space
+from gpudnn.kernels.language.value import Value
+
+# Sums and products of indices must not wrap, so 32 bits serve only well below 2**31.
+_NARROW_LIMIT = 2**30
+
+
+class Buffer(NamedTuple):
+    """A tensor that a call supplies by name. `reach` is how far from its first element the kernel may address."""
+
+    name: str
+    reach: int
+    alignment: int  # in bytes, that the kernel needs of its address
+
+
+def argument(number: int | float, dtype: DataType = INDEX) -> Any:
+    """A number that is passed at launch, so that a change to it compiles nothing."""
+    return Value(number, dtype)
+
+
+def buffer(name: str, dtype: DataType, reach: int, alignment: int = 1) -> Pointer:
+    return Pointer(Buffer(name, reach, alignment), dtype)
+
+
+class Slot(NamedTuple):
+    """Where a structure holds a value, or a pointer into `space`."""
+
+    dtype: DataType
+    width: int = 1
+    space: Space | None = None
+
+
+class Node(NamedTuple):
+    """A container of `kind`, or a constant of that type if `children` is None."""
+
+    kind: type
+    children: tuple[Structure, ...] | None
+    constant: Any = None
+
+
+Structure = Slot | Node
+
+
+def flatten(record: Any, leaves: list[Any]) -> Structure:
+    """Everything about `record` but its registers, which are appended to `leaves`."""
+    if isinstance(record, Value):
+        leaves.append(record.ir)
+        return Slot(record.dtype, record.width)
+    if isinstance(record, Pointer):
+        leaves.append(record.ir)
+        return Slot(record.dtype, 1, record.space)
+    if isinstance(record, tuple | list):
+        return Node(type(record), tuple([flatten(item, leaves) for item in record]))
+    if isinstance(record, MethodType):
+        return Node(MethodType, (flatten(record.__self__, leaves),), record.__func__)
+    return Node(type(record), None, record)
+
+
+def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """The inverse of `flatten`."""
+    if isinstance(structure, Slot):
+        dtype, width, space = structure
+        return Pointer(next(leaves), dtype, space) if space else Value(next(leaves), dtype, width)
+    kind, children, constant = structure
+    if children is None:
+        return constant
+    items = [rebuild(child, leaves) for child in children]
+    if kind is MethodType:
+        return MethodType(constant, items[0])
+    return kind(items) if kind in (tuple, list) else kind(*items)
+
+
+def slots(structure: Structure) -> list[Slot]:
+    if isinstance(structure, Slot):
+        return [structure]
+    return [slot for child in structure.children or () for slot in slots(child)]
+
+
+def uses_type(structure: Structure, dtype: DataType) -> bool:
+    if isinstance(structure, Slot):
+        return structure.dtype is dtype
+    return structure.constant is dtype or any(uses_type(child, dtype) for child in structure.children or ())
+
+
+def spell(thing: Any) -> str:
+    """A structure as text that is the same in every process."""
+    if isinstance(thing, type | FunctionType):
+        return f"{thing.__module__}.{thing.__qualname__}"
+    if not isinstance(thing, Node):
+        return repr(thing)
+    if thing.children is None:
+        return spell(thing.constant)
+    return f"{spell(thing.kind)}({', '.join(map(spell, thing.children))})"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that decides a kernel's code, apart from the device."""
+
+    body: Callable[[Any], None]
+    structure: Structure
+    lanes: int
+    index_bits: int
+    residents: int = 0  # work-groups that should fit a multiprocessor at once, which caps registers; 0 for no cap
+
+    @cached_property
+    def key(self) -> str:
+        return f"{spell(self.body)}{self.lanes, self.index_bits, self.residents}({spell(self.structure)})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+class Launch(NamedTuple):
+    """A kernel, how many work-groups run it, and a number or a `Buffer` for each of its slots."""
+
+    kernel: Kernel
+    groups: int
+    arguments: tuple[Any, ...]
+    shared_bytes: int = 0  # of work-group memory that is sized at launch
+
+    @classmethod
+    def of(
+        cls, body: Callable[[Any], None], record: Any, groups: int, lanes: int = 1, residents: int = 0, shared_bytes: int = 0
+    ) -> Launch:
+        leaves: list[Any] = []
+        structure = flatten(record, leaves)
+        pairs = zip(slots(structure), leaves, strict=True)
+        reaches = [leaf.reach if slot.space else abs(leaf) for slot, leaf in pairs if slot.space or slot.dtype is INDEX]
+        narrow = lanes > 1 and max(groups * lanes, *reaches) < _NARROW_LIMIT
+        return cls(Kernel(body, structure, lanes, 32 if narrow else 64, residents), groups, tuple(leaves), shared_bytes)

@@ -1,0 +1,40 @@
+"""`Plan`: the launches that compute one primitive, and the scratch memory between them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.language import Launch
+from gpudnn.kernels.language.records import Buffer
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.view import EachParity
+
+
+class Plan:
+    def __init__(self, device: Device, free: Collection[str] = ()) -> None:
+        self.device = device
+        self.launches: list[Launch] = []
+        self.scratch: dict[str, int] = {}  # bytes, by name
+        self.free = free  # the tensors whose layout is "any"
+        self.chosen: dict[str, Desc] = {}  # and what was chosen for them
+
+    def add(self, *launches: Launch) -> None:
+        for launch in launches:
+            for parity in range(2 if any(isinstance(x, EachParity) for x in launch.arguments) else 1):
+                arguments = tuple(parity if isinstance(x, EachParity) else x for x in launch.arguments)
+                self.launches.append(launch._replace(arguments=arguments))
+
+    def temporary(self, desc: Desc) -> Operand:
+        name = f"scratch{len(self.scratch)}"
+        self.scratch[name] = desc.nbytes
+        return Operand.of(name, desc)
+
+    def alignments(self) -> dict[str, int]:
+        """What the launches need of the address of each tensor that a call supplies, where they need anything."""
+        needs: dict[str, int] = {}
+        for x in (x for launch in self.launches for x in launch.arguments):
+            if isinstance(x, Buffer) and x.name not in self.scratch and x.alignment > needs.get(x.name, 1):
+                needs[x.name] = x.alignment
+        return needs

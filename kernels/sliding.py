@@ -1,0 +1,186 @@
+"""Windows that slide over a source: what pooling and convolution read for each output."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
+from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Truth,
+    Value,
+    all_of,
+    argument,
+    constant,
+    either,
+    index,
+    iota,
+    maximum,
+    minimum,
+    select,
+    when,
+    within,
+)
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.scalar.convert import convert
+from gpudnn.kernels.sweep import ceil_div, power_of_two_above, widest
+from gpudnn.kernels.view import Place, Vectors, View
+
+FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
+
+
+class Slide(NamedTuple):
+    """A `Window`, as a kernel sees it."""
+
+    size: Index  # less what negative padding crops
+    outputs: Index
+    kernel: Index
+    stride: Index
+    dilation: Index
+    before: Index
+
+    @staticmethod
+    def of(window: Window, is_constant: bool = True) -> Slide:
+        shape = window.kernel, window.stride, window.dilation
+        kernel, stride, dilation = shape if is_constant else map(argument, shape)
+        size, outputs, before = map(argument, (window.size + min(window.after, 0), window.outputs, window.before))
+        return Slide(size, outputs, kernel, stride, dilation, before)
+
+    def position(self, output: Index, tap: Index = 0) -> Index:
+        return output * self.stride - self.before + tap * self.dilation
+
+    def taps_below(self, first: Index, limit: Index) -> Index:
+        """How many taps of the window that starts at `first` lie below `limit`."""
+        return minimum(ceil_div(maximum(limit - first, 0), self.dilation), self.kernel)  # type: ignore[no-any-return]
+
+
+def unravel(number: Index, sizes: Sequence[Index]) -> list[Index]:
+    """The index that has this position in C order. Its first entry is not bounded."""
+    entries: list[Index] = []
+    for size in reversed(sizes[1:]):
+        number, entry = divmod(number, size)
+        entries.insert(0, entry)
+    return [number, *entries][: len(sizes)]
+
+
+def ravel(entries: Sequence[Index], sizes: Sequence[Index]) -> Index:
+    number: Index = 0
+    for entry, size in zip(entries, sizes, strict=True):
+        number = number * size + entry
+    return number
+
+
+class Tap(NamedTuple):
+    """What one tap reads: its values, where they lie in their plane, and which lanes are inside the source."""
+
+    value: Value
+    position: Index
+    is_inside: Truth
+
+
+class Sliding(NamedTuple):
+    """A place covers a patch of `runs` outputs along each axis, whose windows share their loads."""
+
+    src: View
+    slides: tuple[Slide, ...]
+    runs: tuple[int, ...]
+    dtype: DataType  # that values are converted to
+    fill: Any  # the value of padding
+    tests_interior: bool  # a CPU skips the bounds checks away from the border; a GPU would diverge
+    plane: tuple[Index, ...] = ()  # the source's spatial sizes, where taps must know their position
+
+    @property
+    def patch(self) -> list[tuple[int, ...]]:
+        return list(itertools.product(*map(range, self.runs)))
+
+    @property
+    def tap_count(self) -> Index:
+        return prod(slide.kernel for slide in self.slides)  # type: ignore[arg-type,no-any-return]
+
+    def is_interior(self, place: Place) -> Truth:
+        """Whether every window of this place lies wholly inside the source."""
+        conditions: list[Truth] = [self.tests_interior]
+        for axis, (slide, run) in enumerate(zip(self.slides, self.runs, strict=True), FIRST_SPATIAL):
+            last = place.at[axis] + (place.lanes.width if axis == place.axis else run) - 1
+            conditions += [slide.position(place.at[axis]) >= 0, slide.position(last, slide.kernel - 1) < slide.size]
+        return all_of(conditions)
+
+    def taps(self, place: Place, is_interior: bool) -> Iterator[tuple[int, int, Tap]]:
+        """For constant windows: each output's number in the patch, each tap's in the window, and what it reads.
+
+        They come in the order of memory, so an output sees its taps in order, and few values are live at once.
+        """
+        window = list(itertools.product(*(range(slide.kernel) for slide in self.slides)))
+        readers: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
+        for (output, shift), (tap, steps) in itertools.product(enumerate(self.patch), enumerate(window)):
+            distances = (o * s.stride + k * s.dilation for s, o, k in zip(self.slides, shift, steps, strict=True))
+            readers.setdefault(tuple(distances), []).append((output, tap))
+        for distances_from_first in sorted(readers):
+            read = self.read(place, distances_from_first, is_interior)
+            for output, tap in readers[distances_from_first]:
+                yield output, tap, read
+
+    def tap(self, place: Place, number: Index) -> Tap:
+        """For any window: what the tap of this number reads for the place's first output."""
+        steps = unravel(number, [slide.kernel for slide in self.slides])
+        return self.read(place, [k * slide.dilation for slide, k in zip(self.slides, steps, strict=True)], False)
+
+    def read(self, place: Place, distances: Sequence[Index], is_interior: bool) -> Tap:
+        firsts = [s.position(o) + d for s, o, d in zip(self.slides, place.at[FIRST_SPATIAL:], distances, strict=True)]
+        lanes, checks = place.lanes, [within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)]
+        step: Index = 1
+        if place.axis >= FIRST_SPATIAL and lanes.width > 1:  # the lanes are outputs along a row, each with its own window
+            along = place.axis - FIRST_SPATIAL
+            slide, first, checks[along] = self.slides[along], firsts[along], True
+            step = slide.stride
+            start, stop = (ceil_div(maximum(edge - first, 0), step) for edge in (0, slide.size))
+            lanes = Lanes(lanes.width) if is_interior else Lanes(lanes.width, stop, start)
+        is_inside = is_interior or all_of(checks)
+        has_lane = lanes.mask() if lanes.start is not None else True
+
+        def load() -> Value:
+            loaded = self.src.load(Place((*place.at[:FIRST_SPATIAL], *firsts), place.axis, lanes), step)
+            return select(has_lane, convert(loaded, self.dtype), self.fill)  # type: ignore[no-any-return]
+
+        value = either(is_inside, load, lambda: constant(self.fill, self.dtype, lanes.width))
+        position = ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0
+        return Tap(value, position, all_of([is_inside, has_lane]))
+
+    def by_lane(self, place: Place, firsts: Sequence[Index]) -> list[Index]:
+        """Source positions for every lane, from those of the first."""
+        pairs = enumerate(zip(self.slides, firsts, strict=True), FIRST_SPATIAL)
+        return [first + iota(place.lanes.width) * s.stride if axis == place.axis else first for axis, (s, first) in pairs]
+
+    def outputs(self, place: Place) -> Iterator[tuple[Place, Truth]]:
+        """The place of each output in the patch, and whether it exists."""
+        for shift in self.patch:
+            at = [index(o) + by for o, by in zip(place.at[FIRST_SPATIAL:], shift, strict=True)]
+            exists = all_of(o < slide.outputs for o, by, slide in zip(at, shift, self.slides, strict=True) if by)
+            yield place._replace(at=(*place.at[:FIRST_SPATIAL], *at)), exists
+
+
+def window_vectors(src: Operand, tensors: Sequence[Operand], device: Device) -> Vectors:
+    """Vectors along the source's fastest axis. On a GPU, windows along that axis are not aligned, so lanes go alone."""
+    axis = src.order()[0]
+    if axis >= FIRST_SPATIAL:
+        is_vector = not device.is_gpu and src.is_plain(axis)
+        return widest(device, axis, [src]) if is_vector else Vectors(device, axis)
+    return widest(device, axis, [src, *tensors], min(power_of_two_above(src.shape[axis]), 8 if device.is_gpu else 16))
+
+
+def choose_runs(windows: Sequence[Window], device: Device, vector_axis: int, outputs: int) -> tuple[int, ...]:
+    """Up to `outputs` neighbours along the last axis that the vectors do not run along, if their windows overlap."""
+    runs = [1] * len(windows)
+    for axis, window in reversed(list(enumerate(windows))):
+        if axis + FIRST_SPATIAL != vector_axis:
+            if window.extent > window.stride or not device.is_gpu:
+                runs[axis] = outputs
+            break
+    return tuple(runs)
