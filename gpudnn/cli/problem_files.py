@@ -1,12 +1,17 @@
-"""Problems from the command line, where each word is a benchdnn descriptor or a file of them."""
+"""Problems from the command line, where each word is a benchdnn descriptor, a file of them, or a built-in suite."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from gpudnn.descriptors.notation import Kind, Problem, excerpt, parse_problem
+from gpudnn.cli.suites import SUITES
+from gpudnn.descriptors import notation
+from gpudnn.descriptors.desc import Shape
+from gpudnn.descriptors.notation import excerpt, parse_problem
 
 MAX_FILE = 2**22  # characters
 MAX_PROBLEMS = 100_000  # of one file, with all that it includes
@@ -14,6 +19,22 @@ MAX_NESTING = 32
 MAX_PATH = 4096
 
 _BATCH = "--batch="
+_SHAPE = re.compile(r"[0-9]{1,15}(x[0-9]{1,15}){0,11}")
+
+
+@dataclass(frozen=True)
+class ShapeProblem:
+    """All that eltwise and reorder need: one shape, such as `8x64x56x56`."""
+
+    shape: Shape
+    name: str = ""
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.shape))
+
+
+Kind = Literal[notation.Kind, "eltwise", "reorder"]
+Problem = notation.Problem | ShapeProblem
 
 
 class _Token(NamedTuple):
@@ -26,7 +47,9 @@ def read_problems(words: Iterable[str], kind: Kind | None = None) -> list[Proble
     files = _Files()
     tokens: list[_Token] = []
     for word in words:
-        if word.startswith(_BATCH) or os.path.exists(word):
+        if word in SUITES and not os.path.isfile(word):
+            tokens += [_Token(text, f"suite {word}: ") for text in SUITES[word]]
+        elif word.startswith(_BATCH) or os.path.exists(word):
             tokens += files.descriptors(word.removeprefix(_BATCH), place="")
         else:
             tokens.append(_Token(word, "" if word.startswith("--") else "neither a file nor a valid "))
@@ -37,9 +60,17 @@ def _parse(token: _Token, kind: Kind | None) -> Problem:
     try:
         if token.text.startswith("--"):
             raise ValueError(f"option {excerpt(token.text)} is not supported; the only one is {_BATCH}FILE")
+        if kind == "eltwise" or kind == "reorder":
+            return _parse_shape(token.text)
         return parse_problem(token.text, kind)
     except ValueError as error:
         raise ValueError(f"{token.place}{error}") from None
+
+
+def _parse_shape(text: str) -> ShapeProblem:
+    if not _SHAPE.fullmatch(text):
+        raise ValueError(f"descriptor {excerpt(text)}: expected one shape, as in '8x64x56x56'")
+    return ShapeProblem(tuple(map(int, text.split("x"))))
 
 
 class _Files:

@@ -1,0 +1,8 @@
+"""`python -m gpudnn` is the `gpudnn` command."""
+
+import sys
+
+from gpudnn.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

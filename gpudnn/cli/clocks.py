@@ -1,0 +1,91 @@
+"""Timing contenders side by side. They take turns, so that a machine's changing speed touches all alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+from statistics import median
+from typing import Any, TypeVar
+
+Run = Callable[[], Any]
+Key = TypeVar("Key")
+
+_ROUNDS = 5
+_REST = 0.02  # seconds, for the spinning threads of OpenMP, TBB or our own team to fall asleep
+_MOST_BUFFER_SETS = 64
+_CALLS_IN_GRAPH = 12
+
+
+def wall_times(contenders: Mapping[Key, Run], wait: Run, seconds: float) -> dict[Key, float]:
+    """The median seconds of a call and a `wait` for it. Each contender is timed for about `seconds` in all."""
+    samples: dict[Key, list[float]] = {key: [] for key in contenders}
+    for _ in range(_ROUNDS if seconds else 1):
+        for key, run in contenders.items():
+            time.sleep(_REST if seconds else 0)
+            _timed(run, wait)  # wakes its threads, and fills the caches
+            block: list[float] = []
+            spent = 0.0
+            while len(block) < 3 or spent < seconds / _ROUNDS:
+                block.append(_timed(run, wait))
+                spent += block[-1]
+            samples[key] += block
+    return {key: median(times) for key, times in samples.items()}
+
+
+def _timed(run: Run, wait: Run) -> float:
+    start = time.perf_counter()
+    run()
+    wait()
+    return time.perf_counter() - start
+
+
+def cuda_buffer_sets(traffic: int) -> int:
+    """How many copies of a problem's arrays to rotate through, so that the L2 cache does not flatter."""
+    import torch
+
+    cache_bytes = int(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+    return min(max(2, -(-4 * cache_bytes // max(traffic, 1))), _MOST_BUFFER_SETS)
+
+
+def cuda_times(contenders: Mapping[Key, Sequence[Run]]) -> dict[Key, float]:
+    """The median seconds of a call in a CUDA graph. A contender has one run for each set of buffers."""
+    import torch
+
+    graphs = {}
+    for key, runs in contenders.items():
+        for run in runs:
+            run()
+        graph, laps, results = torch.cuda.CUDAGraph(), -(-_CALLS_IN_GRAPH // len(runs)), [None] * len(runs)
+        with torch.cuda.graph(graph):
+            for position, run in list(enumerate(runs)) * laps:
+                results[position] = run()  # held, so that allocated results rotate too
+        graphs[key] = graph, laps * len(runs), results
+
+    samples: dict[Key, list[float]] = {key: [] for key in contenders}
+    for _ in range(_ROUNDS):
+        for key, (graph, calls, _results) in graphs.items():
+            samples[key] += [seconds / calls for seconds in _event_times(graph.replay, 3)]
+    return {key: median(times) for key, times in samples.items()}
+
+
+@cache
+def cuda_copy_bandwidth() -> float:
+    """Bytes read and written in a second. It uses no graph, where a copy is a fifth slower and would flatter us."""
+    import torch
+
+    src, dst = torch.randn(2, 1 << 28, device="cuda")
+    return 2 * int(src.nbytes) / median(_event_times(lambda: dst.copy_(src), 20))
+
+
+def _event_times(run: Run, count: int) -> list[float]:
+    """The first run is not timed: it keeps the GPU busy while the others are queued."""
+    import torch
+
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for mark in marks:
+        run()
+        mark.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(stop) / 1e3 for start, stop in pairwise(marks)]
