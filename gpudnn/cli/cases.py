@@ -113,7 +113,7 @@ def _case(problem: Problem, kind: str, options: Namespace) -> Case:
             raise ValueError(f"{kind} takes no --alg")
         if options.post and (kind == "reorder" or (kind != "eltwise" and options.dir not in _FORWARD)):
             raise ValueError("reorder and the backward passes take no --post")
-        case = _BUILDERS[kind](problem, options)
+        case: Case = _BUILDERS[kind](problem, options)
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
     settings = {**case.settings, "impl": options.impl}

@@ -66,8 +66,9 @@ class Runner:
 
     def kernels(self, cases: Sequence[Case]) -> list[Kernel]:
         """All that the cases launch. Planning them also finds any that is invalid, before the first one runs."""
-        offline, found = OfflineEngine(self.engine.toolchain), {}
-        offline.device = self.engine.device
+        offline = OfflineEngine(self.engine.toolchain)
+        offline.device = self.engine.device  # the host's toolchain does not know its threads
+        found: dict[Kernel, None] = {}
         for case in cases:
             try:
                 found |= {launch.kernel: None for launch in case.primitive(offline).plan.launches}
@@ -139,8 +140,9 @@ class Runner:
             result.copy_bandwidth = max((work.traffic / times.pop(key) for key in copies), default=None)
 
         result.seconds = times.pop(_OURS)
-        for name, variant in sorted(times, key=times.__getitem__):
-            result.rivals.setdefault(name, Rival(variant, times[name, variant]))
+        for (name, variant), seconds in times.items():
+            if name not in result.rivals or seconds < result.rivals[name].seconds:
+                result.rivals[name] = Rival(variant, seconds)
 
     def _copies(self, size: int) -> dict[tuple[str, str], Run]:
         """Ways to copy `size` bytes, of which the fastest counts. They meet the same caches as the problem does."""

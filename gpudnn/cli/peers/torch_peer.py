@@ -139,7 +139,7 @@ def _onednn_conv(
 
     if first.name in ("add", "sub", "mul", "div") and _is_image(first.operands[0], x):
         has_relu = second.name == "relu" and not second.operands
-        binary = first.name, None, "relu" if has_relu else None, [], None
+        binary: Any = first.name, None, "relu" if has_relu else None, [], None
         call = mkldnn._convolution_pointwise.binary
         return lambda: call(x, first.operands[0], weights(), bias, *geometry, *binary), steps[1 + has_relu :]
 

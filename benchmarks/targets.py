@@ -1,0 +1,269 @@
+"""Measures gpudnn against its speed targets. With no names it runs every row, which takes many minutes.
+
+    python benchmarks/targets.py cpu --list
+    python benchmarks/targets.py cpu pool-nhwc 'resnet50-*' --engine host
+    python benchmarks/targets.py gpu 'bf16-*' call-time
+
+Most rows are a `gpudnn bench` command. The others measure what that cannot.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import multiprocessing
+import shlex
+import statistics
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatch
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gpudnn as dnn
+from gpudnn import cli
+from gpudnn.cli.cases import Case
+from gpudnn.cli.problem_files import read_problems
+from gpudnn.cli.report import summaries
+from gpudnn.cli.runner import Result
+
+
+class Figure(NamedTuple):
+    what: str
+    value: float | None  # none, where a peer is missing
+    least: float | None = None
+    most: float | None = None
+
+    def __str__(self) -> str:
+        target = f">= {self.least:g}" if self.least else f"<= {self.most:g}" if self.most else ""
+        if self.value is None:
+            return f"{self.what:<44}{target:>9}{'-':>10}  not measured"
+        is_met = (self.least or 0) <= self.value <= (self.most or self.value)
+        return f"{self.what:<44}{target:>9}{self.value:>10.2f}  {('met' if is_met else 'MISSED') if target else ''}"
+
+
+Row = Callable[[str], Iterator[Figure]]  # from an engine's name
+
+
+@cache
+def bench(words: str, engine: str) -> Sequence[Result]:
+    command = ["bench", *words.split(), "--engine", engine]
+    print("$ gpudnn", shlex.join(command))
+    results = cli.measure(command)
+    if any(result.status != "ok" for result in results):
+        raise ValueError("a result is wrong")
+    return results
+
+
+def versus(words: str, floor: float | None = None, **means: float) -> Row:
+    """The geometric mean of the ratios to each peer or to the copy. With a `floor`, also the worst ratio."""
+
+    def row(engine: str) -> Iterator[Figure]:
+        peers = [name for name in means if name != "dpnp" or engine.startswith("sycl")]
+        found = summaries(
+            bench(f"{words} --peers {','.join(name for name in peers if name != 'copy') or 'none'}", engine)
+        )
+        for name in peers:
+            yield Figure(
+                f"times {name}, geometric mean", found[name].geometric_mean if name in found else None, means[name]
+            )
+            if floor and name in found:
+                yield Figure(f"times {name}, worst", found[name].worst, floor)
+
+    return row
+
+
+def slowdown(words: str, layout: str) -> Row:
+    def row(engine: str) -> Iterator[Figure]:
+        usual, blocked = (bench(f"{words} --layout {tag} --peers none", engine) for tag in ("nhwc", layout))
+        ratios = [a.seconds / b.seconds for a, b in zip(blocked, usual, strict=True)]
+        yield Figure("time over NHWC's, geometric mean", statistics.geometric_mean(ratios), most=1.15)
+
+    return row
+
+
+def strict_rate(engine: str) -> Iterator[Figure]:
+    rates = [x.case.flops / x.seconds / 1e12 for x in bench("resnet50-3x3 --mb 64 --call out", engine)]
+    yield Figure("TFLOP/s, geometric mean", statistics.geometric_mean(rates), 30)
+    yield Figure("TFLOP/s, worst", min(rates))
+
+
+def scratch_memory(engine: str) -> Iterator[Figure]:
+    for layout in ("nhwc", "nchw"):
+        results = bench(f"resnet50-3x3 stem --layout {layout} --peers none --seconds 0", engine)
+        yield Figure(f"{layout}: scratch over operands, worst", max(x.scratch / x.traffic for x in results), most=1)
+
+
+def call_time(name: str) -> Iterator[Figure]:
+    """The time that the calling thread spends, with no wait for the device."""
+    engine = dnn.Engine(name)
+    x, y = (engine.array(np.random.default_rng().random(16, np.float32)) for _ in range(2))
+    add = dnn.Binary(engine, "add", dnn.describe(x), dnn.describe(x))
+    calls = {"function": partial(dnn.binary, "add", x, x), "primitive": partial(add, a=x, b=x, dst=y)}
+    if name.startswith("sycl"):
+        import dpnp
+
+        calls["dpnp.add"] = partial(dpnp.add, x, x)
+
+    def microseconds(call: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        for _ in range(200):
+            call()
+        elapsed = time.perf_counter() - start
+        engine.wait()
+        return elapsed / 200 * 1e6
+
+    rounds = [{what: microseconds(call) for what, call in calls.items()} for _ in range(15)]
+    times = {what: statistics.median(each[what] for each in rounds) for what in calls}
+    limits = {"host": {"function": 25}, "cuda": {"function": 30, "primitive": 10}}
+    for what, value in times.items():
+        yield Figure(
+            f"{what}, us", value, most=limits.get(name, {"function": round(times.get("dpnp.add", 0))}).get(what)
+        )
+
+
+def thread_scaling(engine: str) -> Iterator[Figure]:
+    if engine != "host":
+        return
+    counts = [count for count in (1, 2, 4, 8, 16) if count <= dnn.Engine(engine).device.units]
+    for batch in (1, 8):
+        runs = [bench(f"resnet50-3x3 --mb {batch} --threads {count} --peers torch", engine) for count in counts]
+        times = [statistics.geometric_mean(result.seconds for result in results) for results in runs]
+        for count, seconds in zip(counts[1:], times[1:], strict=True):
+            yield Figure(f"batch {batch}: speed on {count} threads over 1", times[0] / seconds)
+
+
+def tenfold(engine: str) -> Iterator[Figure]:
+    """The usual batch of 8 against one of 80. Python can trace only the host's memory."""
+    for kind, problem in (("conv", "ic64oc64_ih56kh3ph1"), ("pool", POOL), ("add", ADD)):
+        (usual,), (large,) = (bench(f"{problem} --mb {batch} --peers none", engine) for batch in (8, 80))
+        yield Figure(f"{kind}: ms at batch 80", large.seconds * 1e3)
+        yield Figure(f"{kind}: that time over batch 8's", large.seconds / usual.seconds)
+        yield Figure(f"{kind}: MB of arrays at batch 80", large.traffic / 1e6)
+        yield Figure(f"{kind}: MB of scratch memory", large.scratch / 1e6)
+        if engine == "host":
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                yield Figure(
+                    f"{kind}: peak MB of one call, arrays included", fresh.submit(peak_bytes, large.case).result() / 1e6
+                )
+
+
+def peak_bytes(case: Case) -> int:
+    """It needs a process of its own, whose pool has no memory to lend yet."""
+    case.primitive(dnn.Engine("host"))  # the compiler's memory does not count
+    tracemalloc.start()
+    arrays = {name: dnn.Engine("host").empty(desc) for name, desc in case.inputs.items()}
+    getattr(dnn, case.function)(**case.keywords(arrays), **case.settings)
+    return tracemalloc.get_traced_memory()[1]
+
+
+IMAGE = "8x64x112x112"
+ADD = f"{IMAGE}:{IMAGE}"
+CHAIN = f"{IMAGE}:1x64 --alg mul --post add:f32:per_oc+relu"
+POOL = "ic64_ih112kh3sh2ph1 --mb 8"
+POINTWISE = "mb8ic64oc256_ih56kh1"
+FUSED = "--mb 64 --dtype bf16 --post add:bf16:per_tensor+relu --call primitive"
+# cuDNN has no FFT or Winograd algorithm worth taking for a 1x1 or a strided layer.
+DIRECT = " ".join(str(x) for x in read_problems(["resnet50"]) if x.kernel == (1, 1) or x.stride != (1, 1))
+LAYOUTS, TYPES = ("nhwc", "nchw"), ("f32", "bf16")
+PASSES = {"data": "BWD_D", "weights": "BWD_WB"}
+REORDERS = {
+    **{f"{a}-{b}": f"--layout {a}:{b}" for other in ("nhwc", "nChw16c") for a, b in (("nchw", other), (other, "nchw"))},
+    "f32-bf16": "--dtype f32:bf16",
+}
+
+
+def blocked(batch: int) -> dict[str, Row]:
+    return {
+        f"blocked-{kind}": slowdown(f"{words} --mb {batch}", "nChw16c")
+        for kind, words in (("add", ADD), ("pool", POOL))
+    }
+
+
+CPU: dict[str, Row] = {
+    "resnet50-out": versus("resnet50 --call out", torch=0.7),
+    **{f"resnet50-nhwc-{n}": versus(f"resnet50 --mb {n}", floor=0.75, torch=1) for n in (1, 8)},
+    **{f"resnet50-nchw-{n}": versus(f"resnet50 --mb {n} --layout nchw", torch=1.3) for n in (1, 8)},
+    "other-nhwc": versus("other", floor=0.75, torch=1),
+    "other-nchw": versus("other --layout nchw", torch=1.3),
+    "depthwise": versus("depthwise", torch=1),
+    "add": versus(f"{ADD} --call out", torch=0.85),
+    "broadcast-chain": versus(CHAIN, copy=0.85, dpnp=20),
+    **{f"{op}-alone": versus(f"eltwise {IMAGE} --alg {op}", torch=1) for op in ("gelu_erf", "swish")},
+    **{f"{op}-fused": versus(f"{POINTWISE} --post {op}", torch=1) for op in ("gelu_erf", "swish")},
+    "pool-nhwc": versus(POOL, torch=1.2),
+    "pool-nchw": versus(f"{POOL} --layout nchw", torch=8),
+    **{f"reorder-{name}": versus(f"reorder {IMAGE} {words} --call out", copy=0.7) for name, words in REORDERS.items()},
+    **blocked(8),
+    **{f"backward-{name}": versus(f"resnet50 --dir {word}", torch=0.9) for name, word in PASSES.items()},
+    "scratch-memory": scratch_memory,
+    "call-time": call_time,
+    "thread-scaling": thread_scaling,
+    "tenfold": tenfold,
+}
+
+GPU: dict[str, Row] = {
+    "bf16-resnet50": versus(f"resnet50 {FUSED}", floor=0.85, torch=1.1),
+    "bf16-other": versus(f"other {FUSED}", torch=1),
+    "bf16-stem": versus(f"ic3oc64_ih224kh7sh2ph3 {FUSED}", torch=2),
+    "bf16-depthwise": versus(f"depthwise {FUSED}", torch=2),
+    "f32-3x3": strict_rate,
+    "f32-direct": versus(f"{DIRECT} --mb 64 --call primitive", torch=1),
+    **{
+        f"{kind}-{dtype}-{layout}": versus(f"{words} --mb 64 --dtype {dtype} --layout {layout}", copy=0.9)
+        for kind, words in (("add", ADD), ("broadcast-chain", CHAIN), ("pool", POOL))
+        for dtype in TYPES
+        for layout in LAYOUTS
+    },
+    **{f"reorder-{name}": versus(f"reorder {IMAGE} {words} --mb 64", copy=0.9) for name, words in REORDERS.items()},
+    "reorder-bf16": versus(f"reorder {IMAGE} --mb 64 --dtype bf16 --layout nchw:nhwc", copy=0.9),
+    **blocked(64),
+    **{
+        f"backward-{suite}-{name}": versus(f"{suite} --mb 64 --dtype bf16 --dir {word}", torch=least)
+        for suite, least in (("resnet50", 0.9), ("depthwise", 1.2))
+        for name, word in PASSES.items()
+    },
+    **{f"backward-pool-{alg}": versus(f"{POOL} --mb 64 --dir BWD_D --alg {alg}", copy=0.7) for alg in ("max", "avg_p")},
+    "call-time": call_time,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("hardware", choices=["cpu", "gpu"])
+    parser.add_argument("names", nargs="*", metavar="NAME", help="rows to run; * matches anything")
+    parser.add_argument("--engine", action="append", help="in place of all of that hardware's")
+    parser.add_argument("--list", action="store_true", help="print the names of the rows")
+    options = parser.parse_intermixed_args()
+    rows = GPU if options.hardware == "gpu" else CPU
+    if unknown := [pattern for pattern in options.names if not any(fnmatch(name, pattern) for name in rows)]:
+        parser.error(f"no row is called {unknown[0]}; see --list")
+    names = [name for name in rows if any(fnmatch(name, pattern) for pattern in options.names or ["*"])]
+    if options.list:
+        print(*names, sep="\n")
+        return 0
+    engines = options.engine or [x.name for x in dnn.Engine.available() if x.device.is_gpu == (rows is GPU)]
+    if not engines:
+        parser.error("there is no GPU; see gpudnn devices")
+
+    lines, has_failed = [], False
+    try:
+        for name, engine in itertools.product(names, engines):
+            label = f"{name:<28}{engine:<10}"
+            try:
+                lines += [f"{label}{figure}" for figure in rows[name](engine)]
+            except (ValueError, dnn.DeviceError) as error:  # the other rows are still worth having
+                lines.append(f"{label}FAILED: {error}")
+                has_failed = True
+    finally:
+        print(f"{'row':<28}{'engine':<10}{'figure':<44}{'target':>9}{'measured':>10}", *lines, sep="\n")
+    return int(has_failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
