@@ -23,6 +23,7 @@ CONV, POOL, BINARY = "mb5ic4oc6_ih7kh3sh2ph1", "mb5ic4_ih7kh3sh2ph1", "5x4x3x3:1
 PROBLEMS = [
     f"{CONV} --post add:f32:per_tensor+relu",
     f"{CONV} --dir BWD_D",
+    f"g2{CONV} --dir BWD_W",
     f"g2{CONV} --dir BWD_WB",
     f"{POOL} --dir FWD_D",
     f"{POOL} --dir BWD_D",

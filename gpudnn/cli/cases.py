@@ -130,6 +130,11 @@ class _Format(NamedTuple):
         return Desc(shape, self.dtype or dtype, self.layout)
 
 
+def _is_mixed(option: str | None) -> bool:
+    """Whether `--dtype` or `--layout` has a value for each tensor."""
+    return ":" in (option or "")
+
+
 def _formats(options: Namespace, inputs: int, usual: Layout) -> list[_Format]:
     """For each input, and then for the result."""
 
@@ -149,9 +154,9 @@ def _formats(options: Namespace, inputs: int, usual: Layout) -> list[_Format]:
 def _conv(problem: ConvProblem, options: Namespace) -> Case:
     rank = len(problem.src)
     src, weights, dst = _formats(options, 2, channels_last(rank))
-    if src.dtype is u8 and ":" not in options.dtype:
+    if src.dtype is u8 and not _is_mixed(options.dtype):
         weights = weights._replace(dtype=s8)
-    if ":" not in (options.layout or ""):
+    if not _is_mixed(options.layout):
         is_packed = options.command == "bench" and options.call == "primitive" and not options.dir.startswith("BWD_W")
         weights = weights._replace(layout="any" if is_packed else _plain_weights(problem, src.layout))
     x, w, dy = src.desc(problem.src), weights.desc(problem.weights), dst.desc(problem.dst, src.dtype)
@@ -165,7 +170,8 @@ def _conv(problem: ConvProblem, options: Namespace) -> Case:
     if options.dir == "BWD_D":
         return case("conv_backward_data", {"diff_dst": dy, "weights": w}, src, src_shape=x.shape)
     if options.dir in ("BWD_W", "BWD_WB"):
-        return case("conv_backward_weights", {"src": x, "diff_dst": dy}, weights, weights_shape=w.shape)
+        found = case("conv_backward_weights", {"src": x, "diff_dst": dy}, weights, weights_shape=w.shape)
+        return replace(found, settings={**found.settings, "with_bias": options.dir == "BWD_WB"})
     bias = Desc(problem.dst[1:2], s32 if not x.dtype.is_float else x.dtype if x.dtype.bits > 8 else f32)
     return case(
         "conv", {"src": x, "weights": w} | ({"bias": bias} if options.dir == "FWD_B" else {}), dst, options.post

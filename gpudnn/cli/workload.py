@@ -70,8 +70,8 @@ class Workload:
 
     def error(self, results: Any) -> float:
         """The worst error in one result, or in a tuple of them."""
-        got = results if isinstance(results, tuple) else (results,)
-        pairs = zip(self._results.items(), got, self._wanted, strict=False)  # a bias gradient is optional
+        got, count = results if isinstance(results, tuple) else (results,), len(self._results)
+        pairs = zip(self._results.items(), got[:count], self._wanted[:count], strict=True)  # BWD_W has no bias
         return max(self._error(name, desc, array, wanted) for (name, desc), array, wanted in pairs)
 
     def tolerance(self, is_peer: bool = False) -> float:

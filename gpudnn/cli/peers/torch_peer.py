@@ -161,7 +161,7 @@ def _conv_backward(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dic
     dy, is_data = tensors["diff_dst"], "weights" in tensors
     x, w = (_empty(task, task.dst), tensors["weights"]) if is_data else (tensors["src"], _empty(task, task.dst))
     geometry = *_geometry(task), False, [0] * len(task.windows), task.case.arguments["groups"]
-    wanted = [is_data, not is_data, not is_data]
+    wanted = [is_data, not is_data, task.case.settings.get("with_bias", False)]
     call = partial(
         _aten.convolution_backward.default, dy, x, _without_groups(w, x.ndim), [dy.shape[1]], *geometry, wanted
     )
