@@ -3,7 +3,8 @@
 Import it before making the first dpnp array, so that dpnp finds the CPU device.
 """
 
-from gpudnn import post
+from gpudnn import math, post
+from gpudnn.capturing import Captured, capture
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import DeviceError, Unsupported
@@ -13,7 +14,11 @@ from gpudnn.descriptors.types import (
 from gpudnn.engines import forks, opencl
 from gpudnn.engines.arrays import Tensor, to_numpy
 from gpudnn.engines.base import Engine
-from gpudnn.functions import avg_pool, binary, conv, describe, eltwise, matmul, max_pool, reorder, softmax, zero_pad
+from gpudnn.functions import avg_pool, binary, conv, conv_transpose, describe, eltwise, matmul, max_pool, reorder, softmax, zero_pad
+from gpudnn.gradients import avg_pool_backward, conv_backward_data, conv_backward_weights, eltwise_backward, max_pool_backward
+from gpudnn.primitives.backward import AvgPoolBackward, EltwiseBackward, MaxPoolBackward
+from gpudnn.primitives.backward_weights import ConvolutionBackwardWeights
+from gpudnn.primitives.transposed import ConvolutionBackwardData, ConvolutionTranspose
 from gpudnn.primitives.binary import Binary, Eltwise
 from gpudnn.primitives.convolution import Convolution
 from gpudnn.primitives.matmul import Matmul

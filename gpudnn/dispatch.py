@@ -14,8 +14,8 @@ from gpudnn.descriptors.limits import MAX_POST_OPS
 from gpudnn.engines.arrays import Tensor, inspect, lowest_address, read_bytes
 from gpudnn.engines.base import Data
 from gpudnn.engines.toolchain import Recent
-from gpudnn.kernels.scalar.custom import custom_op
 from gpudnn.primitives.base import Primitive, describe_numbers
+from gpudnn.primitives.runner import RECORDER
 
 _PRIMITIVES = Recent(1024)
 _ATOMS = frozenset([int, str, type(None)])
@@ -30,7 +30,7 @@ def _frozen(value: Any) -> Any:
     if kind is float:
         return kind, value.hex()
     if kind is PostOp:
-        return value.name, _frozen(value.operands), value.function and custom_op(value.function)
+        return value.name, _frozen(value.operands), value.formula
     if kind is Quant:
         return kind, _frozen(tuple(vars(value).values()))
     if isinstance(value, tuple | list | np.ndarray):
@@ -89,9 +89,9 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
     if out is None and primitive.reads_dst:
         raise ValueError("the sum post-op adds to what out= holds, so it needs one")
 
-    results = [] if out is None else [out]
+    results, library = [] if out is None else [out], RECORDER.get() or first.library
     for name in primitive.run.outputs[len(results) :]:
-        results.append(first.library.empty(first.engine, primitive.descs[name], first))
+        results.append(library.empty(first.engine, primitive.descs[name], first))
         arrays[name] = inspect(results[-1])
     if primitive.engine is first.engine:
         primitive.run(arrays, (), out is None)

@@ -24,6 +24,7 @@ from gpudnn.primitives.matmul import Matmul
 from gpudnn.primitives.pooling import AvgPool, MaxPool
 from gpudnn.primitives.reorder import Reorder, ZeroPad
 from gpudnn.primitives.softmax import Softmax
+from gpudnn.primitives.transposed import ConvolutionTranspose
 
 Array = Any  # of NumPy, dpnp, CuPy or torch, or a `dnn.Tensor`
 
@@ -68,6 +69,7 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    padding_mode: str = "zeros",
     quant: Quant | None = None,
     math: str = "strict",
     post: Sequence[PostOp] = (),
@@ -79,9 +81,31 @@ def conv(
     """Convolution over 1 to 3 spatial axes, with PyTorch's conventions.
 
     `weights` is (OC, IC/groups, *kernel) or (groups, OC/groups, IC/groups, *kernel). `padding` is a number, one number
-    or (before, after) pair for each axis, "same" or "valid". `math="fast"` allows TF32 and Winograd.
+    or (before, after) pair for each axis, "same" or "valid". It holds zeros, or with `padding_mode` the image itself:
+    "reflect", "replicate" or "circular". `math="fast"` allows TF32 and Winograd.
     """
     return call(Convolution, locals(), "src", "weights", "bias")
+
+
+def conv_transpose(
+    src: Array,
+    weights: Array,
+    bias: Array = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    math: str = "strict",
+    post: Sequence[PostOp] = (),
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Array = None,
+    impl: str | None = None,
+) -> Array:
+    """The transpose of `conv`. `weights` is (IC, OC/groups, *kernel). With "same" padding, each axis grows by its stride."""
+    return call(ConvolutionTranspose, locals(), "src", "weights", "bias")
 
 
 def matmul(

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpudnn.descriptors.attributes import Number, PostOp, plain
+from gpudnn.descriptors.formula import record
 
 
 def _with_numbers(name: str, /, **parameters: Any) -> PostOp:
@@ -173,7 +174,10 @@ def round() -> PostOp:
 
 
 def custom(function: Callable[[Any], Any]) -> PostOp:
-    """`function(x)`, fused like any built-in op. It may use arithmetic, comparisons and `dnn.math`."""
+    """`function(x)`, fused like any built-in op. It may use arithmetic, comparisons and `dnn.math`.
+
+    It runs once, now, on a stand-in for `x`, so the op keeps the values that it closes over at this moment.
+    """
     if not callable(function):
         raise TypeError(f"custom: expected a function of one value, got {function!r}")
-    return PostOp("custom", (), function)
+    return PostOp("custom", (), record(function))

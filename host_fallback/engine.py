@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from gpudnn.engines.arguments import Words
 from gpudnn.engines.base import Data, Engine, Event, Program
 from gpudnn.engines.toolchain import Toolchain
 from gpudnn.host_fallback import cpu, native, numpy_arrays
-from gpudnn.host_fallback.threads import Team
+from gpudnn.host_fallback.threads import Team, pack_jobs
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
 
@@ -51,6 +51,7 @@ class HostEngine(Engine):
         codes = [self.kernel(launch.kernel) for launch in plan.launches]
         calls = [(code.address(), Words(launch), launch.groups) for code, launch in zip(codes, plan.launches, strict=True)]
         scratch, pool, run = plan.scratch, numpy_arrays.POOL, self.team.run
+        most_groups = max((launch.groups for launch in plan.launches), default=1)
 
         def program(arrays: Mapping[str, Data], depends: Sequence[Any], keep_mapped: Any = codes) -> Event:
             for event in depends:
@@ -59,13 +60,25 @@ class HostEngine(Engine):
             for name, size in scratch.items():
                 blocks.append(pool.take(size))
                 addresses[name] = blocks[-1].address
-            for function, words, groups in calls:
-                run(function, words.pack(addresses), groups)
+            run(pack_jobs([(function, words.pack(addresses), groups) for function, words, groups in calls]), most_groups)
             for block in blocks:
                 pool.give(block)
             return _DONE
 
         return program
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        addresses = {name: data.address for name, data in arrays.items()}
+        codes = [self.kernel(launch.kernel) for launch in plan.launches]
+        launches = zip(codes, plan.launches, strict=True)
+        jobs = pack_jobs([(code.address(), Words(launch).pack(addresses), launch.groups) for code, launch in launches])
+        most_groups = max((launch.groups for launch in plan.launches), default=1)
+
+        def replay(keep_alive: Any = (codes, arrays)) -> Event:
+            self.team.run(jobs, most_groups)
+            return _DONE
+
+        return replay
 
 
 _engine = cache(HostEngine)

@@ -10,7 +10,9 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import struct
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -21,6 +23,7 @@ from gpudnn.host_fallback.native import NativeCode
 _SPINS = 10_000  # of about 20 ns each
 # The words of a team's board. The two counters have cache lines of their own.
 _FUNCTION, _ARGUMENTS, _GROUPS, _UNCLAIMED, _FINISHED, _BOARD_WORDS = 0, 1, 2, 16, 32, 48
+_HEADER = struct.Struct("3q")
 _WORD = ir.IntType(64)
 _KERNEL = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
 
@@ -70,20 +73,37 @@ def _define_serve(module: ir.Module) -> ir.Function:
     return function
 
 
+def pack_jobs(jobs: Sequence[tuple[int, bytes, int]]) -> bytes:
+    """For each kernel its address, its groups, the size of its arguments, and those. A zero ends the list."""
+    return b"".join([_HEADER.pack(kernel, groups, len(arguments)) + arguments for kernel, arguments, groups in jobs]) + bytes(8)
+
+
 def _define_run(module: ir.Module, serve: ir.Function) -> None:
-    """`run(board, kernel, arguments, groups)` posts a job, joins in, and returns when it is done."""
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer(), *[_WORD] * 3]), "run")
-    entry, check, leave = (function.append_basic_block() for _ in range(3))
-    emit, (board, *job) = ir.IRBuilder(entry), function.args
-    for field, value in zip((_FUNCTION, _ARGUMENTS, _GROUPS, _FINISHED), (*job, _WORD(0)), strict=True):
+    """`run(board, jobs)` posts each job in turn, joins in, and waits until it is done."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 2), "run")
+    entry, read, post, check, leave = (function.append_basic_block() for _ in range(5))
+    emit, (board, jobs) = ir.IRBuilder(entry), function.args
+    emit.branch(read)
+
+    emit.position_at_end(read)
+    job = emit.phi(jobs.type)
+    kernel = emit.load(job)
+    emit.cbranch(emit.icmp_unsigned("!=", kernel, _WORD(0)), post, leave)
+
+    emit.position_at_end(post)
+    groups, size = (emit.load(emit.gep(job, [_WORD(field)])) for field in (1, 2))
+    arguments = emit.ptrtoint(emit.gep(job, [_WORD(3)]), _WORD)
+    for field, value in zip((_FUNCTION, _ARGUMENTS, _GROUPS, _FINISHED), (kernel, arguments, groups, _WORD(0)), strict=True):
         emit.store(value, _word(emit, field))
-    emit.store_atomic(job[-1], _word(emit, _UNCLAIMED), "release", 8)
+    emit.store_atomic(groups, _word(emit, _UNCLAIMED), "release", 8)
+    job.add_incoming(jobs, entry)
+    job.add_incoming(emit.inttoptr(emit.add(arguments, size), jobs.type), check)
     emit.branch(check)
 
     emit.position_at_end(check)
     emit.call(serve, [board, _WORD(0)])
     finished = emit.load_atomic(_word(emit, _FINISHED), "acquire", 8)
-    emit.cbranch(emit.icmp_signed("<", finished, job[-1]), check, leave)
+    emit.cbranch(emit.icmp_signed("<", finished, groups), check, read)
 
     emit.position_at_end(leave)
     emit.ret_void()
@@ -96,7 +116,7 @@ def _runtime() -> tuple[Any, Any, NativeCode]:
     code, word, pointer = NativeCode(str(module)), ctypes.c_int64, ctypes.c_void_p
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))  # helpers may still be spinning in it when Python exits
     serve = ctypes.CFUNCTYPE(None, pointer, word)(code.address("serve"))
-    return ctypes.CFUNCTYPE(None, pointer, word, ctypes.c_char_p, word)(code.address("run")), serve, code
+    return ctypes.CFUNCTYPE(None, pointer, ctypes.c_char_p)(code.address("run")), serve, code
 
 
 class Team:
@@ -119,17 +139,17 @@ class Team:
             self._asleep.append(alarm)
             alarm.acquire()
 
-    def run(self, kernel: int, arguments: bytes, groups: int) -> None:
+    def run(self, jobs: bytes, most_groups: int) -> None:
         """The GIL is released meanwhile. A caller that finds the helpers busy works alone."""
-        if groups == 1 or not self._busy.acquire(blocking=False):
-            self._run((ctypes.c_int64 * _BOARD_WORDS)(), kernel, arguments, groups)
+        if most_groups == 1 or not self._busy.acquire(blocking=False):
+            self._run((ctypes.c_int64 * _BOARD_WORDS)(), jobs)
             return
         try:
             while self._unstarted:
                 self._unstarted -= 1
                 threading.Thread(target=self._help, args=(self._board,), name="gpudnn", daemon=True).start()
-            for _ in range(min(len(self._asleep), groups - 1)):
+            for _ in range(min(len(self._asleep), most_groups - 1)):
                 self._asleep.pop().release()
-            self._run(self._board, kernel, arguments, groups)
+            self._run(self._board, jobs)
         finally:
             self._busy.release()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from gpudnn.descriptors.types import DataType
@@ -51,9 +52,12 @@ class Epilogue(NamedTuple):
     first: Any  # the operand that the chain starts from; None where the kernel computes that value
     steps: tuple[Step, ...]
 
-    def load(self, place: Place) -> list[Value]:
-        """The tensor operands. `dst` may alias them, so a kernel that wants loads in flight together asks first."""
-        return [view.load(place) for view in self.inputs]
+    def load(self, place: Place, known: Sequence[Value | None] = ()) -> list[Value]:
+        """The tensor operands, but for those `known` already.
+
+        `dst` may alias them, so no compiler moves a load past a store: a kernel that wants many in flight asks first.
+        """
+        return [view.load(place) if value is None else value for view, value in zip_longest(self.inputs, known)]
 
     def apply(self, x: Any, inputs: Sequence[Value]) -> Value:
         if self.first is not None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 
 
 class Digit(NamedTuple):
@@ -92,14 +93,22 @@ class Operand:
         return replace(self, shape=shape, axes=tuple(map(self._merged, lists)))
 
     def split(self, axis: int, outer: int) -> Operand:
-        """A plain axis as two, the first of size `outer`."""
-        inner, stride = self.shape[axis] // outer, self.stride(axis)
-        return self._with(axis, Digit(outer, stride * inner), Digit(inner, stride))
+        """An axis as two, the first of size `outer`, which must divide the extent of the axis's last digit."""
+        *inner, (extent, stride, _) = self.axes[axis]
+        assert isinstance(stride, int) and extent % outer == 0
+        axes = (Digit(outer, stride * (extent // outer)),), (*inner, Digit(extent // outer, stride))
+        shape = (*self.shape[:axis], outer, self.shape[axis] // outer, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, axes=(*self.axes[:axis], *axes, *self.axes[axis + 1 :]))
 
     def sliced(self, axis: int, first: int, count: int, step: int = 1) -> Operand:
         """`count` elements of a plain axis."""
         stride = self.stride(axis)
         return replace(self._with(axis, Digit(count, stride * step)), start=(self.start or 0) + first * stride)
+
+    def unfolded(self, axis: int, window: Window) -> Operand:
+        """A plain axis as two that overlap: the window's outputs, and its taps. It must not read padding."""
+        stride = self.stride(axis)
+        return self._with(axis, Digit(window.outputs, stride * window.stride), Digit(window.kernel, stride * window.dilation))
 
     def _with(self, axis: int, *digits: Digit) -> Operand:
         assert self.is_plain(axis)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -11,14 +12,23 @@ from gpudnn.kernels.language.records import Buffer
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.view import EachParity
 
+Tuning = TypeVar("Tuning")
+
 
 class Plan:
-    def __init__(self, device: Device, free: Collection[str] = ()) -> None:
+    def __init__(self, device: Device, free: Collection[str] = (), pick: int = 0) -> None:
         self.device = device
         self.launches: list[Launch] = []
         self.scratch: dict[str, int] = {}  # bytes, by name
         self.free = free  # the tensors whose layout is "any"
         self.chosen: dict[str, Desc] = {}  # and what was chosen for them
+        self.copies: dict[tuple[Operand, Desc], Operand] = {}  # that earlier launches have made
+        self.pick, self.choices = pick, 1
+
+    def best(self, candidates: Sequence[Tuning]) -> Tuning:
+        """The most promising tuning, unless this plan is one of several that are timed against each other."""
+        self.choices = max(self.choices, len(candidates))
+        return candidates[min(self.pick, len(candidates) - 1)]
 
     def add(self, *launches: Launch) -> None:
         for launch in launches:

@@ -21,7 +21,7 @@ from gpudnn.kernels.language import (
     shuffle,
 )
 from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.sweep import GROUP_LANES, Schedule, power_of_two_above, schedule, widest
+from gpudnn.kernels.sweep import GROUP_LANES, Schedule, ceil_div, power_of_two_above, schedule, widest
 from gpudnn.kernels.view import Place, Vectors
 
 Merge = Callable[[list[Value], list[Value]], list[Value]]
@@ -31,9 +31,10 @@ class Reduction(NamedTuple):
     length: Index
     width: int  # of vectors along the axis; 1 where vectors run along another axis, and each lane has its own result
     team: int  # GPU lanes that share a result
+    teams: int  # in a work-group. Their lanes alternate, so that neighbouring lanes read neighbouring memory
 
     def positions(self) -> Span:
-        return Span(lane_id() * self.width if self.team > 1 else 0, self.length, self.team * self.width)
+        return Span(lane_id() // self.teams * self.width if self.team > 1 else 0, self.length, self.team * self.width)
 
     def place(self, result: Place, position: Index) -> Place:
         at = (*result.at[:-1], position)
@@ -44,7 +45,7 @@ class Reduction(NamedTuple):
         return (position + iota(self.width), Lanes(self.width, self.length - position).mask()) if self.width > 1 else (position, True)
 
     def is_leader(self) -> Truth:
-        return self.team == 1 or lane_id() == 0
+        return self.team == 1 or lane_id() < self.teams
 
     def merged(self, state: list[Value], merge: Merge) -> list[Value]:
         """Combine what all lanes found, in a fixed order. Every lane of the team gets the result."""
@@ -52,12 +53,12 @@ class Reduction(NamedTuple):
             state = merge(state, [shuffle([x], (lane ^ 1 << level for lane in range(self.width))) for x in state])
         if self.width > 1:
             state = [x[0] for x in state]
-        boards = [shared_memory(x.dtype, self.team * x.width) for x in state] if self.team > 1 else []
+        boards = [shared_memory(x.dtype, self.team * self.teams * x.width) for x in state] if self.team > 1 else []
         for level in range(self.team.bit_length() - 1):
             for board, x in zip(boards, state, strict=True):
                 board.store(lane_id() * x.width, x)
             barrier()
-            others = [board.load((lane_id() ^ 1 << level) * x.width, x.width) for board, x in zip(boards, state, strict=True)]
+            others = [board.load((lane_id() ^ self.teams << level) * x.width, x.width) for board, x in zip(boards, state, strict=True)]
             barrier()
             state = merge(state, others)
         return state
@@ -76,9 +77,13 @@ def plan_reduction(src: Operand, device: Device, work: int = 1) -> ReductionPlan
     runs_along = src.order()[0] == last and length > 1
     elements = widest(device, last if runs_along else order[0], [src], 4 if device.is_gpu else 16)
     results, width = (Vectors(device, order[0]), elements.width) if runs_along else (elements, 1)
-    team, places = 1, src.size // length // results.width
-    if device.is_gpu and (length >= 128 if runs_along else length >= 32 and places < 64 * device.units):
-        team = min(max(32, power_of_two_above(length // (4 * width))), GROUP_LANES, device.group_lanes)
+    team, teams, lanes = 1, 1, min(GROUP_LANES, device.group_lanes)
+    if device.is_gpu and runs_along and length >= 128:
+        team = min(max(32, power_of_two_above(length // (4 * width))), lanes)
+    elif device.is_gpu and not runs_along:  # enough lanes to fill the device, with a few elements for each
+        wanted = 1024 * device.units // ceil_div(src.size // length, results.width)
+        team = min(power_of_two_above(min(wanted, length // 4)), lanes // 2)
+        teams = lanes // team
     like = replace(src, shape=(*src.shape[:-1], 1))
-    plan = schedule(like, results, work=work * -(-length // width), team=team, order=order)
-    return ReductionPlan(Reduction(argument(length), width, team), plan, elements, results)
+    plan = schedule(like, results, work=work * ceil_div(length, width), team=team, teams=teams, order=order)
+    return ReductionPlan(Reduction(argument(length), width, team, teams), plan, elements, results)

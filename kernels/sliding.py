@@ -30,7 +30,7 @@ from gpudnn.kernels.language import (
 )
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sweep import ceil_div, power_of_two_above, widest
+from gpudnn.kernels.sweep import ceil_div, power_of_two_above, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
 
 FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
@@ -59,15 +59,6 @@ class Slide(NamedTuple):
     def taps_below(self, first: Index, limit: Index) -> Index:
         """How many taps of the window that starts at `first` lie below `limit`."""
         return minimum(ceil_div(maximum(limit - first, 0), self.dilation), self.kernel)  # type: ignore[no-any-return]
-
-
-def unravel(number: Index, sizes: Sequence[Index]) -> list[Index]:
-    """The index that has this position in C order. Its first entry is not bounded."""
-    entries: list[Index] = []
-    for size in reversed(sizes[1:]):
-        number, entry = divmod(number, size)
-        entries.insert(0, entry)
-    return [number, *entries][: len(sizes)]
 
 
 def ravel(entries: Sequence[Index], sizes: Sequence[Index]) -> Index:
@@ -159,10 +150,11 @@ class Sliding(NamedTuple):
         return [first + iota(place.lanes.width) * s.stride if axis == place.axis else first for axis, (s, first) in pairs]
 
     def outputs(self, place: Place) -> Iterator[tuple[Place, Truth]]:
-        """The place of each output in the patch, and whether it exists."""
+        """The place of each output in the patch, and whether it exists. One that does not repeats the last that does."""
         for shift in self.patch:
-            at = [index(o) + by for o, by in zip(place.at[FIRST_SPATIAL:], shift, strict=True)]
-            exists = all_of(o < slide.outputs for o, by, slide in zip(at, shift, self.slides, strict=True) if by)
+            axes = list(zip(place.at[FIRST_SPATIAL:], shift, self.slides, strict=True))
+            at = (minimum(o + by, slide.outputs - 1) if by else o for o, by, slide in axes)
+            exists = all_of(o + by < slide.outputs for o, by, slide in axes if by)
             yield place._replace(at=(*place.at[:FIRST_SPATIAL], *at)), exists
 
 

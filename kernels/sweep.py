@@ -11,8 +11,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import INDEX
-from gpudnn.kernels.language import Index, Lanes, Launch, Span, argument, group_id, lane_id, minimum
+from gpudnn.kernels.language import Index, Lanes, Launch, Span, Truth, argument, divisor, group_id, index, lane_id, minimum
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.view import Place, Vectors
 
@@ -29,9 +28,18 @@ def power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def unravel(number: Index, sizes: Sequence[Any]) -> list[Index]:
+    """The index that has this position in C order. Its first entry is not bounded."""
+    entries: list[Index] = []
+    for size in reversed(sizes[1:]):
+        number, entry = divmod(number, size)
+        entries.insert(0, entry)
+    return [number, *entries][: len(sizes)]
+
+
 class Loop(NamedTuple):
     axis: int
-    trips: Index
+    trips: Any
     step: int
 
 
@@ -51,28 +59,36 @@ class Sweep(NamedTuple):
     width: int
     size: Index | None  # of `axis`, where the last vector may overhang it
     share: Stretches | int  # on a GPU, the places that a work-group takes
+    team: int = 1  # and the lanes that each gets
 
     def rows(self) -> Span:
         if isinstance(self.share, Stretches):
             first = group_id() // self.share.across * self.share.rows
             return Span(first, minimum(first + self.share.rows, self.row_count))
-        row = self._place_id() // self.loops[0].trips
-        return Span(row, row + (1 if self.share == 1 else (row < self.row_count).cast(INDEX)))
+        return Span(0, 1 if self.team > 1 else index(self.is_live()))  # a team's lanes must all reach its barriers
 
     def columns(self) -> Span:
         if isinstance(self.share, Stretches):
             first = group_id() % self.share.across * self.share.columns
             return Span(first, minimum(first + self.share.columns, self.loops[0].trips))
-        column = divmod(self._place_id(), self.loops[0].trips)[1]
-        return Span(column, column + 1)
+        return Span(0, 1)
 
-    def _place_id(self) -> Any:
-        return group_id() if self.share == 1 else group_id() * self.share + lane_id()
+    def _own(self) -> Any:
+        """A GPU lane's row and column."""
+        own = 0 if self.share == 1 else lane_id() if self.team == 1 else lane_id() % self.share
+        return divmod(group_id() * self.share + own, self.loops[0].trips)
+
+    def is_live(self) -> Truth:
+        """False in the last work-group's spare lanes. In teams they repeat the last row, and must store nothing."""
+        return isinstance(self.share, Stretches) or self.share == 1 or self._own()[0] < self.row_count
 
     def locate(self, row: Index, column: Index) -> Place:
+        if not isinstance(self.share, Stretches):
+            row, column = self._own()
+            row = row if self.team == 1 or self.share == 1 else minimum(row, self.row_count - 1)
+        outer = unravel(row, [loop.trips for loop in reversed(self.loops[1:])])
         at: list[Index] = [0] * self.rank
-        for number, (axis, trips, step) in enumerate(self.loops):
-            row, trip = (row, column) if number == 0 else divmod(row, trips) if number < len(self.loops) - 1 else (0, row)
+        for (axis, _, step), trip in zip(self.loops, [column, *reversed(outer)], strict=True):
             at[axis] += trip * step
         return Place(tuple(at), self.axis, Lanes(self.width, None if self.size is None else self.size - at[self.axis]))
 
@@ -95,18 +111,19 @@ def schedule(
     steps: Mapping[int, int] = {},
     work: int = 1,
     team: int = 1,
+    teams: int = 1,
     order: Sequence[int] | None = None,
     is_size_fixed: bool = False,
 ) -> Schedule:
     """Visit the elements of `like` in the order that they lie in memory.
 
     A place covers `steps` elements along the axes named there, and takes about `work` vector operations.
-    With a `team`, it gets a whole work-group of that many lanes.
+    With a `team`, it gets that many lanes, and `teams` of them make a work-group.
     """
     device, axis, width, _ = vectors
     steps = {axis: width, **steps}
     counts = [(a, ceil_div(like.shape[a], steps.get(a, 1)), steps.get(a, 1)) for a in order or like.order()]
-    loops = [Loop(a, argument(trips), step) for a, trips, step in counts]
+    loops = [Loop(a, divisor(trips, device.is_gpu), step) for a, trips, step in counts]
     trips, size, block = [count for _, count, _ in counts], like.shape[axis], like.block(axis)
     covered = ceil_div(size, steps[axis]) * steps[axis]
     if block and block % steps[axis] == 0 and loops[0].axis == axis and len(loops) > 1:
@@ -114,7 +131,7 @@ def schedule(
         outer_stride, blocks = abs(like.axes[axis][1].stride), ceil_div(size, block)  # type: ignore[arg-type]
         turn = 1 + sum(0 < abs(like.stride(loop.axis)) < outer_stride and like.shape[loop.axis] > 1 for loop in loops[1:])
         loops[0], trips[0], covered = Loop(axis, block // steps[axis], steps[axis]), block // steps[axis], blocks * block
-        loops.insert(turn, Loop(axis, argument(blocks), block))
+        loops.insert(turn, Loop(axis, divisor(blocks, device.is_gpu), block))
         trips.insert(turn, blocks)
         if trips[0] == 1:
             del loops[0], trips[0]
@@ -122,14 +139,13 @@ def schedule(
     columns, rows = trips[0], prod(trips[1:])
     share: Stretches | int
     if device.is_gpu:
-        lanes = team if team > 1 else min(GROUP_LANES, device.group_lanes)
-        share = 1 if team > 1 else lanes
-        groups = ceil_div(rows * columns, share)
+        share = teams if team > 1 else min(GROUP_LANES, device.group_lanes)
+        groups, lanes = ceil_div(rows * columns, share), share * team
     else:
         share, groups, lanes = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1
     # On a CPU, sizes that happen to divide get no kernel of their own: a tail is nearly free there.
     is_exact = covered == size and (width == 1 or device.is_gpu or is_size_fixed)
-    sweep = Sweep(tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share)
+    sweep = Sweep(tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share, team)
     return Schedule(sweep, groups, lanes)
 
 

@@ -18,6 +18,7 @@ from gpudnn.kernels.language import (
     argument,
     buffer,
     constant,
+    divisor,
     either,
     index,
     select,
@@ -29,7 +30,7 @@ from gpudnn.kernels.operand import Axis, Operand
 
 # How the lanes of a vector lie in memory: side by side, all on one element, evenly spaced, or anyhow.
 Access = Literal["vector", "splat", "strided", "scattered"]
-Digits = tuple[tuple[Index, Any], ...]
+Digits = tuple[tuple[Any, Any], ...]
 
 
 class Place(NamedTuple):
@@ -63,18 +64,18 @@ class Vectors(NamedTuple):
             return "vector" if is_aligned or not must_align else "strided"
         return "splat" if stride == 0 else "strided" if isinstance(stride, int) else "scattered"
 
-    def view(self, operand: Operand, constant_axes: Collection[int] = ()) -> View:
+    def view(self, operand: Operand, constant_axes: Collection[int] = (), is_written: bool = False) -> View:
         """Blocks, strides of 0 and 1, and all of `constant_axes` are compiled in. The rest are arguments."""
-        axes = tuple(_digits(digits, axis in constant_axes) for axis, digits in enumerate(operand.axes))
+        axes = tuple(_digits(digits, axis in constant_axes, self.device) for axis, digits in enumerate(operand.axes))
         access, stored = self.access(operand), u8 if operand.dtype.bits == 4 else operand.dtype
         alignment = min(16, stored.nbytes(self.width if access == "vector" else 1)) if self.device.is_gpu else 1
-        data = buffer(operand.name, stored, operand.reach, alignment)
+        data = buffer(operand.name, stored, operand.reach, alignment, is_written)
         start = 0 if operand.start is None else argument(operand.start)
         return View(data, operand.dtype, start, axes, access)
 
     def target(self, operand: Operand, constant_axes: Collection[int] = ()) -> View:
         """A view to store through."""
-        view = self.view(operand, constant_axes)
+        view = self.view(operand, constant_axes, is_written=True)
         shares_bytes = operand.dtype.bits == 4 and view.access != "vector"
         return view._replace(parity=argument(EachParity())) if shares_bytes else view
 
@@ -83,14 +84,14 @@ class EachParity(int):
     """An argument that asks for two launches, one with 0 and one with 1."""
 
 
-def _digits(axis: Axis, is_constant: bool) -> Digits:
+def _digits(axis: Axis, is_constant: bool, device: Device) -> Digits:
     def spelt(number: int, is_fixed: bool) -> Index:
         return number if is_fixed or is_constant else argument(number)
 
     return tuple(
         (
-            0 if position == len(axis) - 1 else spelt(extent, is_block),
-            spelt(stride, is_block or stride in (0, 1)) if isinstance(stride, int) else _digits(stride, is_constant),
+            0 if position == len(axis) - 1 else extent if is_block or is_constant else divisor(extent, device.is_gpu),
+            spelt(stride, is_block or stride in (0, 1)) if isinstance(stride, int) else _digits(stride, is_constant, device),
         )
         for position, (extent, stride, is_block) in enumerate(axis)
     )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from gpudnn.descriptors.formula import Formula
 
 Number = int | float
 NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
@@ -25,7 +26,7 @@ class PostOp(NamedTuple):
 
     name: str
     operands: tuple[Any, ...] = ()
-    function: Callable[..., Any] | None = None  # of a custom post-op
+    formula: Formula | None = None  # of a custom post-op
 
     def __repr__(self) -> str:
         shown = (repr(x) if isinstance(x, NUMBER_TYPES) else f"<{tuple(getattr(x, 'shape', ()))}>" for x in self.operands)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpudnn.descriptors.limits import MAX_WINDOW
 
@@ -32,11 +33,6 @@ class Window:
         for name in ("kernel", "stride", "dilation"):
             if not 1 <= getattr(self, name) <= MAX_WINDOW:
                 raise ValueError(f"{name} must be from 1 to {MAX_WINDOW}, got {getattr(self, name)}")
-        if not (0 <= self.before <= MAX_WINDOW and abs(self.after) <= MAX_WINDOW):
-            raise ValueError(
-                f"padding must be from 0 to {MAX_WINDOW}, and may be negative only after the data; "
-                f"got {(self.before, self.after)}"
-            )
 
     @property
     def extent(self) -> int:
@@ -57,9 +53,46 @@ class Window:
         return (self.outputs - 1) * self.stride + self.extent - self.before
 
     @property
+    def reads_padding(self) -> bool:
+        return self.before > 0 or self.reach > self.size
+
+    def on_padded(self) -> Window:
+        """The same window over a copy that holds all that it reads, padding included."""
+        return replace(self, size=self.before + self.reach, before=0, after=0)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each output reads just the element at its own position."""
         return self.kernel == self.stride == 1 and self.before == self.after == 0
+
+
+class Phase(NamedTuple):
+    """The positions `first`, `first + stride`, ... of a window's input all meet the same taps.
+
+    So their gradient is a dense convolution of the output's: `window` slides over it, with the taps in `taps`.
+    Both are None where no tap reaches these positions.
+    """
+
+    first: int
+    count: int  # type: ignore[assignment]
+    window: Window | None
+    taps: range | None
+
+
+def phases(window: Window) -> list[Phase]:
+    found, (stride, dilation) = [], (window.stride, window.dilation)
+    shared = math.gcd(stride, dilation)
+    for first in range(min(stride, window.size)):
+        count, position = -(-(window.size - first) // stride), first + window.before
+        lowest = position // shared * pow(dilation // shared, -1, stride // shared) % (stride // shared)
+        taps = range(lowest, window.kernel, stride // shared)[::-1]
+        if position % shared or not taps:
+            found.append(Phase(first, count, None, None))
+            continue
+        before, reach = (taps[0] * dilation - position) // stride, count + (len(taps) - 1) * dilation // shared
+        dense = Window(window.outputs, len(taps), 1, dilation // shared, before, reach - before - window.outputs)
+        found.append(Phase(first, count, dense, taps))
+    return found
 
 
 def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
@@ -94,6 +127,8 @@ def make_windows(
     columns = per_axis("kernel", kernel, axes), per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     windows = []
     for size, k, s, d, (before, after) in zip(sizes, *columns, padding_pairs(0 if same else padding, axes), strict=True):
+        if not (0 <= before <= MAX_WINDOW and abs(after) <= MAX_WINDOW):
+            raise ValueError(f"padding must be from 0 to {MAX_WINDOW}, or negative only after the data; got {before, after}")
         window = Window(size, k, s, d, before, after, bool(ceil_mode))
         if same:
             total = max(0, (-(-size // s) - 1) * s + window.extent - size)

@@ -168,6 +168,10 @@ def to_numpy(array: Any) -> np.ndarray[Any, Any]:
 _inspectors: dict[type, Callable[[Any], Data]] = {Tensor: _inspect_tensor}
 
 
+def register(kind: type, inspector: Callable[[Any], Data]) -> None:
+    _inspectors[kind] = inspector
+
+
 def _library_of(kind: type) -> Library | None:
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]

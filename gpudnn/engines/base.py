@@ -84,8 +84,19 @@ class Engine(metaclass=_Opens):
     def wait(self) -> None:
         """Block until all work sent to this engine is done."""
 
+    def mark(self, data: Data) -> Event | None:
+        """An event for the work so far where a call on `data` would run. None if all of the engine's work is in order."""
+        return None
+
+    def follow(self, event: Event, data: Data) -> None:
+        """Make later calls on `data` wait for `event`."""
+
     def program(self, plan: Plan) -> Program:
         """Compile the plan's kernels, and bind all of their arguments but the tensors."""
+        raise NotImplementedError
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        """The same for a plan with no scratch memory, with the tensors bound too. It keeps them alive."""
         raise NotImplementedError
 
     def kernel(self, kernel: Kernel) -> Any:

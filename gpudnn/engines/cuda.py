@@ -7,10 +7,11 @@ import importlib
 import importlib.util
 import math
 import threading
+import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
@@ -63,17 +64,17 @@ def check(result: Sequence[Any]) -> Any:
 class CudaEvent:
     """Marks a point on a stream. The mark is made when it is first needed, so a call that ignores it pays nothing."""
 
-    __slots__ = ("_engine", "_mark", "_stream")
+    __slots__ = ("_engine", "_mark", "stream")
 
     def __init__(self, engine: CudaEngine, stream: int) -> None:
-        self._engine, self._stream, self._mark = engine, stream, None
+        self._engine, self.stream, self._mark = engine, stream, None
 
     @property
     def handle(self) -> Any:
         if self._mark is None:
             with self._engine.current():
                 self._mark = check(driver().cuEventCreate(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-                check(driver().cuEventRecord(self._mark, self._stream))
+                check(driver().cuEventRecord(self._mark, self.stream))
         return self._mark
 
     def wait(self) -> None:
@@ -187,18 +188,52 @@ class CudaEngine(Engine):
             addresses[name], owner = library.scratch(self, size, stream)
             held.append(owner)
 
-        launch_kernel = self.bindings.cuLaunchKernel
         with _Current(self.context):
             for event in depends:
                 _follow(stream, event)
-            for launch in launches:
-                with launch.lock:
-                    launch.block.raw = launch.words.pack(addresses)
-                    check(launch_kernel(*launch.shape, stream, launch.parameters, 0))
+            self._launch(launches, addresses, stream)
         event = CudaEvent(self, stream)
         if stream != own:
             self._hold(event, held)
         return event
+
+    def mark(self, data: Any) -> CudaEvent:
+        return CudaEvent(self, data.library.current_stream(self))
+
+    def follow(self, event: Any, data: Any) -> None:
+        if event.stream != (stream := data.library.current_stream(self)):
+            _follow(stream, event)
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        cu, program, library = driver(), self.program(plan), cast(Any, arrays["dst"].library)
+        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        with self.current():
+            stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+                self._launch(launches, {name: data.address for name, data in arrays.items()}, stream)
+                graph = check(cu.cuStreamEndCapture(stream))
+                executable = check(cu.cuGraphInstantiate(graph, 0))
+                cu.cuGraphDestroy(graph)
+            finally:
+                cu.cuStreamDestroy(stream)
+
+        def replay() -> Event:
+            stream = library.current_stream(self)
+            with self.current():
+                if int(check(cu.cuStreamIsCapturing(stream))):  # a graph cannot be launched into another
+                    return program(arrays, ())
+                check(cu.cuGraphLaunch(executable, stream))
+            return CudaEvent(self, stream)
+
+        weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
+        return replay
+
+    def _launch(self, launches: Sequence[_Bound], addresses: Mapping[str, int], stream: Any) -> None:
+        for launch in launches:
+            with launch.lock:
+                launch.block.raw = launch.words.pack(addresses)
+                check(self.bindings.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
 
     def _hold(self, event: CudaEvent, arrays: Any) -> None:
         """A library would reuse a dropped array's memory as soon as its own stream allows, not knowing of ours."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -14,7 +14,7 @@ from typing import Any
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
-from gpudnn.descriptors.types import INDEX, f32, f64, s32, u64
+from gpudnn.descriptors.types import INDEX, f32, f64, s32, u32, u64
 from gpudnn.engines.base import Data, Engine, Event, Program
 from gpudnn.engines.forks import refuse_after_fork
 from gpudnn.engines.pool import Block, Lease, Pool
@@ -26,7 +26,7 @@ from gpudnn.kernels.plan import Plan
 
 ENTRY = "gpudnn_kernel"
 _INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
-_NUMBERS: dict[Any, Any] = {f32: ctypes.c_float, f64: ctypes.c_double, s32: ctypes.c_int32, u64: ctypes.c_uint64}
+_NUMBERS: dict[Any, Any] = {f32: ctypes.c_float, f64: ctypes.c_double, s32: ctypes.c_int32, u32: ctypes.c_uint32, u64: ctypes.c_uint64}
 _MOST_ARGUMENTS = 256  # Intel's GPUs take 2 KB of them
 _ZERO = ctypes.c_int64(0)
 
@@ -85,6 +85,12 @@ class _Bound:
         if len(self.arguments) > _MOST_ARGUMENTS:
             raise DeviceError(f"the problem needs {len(self.arguments)} kernel arguments; use fewer post-op operands")
 
+    def call(self, pointers: Mapping[str, tuple[Any, Any]]) -> tuple[Any, ...]:
+        arguments = self.arguments.copy()
+        for position, name in self.buffers:
+            arguments[position : position + 2] = pointers[name]
+        return self.kernel, arguments, *self.ranges
+
 
 class SyclEngine(Engine):
     def __init__(self, queue: Any, plans_as_gpu: bool = False) -> None:
@@ -130,14 +136,28 @@ class SyclEngine(Engine):
     def program(self, plan: Plan) -> Program:
         refuse_after_fork("dpctl")
         launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
-        return lambda arrays, depends: self._submit(launches, plan.scratch, arrays, depends)
 
-    def _submit(
-        self, launches: Sequence[_Bound], scratch: Mapping[str, int], arrays: Mapping[str, Data], depends: Sequence[Any]
-    ) -> Event:
-        """Every launch follows all that dpnp has queued. So pooled memory can be lent again at once, while still in use."""
-        refuse_after_fork("dpctl")
-        queue, order = self.queue, self._orders[self.queue]
+        def program(arrays: Mapping[str, Data], depends: Sequence[Any]) -> Event:
+            pointers, blocks = self._pointers(arrays), [self.pool.take(size) for size in plan.scratch.values()]
+            for name, block in zip(plan.scratch, blocks, strict=True):
+                pointers[name] = block.memory, _ZERO
+            event = self._submit([launch.call(pointers) for launch in launches], pointers, depends)
+            for block in blocks:
+                self.pool.give(block)
+            return event
+
+        return program
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        pointers = self._pointers(arrays)
+        calls = [_Bound(self.kernel(launch.kernel), launch).call(pointers) for launch in plan.launches]
+        return lambda: self._submit(calls, arrays, ())
+
+    def _pointers(self, arrays: Mapping[str, Data]) -> dict[str, tuple[Any, Any]]:
+        """An allocation and an offset for each array. A kernel holds on to a pooled block, not to its lease.
+
+        So the block can be lent again while still in use, which is safe because every launch follows all earlier ones.
+        """
         pointers = {}
         for name, data in arrays.items():
             memory, lease = data.owner, data.owner.reference_obj
@@ -145,27 +165,24 @@ class SyclEngine(Engine):
                 memory = lease.block.memory
             offset = data.address - memory._pointer
             pointers[name] = memory, ctypes.c_int64(offset) if offset else _ZERO
-        blocks = [self.pool.take(size) for size in scratch.values()]
-        for name, block in zip(scratch, blocks, strict=True):
-            pointers[name] = block.memory, _ZERO
+        return pointers
 
+    def _submit(self, calls: Sequence[tuple[Any, ...]], in_use: Any, depends: Sequence[Any]) -> Event:
+        """Launch one after another, after all that dpnp has queued."""
+        refuse_after_fork("dpctl")
+        queue, order = self.queue, self._orders[self.queue]
         events, event = order.submitted_events, None
         for other in depends:
             events.append(other) if isinstance(other, self._event_type) else other.wait()
         try:
-            for launch in launches:
-                arguments = launch.arguments.copy()
-                for position, name in launch.buffers:
-                    arguments[position : position + 2] = pointers[name]
-                event = queue.submit_async(launch.kernel, arguments, *launch.ranges, events)
+            for call in calls:
+                event = queue.submit_async(*call, events)
                 events = [event]
         except Exception as error:
             raise DeviceError(f"SYCL could not launch a kernel: {error}") from error
         finally:
             if event is not None:
-                order.add_event_pair(queue._submit_keep_args_alive(pointers, events), event)
-        for block in blocks:
-            self.pool.give(block)
+                order.add_event_pair(queue._submit_keep_args_alive(in_use, events), event)
         return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
 
 

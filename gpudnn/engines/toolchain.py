@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import importlib
+import pickle
+import subprocess
+import sys
+import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.engines import cache
+from gpudnn.host_fallback.cpu import default_threads
 from gpudnn.kernels.language import Kernel
+
+_KERNELS_PER_PROCESS = 4  # a process takes as long to start as several kernels take to compile
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,28 @@ class Toolchain:
                 raise DeviceError(f"could not compile the {kernel.body.__name__} kernel: {error}") from error
             cache.write(self.key(kernel), code)
         return code
+
+    def build_all(self, kernels: Iterable[Kernel]) -> None:
+        """Fill the disk cache, on several cores. Whatever another process fails to build, `build` tries again."""
+        missing = [kernel for kernel in dict.fromkeys(kernels) if self.cached(kernel) is None]
+        shares = max(1, min(default_threads(), len(missing) // _KERNELS_PER_PROCESS))
+        command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!a}; import {__name__} as t; t.work()"]
+        with ExitStack() as stack:
+            for share in range(1, shares):
+                orders = stack.enter_context(tempfile.TemporaryFile())
+                pickle.dump((self, missing[share::shares]), orders)
+                orders.seek(0)
+                with suppress(OSError):
+                    stack.enter_context(subprocess.Popen(command, stdin=orders, stderr=subprocess.DEVNULL))
+            for kernel in missing[::shares]:
+                self.build(kernel)
+
+
+def work() -> None:
+    """The other processes of `build_all` run this. `multiprocessing` would import the user's main script again."""
+    toolchain, kernels = pickle.load(sys.stdin.buffer)
+    for kernel in kernels:
+        toolchain.build(kernel)
 
 
 class Recent:

@@ -18,11 +18,12 @@ from gpudnn.kernels.chain import Chain, Computed, Link, Output
 from gpudnn.kernels.elementwise import zero_pad
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.scalar.custom import custom_op
-from gpudnn.kernels.scalar.ops import OPS
+from gpudnn.kernels.scalar.custom import Custom
+from gpudnn.kernels.scalar.ops import OPS, Op
 from gpudnn.primitives import results
 from gpudnn.primitives.runner import Runner
 from gpudnn.primitives.selection import Choice, Implementation, choose, named
+from gpudnn.primitives.tuning import fastest_plan
 
 QUANT_FIELDS = tuple(field.name for field in fields(Quant))
 
@@ -45,8 +46,8 @@ class Primitive:
         self._recipe = arguments, keywords
         return self
 
-    def __init__(self, engine: Any) -> None:
-        self.engine, self.descs = Engine(engine), {}
+    def __init__(self, engine: Any, tune: bool = False) -> None:
+        self.engine, self.descs, self._tunes = Engine(engine), {}, tune
         self._numbers: dict[str, Any] = {}  # the scales and quant that a call may replace
         self._operand_names: list[str] = []
         self._pointwise: set[str] = set()  # inputs that are read only where, and just before, dst is written
@@ -110,7 +111,7 @@ class Primitive:
             operands = tuple(self._operand(name, x, shape, op.name == "prelu") for x in op.operands)
             if name in self.descs:
                 self._operand_names.append(name)
-            links.append(op if op.name == "sum" else Link(custom_op(op.function) if op.function else OPS[op.name], operands))
+            links.append(op if op.name == "sum" else Link(Op(Custom(op.formula)) if op.formula else OPS[op.name], operands))
         return links
 
     def _output(
@@ -127,17 +128,26 @@ class Primitive:
         return output
 
     def _select(self, problem: Any, impl: str | None, free: Sequence[str] = ()) -> None:
-        self.plan = plan = Plan(self.engine.device, free)
-        if self.dst.size:
-            choice = choose(self.implementations, problem, plan.device, impl)
-            choice.implementation.plan(plan, problem)
-        else:
-            choice = Choice(named(self.implementations, impl or self.implementations[-1].name), {})
-        self.impl, self._declined = choice.implementation.name, choice.declined
-        for name in self.outputs:
-            plan.add(*(zero_pad.launches(name, self.descs[name], plan.device) if name in self.descs else ()))
+        def planned(pick: int) -> Plan:
+            plan = Plan(self.engine.device, free, pick)
+            choice = self._plan_problem(plan, problem, impl) if self.dst.size else self._no_work(impl)
+            self.impl, self._declined = choice.implementation.name, choice.declined
+            for name in self.outputs:
+                plan.add(*(zero_pad.launches(name, self.descs[name], plan.device) if name in self.descs else ()))
+            return plan
+
+        pick = fastest_plan(self.engine, planned, lambda plan: self.descs | plan.chosen) if self._tunes else 0
+        self.plan = plan = planned(pick)
         self._settle_free(plan.chosen)
         self.run = Runner(self.engine, plan, self.descs, self.outputs, self._pointwise, self.reads_dst)
+
+    def _plan_problem(self, plan: Plan, problem: Any, impl: str | None) -> Choice:
+        choice = choose(self.implementations, problem, plan.device, impl)
+        choice.implementation.plan(plan, problem)
+        return choice
+
+    def _no_work(self, impl: str | None) -> Choice:
+        return Choice(named(self.implementations, impl or self.implementations[-1].name), {})
 
     def _settle_free(self, chosen: Mapping[str, Desc]) -> None:
         """Note the layouts that the plan chose for "any"."""

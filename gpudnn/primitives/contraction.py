@@ -29,6 +29,19 @@ def check_math(math: str) -> bool:
 
 
 class Contraction(Quantized):
+    def _float_type(self, a: DataType, b: DataType) -> DataType:
+        promoted = promote(a, b)
+        lacks_f64 = promoted is f64 and not self.engine.device.has_f64 and f64 not in (a, b)
+        return f32 if lacks_f64 or not promoted.is_float else promoted
+
+    def _channel_bias(self, bias: Desc | None, shape: Shape) -> Operand | None:
+        if bias is None:
+            return None
+        operand = self._tensor("bias", bias)
+        if bias.shape != shape[1:2]:
+            raise ValueError(f"bias has shape {bias.shape}; expected {shape[1:2]}, a value for each output channel")
+        return operand.arranged(0, *[()] * (len(shape) - 2))
+
     def _sums(
         self,
         factors: tuple[DataType, DataType],
@@ -44,15 +57,13 @@ class Contraction(Quantized):
         zero_point: Any = self._quant_value("src_zero_point", (channels,))
         if isinstance(zero_point, Operand):
             zero_point = zero_point.broadcast((channels,))
-        is_quantized, (src, weights) = self._numbers["quant"] is not None, factors
+        is_quantized, (src, weights) = self._numbers.get("quant") is not None, factors
         if all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in factors):
             reach = 255 if isinstance(zero_point, Operand) else max(abs(x - (zero_point or 0)) for x in (src.lowest, src.highest))
             bound = depth * reach * max(weights.highest, -weights.lowest)
             dtype, first = s32 if bound <= s32.highest else s64, Computed(f32 if is_quantized else s32, max(bound, 2**30))
         else:
-            stored = promote(src, weights)
-            if not stored.is_float or (stored is f64 and not self.engine.device.has_f64 and f64 not in factors):
-                stored = f32
+            stored = self._float_type(src, weights)
             dtype, first = f64 if stored is f64 else f32, Computed(stored)
         links: list[Link | PostOp] = [*self._quant_links(shape, src_scale="mul", weights_scale="mul")]
         if bias is not None:

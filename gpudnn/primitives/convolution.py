@@ -12,19 +12,20 @@ from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout, channels_last
-from gpudnn.descriptors.window import Padding, PerAxis, make_windows
+from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows
 from gpudnn.kernels.convolution import depthwise
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, Gemm
+from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.primitives import gemm
 from gpudnn.primitives.contraction import Contraction, check_math, relabelled
-from gpudnn.primitives.elementwise import packed, unblocked
+from gpudnn.primitives.elementwise import packed, padded, unblocked
 from gpudnn.primitives.selection import Implementation
 
 
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
-    _, outputs, inputs, *kernel = conv.weights.shape
+    outputs, inputs, kernel = conv.weights.shape[OC], conv.weights.shape[IC], [window.kernel for window in conv.windows]
     vectors = depthwise.choose_vectors(conv, device)
     if outputs != inputs or (inputs > 1 and (vectors.axis != 1 or vectors.width % inputs or conv.groups == 1)):
         return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
@@ -53,18 +54,25 @@ def _as_gemm(implementation: Implementation[Gemm]) -> Implementation[Conv]:
     )
 
 
-def _with_groups(implementation: Implementation[Conv]) -> Implementation[tuple[Conv, int]]:
-    """Weights that have no axis for their groups get one. If their output channels are blocked, that takes a copy."""
+def _prepared(implementation: Implementation[Conv]) -> Implementation[tuple[Conv, int, str]]:
+    """Weights get an axis for their groups, and a source whose padding is not zeros gets a copy that holds it."""
 
-    def grouped(plan: Plan, problem: tuple[Conv, int]) -> Conv:
-        conv, groups = problem
-        return replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups))
+    def prepared(plan: Plan, problem: tuple[Conv, int, str]) -> Conv:
+        conv, groups, padding_mode = problem
+        conv = replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups))
+        src, windows = conv.src, conv.windows
+        if padding_mode == "zeros" or not any(window.reads_padding for window in windows):
+            return conv
+        sizes = [window.before + window.reach for window in windows]
+        layout = Layout(tuple(reversed(src.order()))) if conv.weights.shape[IC] == 1 else channels_last(src.rank)
+        src = padded(plan, src, Desc((*src.shape[:2], *sizes), src.dtype, layout), (0, 0, *(w.before for w in windows)), padding_mode)
+        return replace(conv, src=src, windows=tuple(window.on_padded() for window in windows))
 
     return Implementation(
         implementation.name,
-        lambda plan, problem: implementation.plan(plan, grouped(plan, problem)),
-        lambda problem, device: implementation.objection(grouped(Plan(device), problem), device),
-        lambda problem, device: implementation.drawback(grouped(Plan(device), problem), device),
+        lambda plan, problem: implementation.plan(plan, prepared(plan, problem)),
+        lambda problem, device: implementation.objection(prepared(Plan(device), problem), device),
+        lambda problem, device: implementation.drawback(prepared(Plan(device), problem), device),
     )
 
 
@@ -105,13 +113,26 @@ def check_channels(name: str, shape: Shape, weights: Shape, needed: int) -> None
         raise ValueError(f"{name} {shape} has {shape[1]} channels, but weights {weights} need {needed}")
 
 
+def forward_geometry(
+    src: Shape, weights: Shape, groups: int, stride: PerAxis, padding: Padding, dilation: PerAxis, dst: Shape | None = None
+) -> tuple[Shape, tuple[Window, ...]]:
+    """The grouped shape of the weights, and the windows. A backward pass also checks the shape of its `diff_dst`."""
+    grouped = grouped_shape(src, weights, groups)
+    check_channels("src", src, weights, grouped[GROUP] * grouped[IC])
+    windows = make_windows(src[2:], grouped[TAP:], stride, padding, dilation)
+    expected = (src[0], grouped[GROUP] * grouped[OC], *(window.outputs for window in windows))
+    if dst not in (None, expected):
+        raise ValueError(f"src {src} and weights {weights} give {expected}, but diff_dst has shape {dst}")
+    return grouped, windows
+
+
 class Convolution(Contraction):
     """`dnn.conv` as a primitive. Call it with `src=`, `weights=`, `dst=`, and perhaps `bias=` and `quant=`.
 
     With weights in the layout "any", its `weights` attribute says what to `dnn.reorder` them to, once.
     """
 
-    implementations = tuple(map(_with_groups, IMPLEMENTATIONS))
+    implementations = tuple(map(_prepared, IMPLEMENTATIONS))
 
     def __init__(
         self,
@@ -124,6 +145,7 @@ class Convolution(Contraction):
         padding: Padding = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
+        padding_mode: str = "zeros",
         quant: Quant | None = None,
         math: str = "strict",
         post: Sequence[PostOp] = (),
@@ -131,26 +153,21 @@ class Convolution(Contraction):
         layout: str | None = None,
         dst: Desc | None = None,
         impl: str | None = None,
+        tune: bool = False,
     ) -> None:
-        super().__init__(engine)
+        super().__init__(engine, tune)
         source, filters = self._tensor("src", src, channels_last(getattr(src, "rank", 0))), self._tensor("weights", weights)
-        self.groups, outputs, inputs, *kernel = grouped_shape(src.shape, weights.shape, groups)
-        check_channels("src", src.shape, weights.shape, self.groups * inputs)
-        self.windows = make_windows(src.shape[2:], kernel, stride, padding, dilation)
+        grouped, self.windows = forward_geometry(src.shape, weights.shape, groups, stride, padding, dilation)
+        self.groups, outputs, inputs, *kernel = grouped
+        if padding_mode not in pad.MODES or (padding_mode != "zeros" and 0 in src.shape[2:]):
+            raise ValueError(f"padding_mode must be one of {pad.MODES}, and 'zeros' for an empty image; got {padding_mode!r}")
+        self.padding_mode = padding_mode
         shape = (src.shape[0], self.groups * outputs, *(window.outputs for window in self.windows))
         self._take_quant(quant)
         factors, depth, request = (src.dtype, weights.dtype), inputs * prod(kernel), (dtype, layout, dst)
-        sums = self._sums(factors, src.shape[1], depth, self._bias(bias, shape), post, shape, self.src.layout, request)
+        sums = self._sums(factors, src.shape[1], depth, self._channel_bias(bias, shape), post, shape, self.src.layout, request)
         conv = Conv(source, filters, self.windows, sums.output, sums.dtype, sums.zero_point, check_math(math))
-        self._select((conv, self.groups), impl, ["weights"] * weights.is_any)
-
-    def _bias(self, bias: Desc | None, shape: Shape) -> Operand | None:
-        if bias is None:
-            return None
-        operand = self._tensor("bias", bias)
-        if bias.shape != shape[1:2]:
-            raise ValueError(f"bias has shape {bias.shape}; expected {shape[1:2]}, a value for each output channel")
-        return operand.arranged(0, *[()] * (len(shape) - 2))
+        self._select((conv, self.groups, padding_mode), impl, ["weights"] * weights.is_any)
 
     def _settle_free(self, chosen: Mapping[str, Desc]) -> None:
         if desc := chosen.get("weights"):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout
 from gpudnn.kernels.chain import Chain, Link, Output
-from gpudnn.kernels.elementwise import stream, transpose, zero_pad
+from gpudnn.kernels.elementwise import pad, stream, transpose, zero_pad
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.sweep import merged_axes
@@ -57,9 +59,23 @@ def apply(plan: Plan, output: Output) -> None:
 
 def staged(plan: Plan, source: Operand, desc: Desc, *links: Link) -> Operand:
     """A copy in scratch memory."""
+    if not links and (source, desc) in plan.copies:
+        return plan.copies[source, desc]
     copy = plan.temporary(desc)
+    if not links:
+        plan.copies[source, desc] = copy
     apply(plan, Chain(source, links).output(copy))
     plan.add(*zero_pad.launches(copy.name, desc, plan.device))
+    return copy
+
+
+def padded(
+    plan: Plan, source: Operand, desc: Desc, before: Sequence[int], mode: str = "zeros", fill: Operand | int = 0
+) -> Operand:
+    """A copy in scratch memory, in which the source starts at index `before`."""
+    copy = plan.temporary(desc)
+    if desc.size:
+        plan.add(pad.launch(source, copy, before, plan.device, mode, fill))
     return copy
 
 

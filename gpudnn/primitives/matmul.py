@@ -36,8 +36,9 @@ class Matmul(Contraction):
         layout: str | None = None,
         dst: Desc | None = None,
         impl: str | None = None,
+        tune: bool = False,
     ) -> None:
-        super().__init__(engine)
+        super().__init__(engine, tune)
         left, right = self._tensor("a", a), self._tensor("b", b)
         if not a.rank or not b.rank:
             raise ValueError(f"matmul needs at least one axis on each side, got a {a.shape} and b {b.shape}")

@@ -21,7 +21,7 @@ class Quantized(Primitive):
 
     def _quant_value(self, name: str, shape: Shape) -> Operand | Number | None:
         """One field of `quant`, or None where it changes nothing."""
-        given, is_scale = getattr(self._numbers["quant"], name, None), name.endswith("scale")
+        given, is_scale = getattr(self._numbers.get("quant"), name, None), name.endswith("scale")
         if given is None or (isinstance(given, Number) and given == int(is_scale)):
             return None
         if isinstance(given, Desc) and given.dtype.is_float and not is_scale:

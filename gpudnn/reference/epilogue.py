@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpudnn.descriptors.attributes import PostOp, Quant
+from gpudnn.descriptors.formula import WORDS
 from gpudnn.descriptors.types import as_type
 from gpudnn.reference.formulas import evaluate
 from gpudnn.reference.values import Array, load, real, settle
+
+# A formula's words are NumPy's names. Comparisons count as 0 and 1, and any other number as true.
+_WORDS: dict[str, Any] = {word: getattr(np, word.replace("bitwise", "logical"), None) for word in WORDS}
+_WORDS |= {"erf": np.vectorize(math.erf, otypes=[float]), "invert": np.logical_not}
+_WORDS = {word: lambda *x, f=f: np.asarray(f(*x), np.float64) for word, f in _WORDS.items()}
 
 
 def per_channel(values: Any, rank: int, channel_axis: int = 1) -> Array:
@@ -27,8 +34,8 @@ def per_channel(values: Any, rank: int, channel_axis: int = 1) -> Array:
 def apply_post(x: Array, post: Sequence[PostOp], out: Any, channel_axis: int = 1) -> Array:
     """`x` taken through the chain, as the reference returns it."""
     for op in post:
-        if op.function:
-            x = load(np.broadcast_to(op.function(real(x)), x.shape).copy())
+        if op.formula:
+            x = load(np.broadcast_to(op.formula.evaluate(real(x), _WORDS), x.shape).copy())
         elif op.name == "prelu":
             x = evaluate("prelu", x, per_channel(op.operands[0], x.ndim, channel_axis))
         elif op.name != "sum":

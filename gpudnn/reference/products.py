@@ -26,6 +26,7 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    padding_mode: str = "zeros",
     quant: Quant | None = None,
     post: Sequence[PostOp] = (),
     dtype: Any = None,
@@ -34,6 +35,10 @@ def conv(
     x = _centred(src, quant, channel_axis=1)
     w = real(weights).reshape(_grouped(np.shape(weights), x.ndim, groups))
     windows = make_windows(x.shape[2:], w.shape[3:], stride, padding, dilation)
+    if padding_mode != "zeros":
+        mode: Any = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[padding_mode]
+        x = np.pad(x, [(0, 0), (0, 0), *((window.before, max(window.after, 0)) for window in windows)], mode)
+        windows = make_windows(x.shape[2:], w.shape[3:], stride, [(0, min(v.after, 0)) for v in windows], dilation)
     dst = np.zeros((len(x), prod(w.shape[:2]), *(window.outputs for window in windows)))
     sums = _matrices(dst, len(w))
     for tap, patch in _patches(x, windows):

@@ -24,7 +24,6 @@ class Tile(NamedTuple):
     pack: int  # channels in a step
     run: int  # channels in a segment
     unroll: int  # steps in a trip of the inner loop
-    segments: int  # in a part
     job_rows: int  # the most that a job can have
 
     @property
@@ -56,7 +55,11 @@ def choose_tile(gemm: Gemm, device: Device, pack: int, block: int | None = None)
     unroll = run // pack if run // pack <= 4 and gemm.has_fixed_channels and not block else 1
     tiles = _JOB_BYTES // (rows(vectors) * vectors * device.vector_bytes)
     job_rows = min(tiles, 16) * rows(vectors)
-    return Tile(rows(vectors), vectors, width, pack, run, unroll, max(1, _PART * pack // run), job_rows)
+    return Tile(rows(vectors), vectors, width, pack, run, unroll, job_rows)
+
+
+def part_segments(gemm: Gemm, tile: Tile) -> int:
+    return max(1, _PART * tile.pack // min(tile.run, gemm.channels))
 
 
 def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool) -> tuple[Grid, int]:

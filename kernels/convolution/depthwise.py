@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.patches import ZeroPoint
-from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv
+from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_taps
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.scalar.convert import convert
@@ -50,8 +50,10 @@ class Depthwise(NamedTuple):
         return self._convolve(place, False)
 
     def store(self, first: Place, sums: list[Value]) -> None:
-        for (place, exists), total in zip(self.sliding.outputs(first), sums, strict=True):
-            when(exists, partial(self.epilogue.store, place, total))
+        outputs = list(self.sliding.outputs(first))
+        inputs = [self.epilogue.load(place) for place, _ in outputs]
+        for (place, exists), total, loaded in zip(outputs, sums, inputs, strict=True):
+            when(exists, partial(self.epilogue.store, place, total, loaded))
 
 
 def depthwise(p: Depthwise) -> None:
@@ -70,7 +72,7 @@ def launch(conv: Conv, device: Device) -> Launch:
     runs = choose_runs(conv.windows, device, vectors.axis, 4)
     slides = tuple(map(Slide.of, conv.windows))
     sliding = Sliding(vectors.view(src), slides, runs, conv.dtype, 0, not device.is_gpu)
-    weights = conv.weights.arranged((), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank))
+    weights = used_taps(conv.weights, conv.tap_ranges).arranged((), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank))
     zero_point = conv.zero_point if conv.zero_point is None or isinstance(conv.zero_point, int) else conv.zero_point.arranged((), 0, *spatial)
     steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
     work = weights.shape[-2] * weights.shape[-1] * len(sliding.patch)

@@ -107,4 +107,4 @@ def choose_drain(gemm: Gemm, tile: Tile, device: Device, has_offset: bool) -> Al
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, buffer.width, multiple=1))
         return AlongRows(epilogue, buffer, step, argument(gemm.output.dst.shape[POSITION]))
-    return AlongColumns(gemm.by_rows().epilogue(gemm.along_columns(device, buffer.width)), buffer, step)
+    return AlongColumns(gemm.by_rows().epilogue(gemm.vectors(device, COLUMN, buffer.width)), buffer, step)

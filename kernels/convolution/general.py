@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
 from gpudnn.kernels.convolution.problem import COLUMN, Gemm
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Launch, argument, constant, either
+from gpudnn.kernels.language import Index, Launch, Value, argument, constant, either
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sweep import Sweep, schedule
@@ -24,6 +25,7 @@ class General(NamedTuple):
     taps: Index
     epilogue: Epilogue
     column_step: Index
+    spacings: tuple[Index, ...]
 
     def start(self) -> Total:
         return Total.zero(self.zero_point.dtype)
@@ -31,13 +33,19 @@ class General(NamedTuple):
     def add(self, total: Total, place: Place, tap: Index, channel: Index) -> Total:
         (group, _, row, column), patches, dtype = place.at, self.patches, self.zero_point.dtype
         (image, firsts), distances = patches.locate(row), patches.distances(tap)
-        source = Place((group, channel, image, *(first + by for first, by in zip(firsts, distances, strict=True))))
-        x = either(
-            patches.is_inside(Spot(0, tuple(firsts)), Spot(0, tuple(distances))),
-            lambda: self.zero_point.centred(patches.src.load(source), source),
-            lambda: constant(0, dtype),
-        )
-        return total.plus(x * convert(self.weights.load(Place((group, column, channel, tap))), dtype))
+        positions = [first + by for first, by in zip(firsts, distances, strict=True)]
+        is_inside, is_between = patches.is_inside(Spot(0, tuple(firsts)), Spot(0, tuple(distances))), False
+        for axis, spacing in enumerate(self.spacings):
+            positions[axis], remainder = divmod(positions[axis], spacing)
+            is_between = (remainder != 0) | is_between
+        source = Place((group, channel, image, *positions))
+
+        def product() -> Value:
+            x = either(is_inside, lambda: self.zero_point.centred(patches.src.load(source), source), zero)
+            return x * convert(self.weights.load(Place((group, column, channel, tap))), dtype)  # type: ignore[no-any-return]
+
+        zero = partial(constant, 0, dtype)
+        return total.plus(either(is_between, zero, product))
 
     def store(self, place: Place, total: Total) -> None:
         self.epilogue.store(place.moved(COLUMN, place.at[0] * self.column_step), total.value)
@@ -59,5 +67,5 @@ def launch(gemm: Gemm, device: Device) -> Launch:
     plan = schedule(like, scalars, work=4 * gemm.depth + 1, order=(2, 3, 0) if gemm.stores_along_rows else (3, 2, 0))
     patches, zero_point = Patches.of(gemm, scalars, is_constant=False), ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype)
     weights, epilogue = scalars.view(gemm.flat_weights()), output.epilogue(scalars)
-    record = General(plan.sweep, patches, zero_point, weights, argument(gemm.taps), epilogue, argument(gemm.column_step))
-    return plan.launch(general, record)
+    taps, step, spacings = argument(gemm.taps), argument(gemm.column_step), tuple(map(argument, gemm.spacings))
+    return plan.launch(general, General(plan.sweep, patches, zero_point, weights, taps, epilogue, step, spacings))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Launch, argument
@@ -44,8 +42,9 @@ def partial_sums(p: PartialSums) -> None:
 
 def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
     """`parts` is (group, split, row, column)."""
-    vectors = gemm.along_columns(device, widest(device, COLUMN, [parts]).width)
-    plan = schedule(parts, vectors, work=parts.shape[1], order=(COLUMN, POSITION, 0))
+    axis, other = (POSITION, COLUMN) if gemm.stores_along_rows else (COLUMN, POSITION)
+    vectors = gemm.vectors(device, axis, widest(device, axis, [parts]).width)
+    plan = schedule(parts, vectors, work=parts.shape[1], order=(axis, other, 0))
     epilogue = gemm.by_rows().epilogue(vectors)
     record = PartialSums(plan.sweep, vectors.view(parts), argument(parts.shape[1]), epilogue, gemm.column_step)
     return plan.launch(partial_sums, record)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from gpudnn.descriptors.types import DataType, s32
 from gpudnn.kernels.convolution.problem import CHANNEL, SPATIAL, Gemm
-from gpudnn.kernels.language import Index, Truth, Value, all_of, argument, index, within
+from gpudnn.kernels.language import Index, Truth, Value, all_of, argument, divisor, index, within
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Slide, unravel
+from gpudnn.kernels.sliding import Slide
+from gpudnn.kernels.sweep import unravel
 from gpudnn.kernels.view import Place, Vectors, View
 
 
@@ -44,20 +45,23 @@ class ZeroPoint(NamedTuple):
 class Patches(NamedTuple):
     src: View
     slides: tuple[Slide, ...]
+    outputs: tuple[Any, ...]  # along each spatial axis, to divide by
     is_padded: bool
     rows: Index
     channels: Index
 
     @staticmethod
     def of(gemm: Gemm, vectors: Vectors, is_constant: bool = True) -> Patches:
+        is_padded = not is_constant or any(window.reads_padding for window in gemm.windows)
+        is_constant = is_constant and gemm.has_fixed_channels
         slides = tuple(Slide.of(window, is_constant) for window in gemm.windows)
-        is_padded = not is_constant or any(window.before or window.reach > window.size for window in gemm.windows)
-        channels = gemm.channels if is_constant and gemm.has_fixed_channels else argument(gemm.channels)
-        return Patches(vectors.view(gemm.src), slides, is_padded, argument(gemm.rows), channels)
+        channels = gemm.channels if is_constant else argument(gemm.channels)
+        outputs = tuple(divisor(window.outputs, vectors.device.is_gpu) for window in gemm.windows)
+        return Patches(vectors.view(gemm.src), slides, outputs, is_padded, argument(gemm.rows), channels)
 
     def locate(self, row: Index) -> tuple[Index, list[Index]]:
         """A row's image, and the position of its first tap."""
-        image, *outputs = unravel(row, [0, *(slide.outputs for slide in self.slides)])
+        image, *outputs = unravel(row, [0, *self.outputs])
         return image, list(map(Slide.position, self.slides, outputs))
 
     def distances(self, tap: Index) -> list[Index]:

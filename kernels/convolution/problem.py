@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import gcd, prod
+from typing import Any
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
@@ -16,6 +17,12 @@ GROUP = 0
 CHANNEL, IMAGE, SPATIAL = 1, 2, 3  # the source's axes after GROUP
 OC, IC, TAP = 1, 2, 3  # the weights'
 POSITION, COLUMN = 2, 3  # the output's, whose axis 1 counts images
+
+
+def used_taps(weights: Operand, tap_ranges: tuple[range, ...]) -> Operand:
+    for axis, taps in enumerate(tap_ranges, TAP):
+        weights = weights.sliced(axis, taps[0], len(taps), taps.step)
+    return weights
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Gemm:
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
     is_fast: bool = False  # whether math="fast" allows less exact arithmetic
     is_swapped: bool = False  # whether `weights` is really an image, which is used once and so not worth packing
+    tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
+    spacings: tuple[int, ...] = ()  # for the general kernel: the source's elements lie this far apart, with nothing between
 
     @property
     def groups(self) -> int:
@@ -54,27 +63,28 @@ class Gemm:
 
     @property
     def taps(self) -> int:
-        return prod(self.weights.shape[TAP:])
+        return prod(window.kernel for window in self.windows)
 
     @property
     def depth(self) -> int:
         return self.taps * self.channels
 
     def flat_weights(self) -> Operand:
-        return self.weights.arranged(GROUP, OC, IC, range(TAP, self.weights.rank))
+        return used_taps(self.weights, self.tap_ranges).arranged(GROUP, OC, IC, range(TAP, self.weights.rank))
 
     def by_rows(self) -> Output:
         """The output with all of a group's rows along POSITION."""
         return self.output.arranged(GROUP, (), (1, POSITION), COLUMN)
 
-    def along_columns(self, device: Device, width: int) -> Vectors:
-        return Vectors(device, COLUMN, width, gcd(width, self.column_step))
+    def vectors(self, device: Device, axis: int, width: int) -> Vectors:
+        """Of the output, along POSITION or COLUMN."""
+        return Vectors(device, axis, width, gcd(width, self.column_step if axis == COLUMN else 0))
 
     @property
     def stores_along_rows(self) -> bool:
         """Whether the output is channels-first."""
         dst = self.output.dst
-        return dst.stride(POSITION) == 1 and dst.shape[POSITION] > 1 and dst.stride(COLUMN) != 1
+        return dst.shape[POSITION] > 1 and (dst.shape[COLUMN] == 1 or abs(dst.stride(POSITION)) < abs(dst.stride(COLUMN)))
 
     def subsampled(self) -> Gemm | None:
         """The same problem over just the positions that it reads, if each output reads one and none reads padding."""
@@ -106,6 +116,8 @@ class Conv:
     dtype: DataType
     zero_point: Operand | int | None = None  # as (channel,)
     is_fast: bool = False
+    tap_ranges: tuple[range, ...] = ()
+    spacings: tuple[int, ...] = ()
 
     @property
     def groups(self) -> int:
@@ -121,4 +133,5 @@ class Conv:
         if isinstance(zero_point, Operand):
             zero_point = zero_point.split(0, groups)
         output, step = self.output.arranged((), 0, spatial, 1), self.weights.shape[OC] if groups > 1 else 0
-        return Gemm(src, self.weights, self.windows, output, self.dtype, zero_point, step, is_fast=self.is_fast)
+        shared: Any = {"is_fast": self.is_fast, "tap_ranges": self.tap_ranges, "spacings": self.spacings}
+        return Gemm(src, self.weights, self.windows, output, self.dtype, zero_point, step, **shared)

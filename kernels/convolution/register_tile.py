@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import INDEX, DataType, s8, s32, u8
-from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid
+from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, part_segments
 from gpudnn.kernels.convolution.drain import AlongColumns, AlongRows, Job, choose_drain
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
 from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, TAP, Gemm
@@ -99,7 +99,8 @@ class RegisterTile(NamedTuple):
     weights: View
     is_padded: bool  # whether the weights have whole blocks of columns
     columns: Index
-    taps: int
+    taps: Index
+    part_segments: Index
     product: Product
     tile: Tile
     grid: Grid
@@ -144,13 +145,13 @@ class RegisterTile(NamedTuple):
         return ceil_div(self.patches.channels, self.tile.run)  # type: ignore[no-any-return]
 
     def parts(self) -> Span:
-        return Span(0, self.taps * self._runs(), self.tile.segments)
+        return Span(0, ceil_div(self.taps * self._runs(), self.part_segments))
 
     def segments(self, part: Index) -> Span:
-        return Span(part, minimum(part + self.tile.segments, self.taps * self._runs()))
+        return Span(part * self.part_segments, minimum((part + 1) * self.part_segments, self.taps * self._runs()))
 
     def locate(self, space: Workspace, job: Job, column: Index, first_row: Index, segment: Index) -> Segment:
-        tap, run = divmod(segment, self._runs()) if self.taps > 1 else (0, segment)
+        tap, run = divmod(segment, self._runs()) if self.patches.slides else (0, segment)
         channel, channels = run * self.tile.run, self.patches.channels
         shift, rows = self.patches.shift(tap, channel), []
         for row in (first_row + i for i in range(self.tile.rows)):
@@ -172,7 +173,7 @@ class RegisterTile(NamedTuple):
             for column in range(0, tile.columns, tile.width):
                 lanes = Lanes(tile.width, None if self.is_padded else segment.columns - column)
                 weights.append(product.weights(line + column * product.pack, lanes))
-            sources = (product.source(row, k) for row in segment.rows)
+            sources = (product.source(row, k * self.patches.src.along(CHANNEL, 1)) for row in segment.rows)
             sums = [[product.add(s, x, w) for s, w in zip(row, weights, strict=True)] for row, x in zip(sums, sources, strict=True)]
         return sums
 
@@ -186,7 +187,7 @@ class RegisterTile(NamedTuple):
                 first.store(offset, value + first.load(offset, value.width) if adds else value)
 
         stop = self.parts().stop
-        either((isinstance(stop, int) and stop <= self.tile.segments) or part == 0, lambda: store(False), lambda: store(True))
+        either((isinstance(stop, int) and stop == 1) or part == 0, lambda: store(False), lambda: store(True))
 
 
 def register_tile(p: RegisterTile) -> None:
@@ -223,7 +224,7 @@ def launch(gemm: Gemm, tile: Tile, device: Device) -> Launch:
         scalars.view(weights, (IC,) if is_packed else ()),
         is_packed,
         argument(gemm.columns),
-        gemm.taps,
+        *(x if gemm.has_fixed_channels else argument(x) for x in (gemm.taps, part_segments(gemm, tile))),
         product,
         tile,
         grid,

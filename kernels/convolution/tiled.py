@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
-from gpudnn.kernels.convolution.gpu_tuning import Block, Corner, Tiling, make_tiling
+from gpudnn.kernels.convolution.gpu_tuning import Block
+from gpudnn.kernels.convolution.tiling import Corner, Tiling, make_tiling
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
 from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, IC, OC, POSITION, Gemm
 from gpudnn.kernels.epilogue import Epilogue
@@ -78,8 +79,10 @@ class Tiled(NamedTuple):
     tiling: Tiling
     square: int  # the side of a lane's squares, and the width of its vectors
     squares: tuple[int, int]
-    epilogue: Epilogue
-    stores_along_rows: bool
+
+    @property
+    def stores_along_rows(self) -> bool:
+        return self.tiling.axis == POSITION
 
     @property
     def dtype(self) -> DataType:
@@ -98,7 +101,7 @@ class Tiled(NamedTuple):
 
     def _fetch_source(self, corner: Corner, origin: Spot, step: Index, line: Index) -> Value:
         patches, width = self.patches, self.stages[0].width
-        tap, channel, exists = self.tiling.depth_index(step, line)
+        tap, channel, exists = self.tiling.depth.locate(step * self.tiling.tile[2], line, self.tiling.tile[2])
         shift, place = patches.shift(tap, channel), Place((corner.group, channel), CHANNEL, Lanes(width))
         return self._guarded(
             all_of([exists, patches.is_inside(origin, shift)]),
@@ -108,7 +111,7 @@ class Tiled(NamedTuple):
 
     def _fetch_weights(self, corner: Corner, step: Index, position: Index, line: Index) -> Value:
         stage, column = self.stages[1], corner.column + position
-        tap, channel, exists = self.tiling.depth_index(step, line)
+        tap, channel, exists = self.tiling.depth.locate(step * self.tiling.tile[2], line, self.tiling.tile[2])
         place = Place((corner.group, column, channel, tap), IC if stage.runs_along_depth else OC, Lanes(stage.width))
         exists = all_of([exists, self.tiling.has_column(column)])
         return self._guarded(exists, stage.width, lambda: convert(self.weights.load(place), self.dtype))
@@ -151,12 +154,10 @@ class Tiled(NamedTuple):
                 square: Any = [line[j * side : (j + 1) * side] for line in sums[i * side : (i + 1) * side]]
                 if self.stores_along_rows:
                     square = zip(*square, strict=True)
-                    places = [self.tiling.place(corner, row, column + k, POSITION, side) for k in range(side)]
+                    places = [self.tiling.place(corner, row, column + k) for k in range(side)]
                 else:
-                    places = [self.tiling.place(corner, row + k, column, COLUMN, side) for k in range(side)]
-                inputs = [self.epilogue.load(place) for place in places]
-                for place, line, loaded in zip(places, square, inputs, strict=True):
-                    self.epilogue.store(place, vector(line), loaded)
+                    places = [self.tiling.place(corner, row + k, column) for k in range(side)]
+                self.tiling.store(places, [vector(line) for line in square])
 
 
 def tiled(p: Tiled) -> None:
@@ -187,9 +188,7 @@ def launch(gemm: Gemm, block: Block, device: Device) -> Launch:
         weights_stage, weights_vectors = staged(block.columns, weights, OC, False, weights.block(OC) or gemm.columns)
     else:
         weights_stage, weights_vectors = staged(block.columns, weights, IC, True, gemm.channels)
-    along_rows = gemm.stores_along_rows
-    vectors = Vectors(device, POSITION, square) if along_rows else gemm.along_columns(device, square)
-    tiling, groups = make_tiling(gemm, block)
+    tiling, groups = make_tiling(gemm, block[:3], block.splits, square, device)
     record = Tiled(
         Patches.of(gemm, src_vectors),
         ZeroPoint.of(gemm.zero_point, src_vectors, gemm.dtype),
@@ -198,7 +197,5 @@ def launch(gemm: Gemm, block: Block, device: Device) -> Launch:
         tiling,
         square,
         squares,
-        gemm.by_rows().epilogue(vectors),
-        along_rows,
     )
     return Launch.of(tiled, record, groups, block.lanes, max(2, 384 // block.lanes))

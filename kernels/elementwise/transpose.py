@@ -128,8 +128,7 @@ class InSharedMemory(NamedTuple):
 
 
 def _store(p: InRegisters | InSharedMemory, place: Place, value: Value) -> None:
-    inputs = [value if number == p.source else view.load(place) for number, view in enumerate(p.epilogue.inputs)]
-    p.epilogue.store(place, None, inputs)
+    p.epilogue.store(place, None, p.epilogue.load(place, [*[None] * p.source, value]))
 
 
 def transpose(p: InRegisters | InSharedMemory) -> None:

@@ -5,6 +5,7 @@ calls are inlined: they run while it compiles, on `Value`s that stand for regist
 unrolls, an `if` on a constant costs nothing, and a literal takes the type of the value that it meets.
 """
 
+from gpudnn.kernels.language.divisor import divisor
 from gpudnn.kernels.language.flow import Span, barrier, either, group_id, lane_id, when
 from gpudnn.kernels.language.memory import Lanes, Pointer, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
@@ -44,6 +45,7 @@ __all__ = [
     "buffer",
     "constant",
     "current_target",
+    "divisor",
     "either",
     "fma",
     "group_id",

@@ -28,6 +28,7 @@ class Buffer(NamedTuple):
     name: str
     reach: int
     alignment: int  # in bytes, that the kernel needs of its address
+    is_written: bool
 
 
 def argument(number: int | float, dtype: DataType = INDEX) -> Any:
@@ -35,8 +36,8 @@ def argument(number: int | float, dtype: DataType = INDEX) -> Any:
     return Value(number, dtype)
 
 
-def buffer(name: str, dtype: DataType, reach: int, alignment: int = 1) -> Pointer:
-    return Pointer(Buffer(name, reach, alignment), dtype)
+def buffer(name: str, dtype: DataType, reach: int, alignment: int = 1, is_written: bool = False) -> Pointer:
+    return Pointer(Buffer(name, reach, alignment, is_written), dtype)
 
 
 class Slot(NamedTuple):

@@ -88,7 +88,9 @@ class Value:
     def __rshift__(self, count: Index) -> Value:
         return _arithmetic(None, "ashr" if self.dtype.kind == "signed" else "lshr", 0)(self, count)
 
-    def __divmod__(self, divisor: Index) -> tuple[Value, Value]:
+    def __divmod__(self, divisor: Any) -> tuple[Value, Value]:
+        if not isinstance(divisor, int | Value):
+            return NotImplemented
         quotient = self // divisor
         return quotient, self - quotient * divisor
 

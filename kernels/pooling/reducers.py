@@ -78,7 +78,7 @@ class Mean(NamedTuple):
         return [a[0] + b[0], *a[1:]]
 
     def store(self, place: Place, state: State, slides: Sequence[Slide], firsts: Sequence[Index]) -> None:
-        self.epilogue.store(place, state[0] / divisor(slides, firsts, self.bounds, self.dtype))
+        self.epilogue.store(place, state[0] / divisor(slides, firsts, self.bounds, self.dtype) if slides else state[0])
 
 
 def divisor(slides: Sequence[Slide], firsts: Sequence[Index], bounds: Any, dtype: DataType) -> Value:

@@ -1,4 +1,4 @@
-"""Global pooling: many lanes reduce each plane together."""
+"""Global pooling, and sums along an axis: many lanes reduce each plane together."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
-from gpudnn.kernels.language import Index, Launch, select, when
+from gpudnn.kernels.chain import Output
+from gpudnn.kernels.language import Index, Launch, all_of, select, when
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.pooling.reducers import Max, Mean, Pooling, State
 from gpudnn.kernels.reduction import Reduction, plan_reduction
@@ -23,6 +25,7 @@ class WholePlane(NamedTuple):
     src: View
     reducer: Max | Mean
     width: int
+    is_window: bool = True  # False for a plain sum, which divides by nothing
 
     def start(self) -> State:
         return self.reducer.start(self.width)
@@ -34,7 +37,8 @@ class WholePlane(NamedTuple):
 
     def store(self, plane: Place, state: State) -> None:
         state, length = self.reduction.merged(state, self.reducer.merge), self.reduction.length
-        when(self.reduction.is_leader(), lambda: self.reducer.store(plane, state, [Slide(length, 1, length, 1, 1, 0)], [0]))
+        window = ([Slide(length, 1, length, 1, 1, 0)], [0]) if self.is_window else ([], [])
+        when(all_of([self.reduction.is_leader(), self.sweep.is_live()]), lambda: self.reducer.store(plane, state, *window))
 
 
 def whole_plane(p: WholePlane) -> None:
@@ -58,3 +62,10 @@ def launch(problem: Pooling, device: Device) -> Launch:
     reduction, plan, elements, results = plan_reduction(src, device)
     reducer = replace(problem, output=problem.output.map(flattened), indices=indices).reducer(results, is_long=True)
     return plan.launch(whole_plane, WholePlane(plan.sweep, reduction, elements.view(src), reducer, elements.width))
+
+
+def launch_sum(src: Operand, output: Output, dtype: DataType, device: Device) -> Launch:
+    """The sums along the last axis, in the arithmetic of `dtype`. The output has the other axes."""
+    reduction, plan, elements, results = plan_reduction(src, device)
+    reducer = Mean(dtype, output.arranged(*range(src.rank - 1), ()).epilogue(results), None, dtype.is_float)
+    return plan.launch(whole_plane, WholePlane(plan.sweep, reduction, elements.view(src), reducer, elements.width, False))

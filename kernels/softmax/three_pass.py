@@ -9,7 +9,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType, f32, f64
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Launch, Value, constant, maximum, select
+from gpudnn.kernels.language import Index, Launch, Value, constant, maximum, select, when
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.reduction import Reduction, plan_reduction
 from gpudnn.kernels.scalar.convert import convert
@@ -44,7 +44,8 @@ class Softmax(NamedTuple):
         return self.reduction.merged([total.value], lambda a, b: [a[0] + b[0]])[0]
 
     def store(self, line: Place, position: Index, top: Value, total: Value) -> None:
-        self.epilogue.store(self.reduction.place(line, position), self.weight(line, position, top) / total)
+        share = self.weight(line, position, top) / total
+        when(self.sweep.is_live(), lambda: self.epilogue.store(self.reduction.place(line, position), share))
 
 
 def softmax(p: Softmax) -> None:

@@ -6,15 +6,15 @@ from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution import general
 from gpudnn.kernels.convolution.problem import Gemm
 from gpudnn.kernels.plan import Plan
-from gpudnn.primitives.gemm import cpu, gpu
+from gpudnn.primitives.gemm import cpu, gpu, tensor_core
 from gpudnn.primitives.gemm.staging import Tuned, stage_source
 from gpudnn.primitives.selection import Implementation
 
-_TUNED = (cpu.REGISTER_TILE, gpu.TILED)
+_TUNED = (tensor_core.TENSOR_CORE, cpu.REGISTER_TILE, gpu.TILED)
 SMALL = 4096  # multiplications that the general kernel does in the time that packing weights takes
 
 
-def _tiny(gemm: Gemm, device: Device) -> str | None:
+def tiny(gemm: Gemm, device: Device) -> str | None:
     products = gemm.groups * gemm.rows * gemm.columns * gemm.depth
     return f"{products} multiplications are too few to pay for its set-up" if products <= SMALL else None
 
@@ -24,7 +24,7 @@ def _direct(tuned: Tuned) -> Implementation[Gemm]:
         tuned.name,
         lambda plan, gemm: tuned.plan(plan, gemm.flattened()),
         lambda gemm, device: tuned.objection(gemm, device) or tuned.wants_copy(gemm, device),
-        _tiny,
+        tiny,
     )
 
 
@@ -47,7 +47,7 @@ def plan_tuned(plan: Plan, gemm: Gemm) -> None:
 
 def _no_copy_needed(gemm: Gemm, device: Device) -> str | None:
     tuned = _best_tuned(gemm, device)
-    return _tiny(gemm, device) or (None if tuned and tuned.wants_copy(gemm, device) else "the source is fit as it is")
+    return tiny(gemm, device) or (None if tuned and tuned.wants_copy(gemm, device) else "the source is fit as it is")
 
 
 def _plan_via_reorder(plan: Plan, gemm: Gemm) -> None:
@@ -73,4 +73,4 @@ def _plan_pointwise(plan: Plan, gemm: Gemm) -> None:
     plan_tuned(plan, cpu.weights_on_the_left(subsampled, plan.device) or subsampled)
 
 
-POINTWISE = Implementation("matmul", _plan_pointwise, _not_pointwise, _tiny)
+POINTWISE = Implementation("matmul", _plan_pointwise, _not_pointwise, tiny)

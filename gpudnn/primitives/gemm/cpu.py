@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import s8, s32, u8
-from gpudnn.kernels.convolution import register_tile
+from gpudnn.descriptors.window import Window
+from gpudnn.kernels.chain import Output
+from gpudnn.kernels.convolution import partial_sums, register_tile
 from gpudnn.kernels.convolution.cpu_tuning import choose_tile
 from gpudnn.kernels.convolution.patches import has_plain_windows
-from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, Gemm
+from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, degenerate, pack_weights
+from gpudnn.kernels.sweep import ceil_div, cpu_groups
+from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
 
 _FEW_ROWS = 48  # for which packing the weights costs more than it saves
 
@@ -22,13 +26,8 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 
 
 def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
-    """Bytes multiply four to a word, if one zero point of their own type serves them all. The rest is widened."""
-    stored, zero_point = s8 if gemm.src.dtype.lowest else u8, gemm.zero_point
-    if isinstance(zero_point, Operand):
-        fits = zero_point.dtype is stored and not zero_point.stride(0) and not zero_point.stride(1)
-    else:
-        fits = stored.lowest <= (zero_point or 0) <= stored.highest
-    return SourceFormat(stored, 4) if gemm.dtype is s32 and fits else SourceFormat(gemm.dtype)
+    """Bytes multiply four to a word. All else is widened."""
+    return SourceFormat(byte_type(gemm.src.dtype), 4) if multiplies_bytes(gemm) else SourceFormat(gemm.dtype)
 
 
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
@@ -48,14 +47,32 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
     tile = choose_tile(gemm, plan.device, pack, gemm.src.block(CHANNEL))
     is_fit = pack == 1 and weights.dtype is gemm.dtype and weights.stride(OC) == 1 and weights.is_plain(OC) and weights.is_plain(IC)
     if not is_fit or weights.name in plan.free or (gemm.rows > _FEW_ROWS and not gemm.is_swapped):
-        gemm = pack_weights(plan, gemm, gemm.dtype if pack == 1 else u8 if weights.dtype is u8 else s8, tile.columns, pack)
+        gemm = pack_weights(plan, gemm, gemm.dtype if pack == 1 else byte_type(weights.dtype), tile.columns, pack)
     plan.add(register_tile.launch(gemm, tile, plan.device))
+
+
+def plan_split(plan: Plan, gemm: Gemm) -> None:
+    """A long reduction into few outputs. Its parts become groups of their own, so that every thread has work."""
+    jobs = gemm.groups * ceil_div(gemm.rows, 96) * ceil_div(gemm.columns, 64)
+    wanted = cpu_groups(plan.device, gemm.rows * gemm.columns * gemm.depth // 64) // (2 * jobs)
+    axes = (SPATIAL, TAP) if gemm.windows else (CHANNEL, IC)
+    extents = [x.axes[axis][-1].extent for x, axis in zip((gemm.src, gemm.weights), axes, strict=True)]
+    splits = max(count for count in range(1, max(wanted, 1) + 1) if not any(extent % count for extent in extents))
+    if splits == 1:
+        _plan(plan, gemm)
+        return
+    src, weights = (x.split(axis, splits) for x, axis in zip((gemm.src, gemm.weights), axes, strict=True))
+    src, weights = (x.arranged((GROUP, axis), *(a for a in range(1, x.rank) if a != axis)) for x, axis in zip((src, weights), axes, strict=True))
+    parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype))
+    windows = tuple(Window(w.size // splits, w.size // splits) for w in gemm.windows)
+    _plan(plan, replace(gemm, src=src, weights=weights, windows=windows, output=Output(parts.arranged((0, 1), (), 2, 3))))
+    plan.add(partial_sums.launch(parts, gemm, plan.device))
 
 
 def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
     """A channels-first 1x1 convolution is, for each image, the weights times the image: no copy of either is needed."""
     src = gemm.src.arranged(IMAGE, range(SPATIAL, gemm.src.rank), CHANNEL)
-    weights, positions = gemm.weights.arranged((), IC, OC), src.shape[1]
+    weights, positions = gemm.flat_weights().arranged((), IC, OC), src.shape[1]
     is_plain = gemm.groups == 1 and gemm.zero_point is None and src.dtype is weights.dtype is gemm.dtype
     if device.is_gpu or not (is_plain and gemm.stores_along_rows and src.is_plain(1) and src.stride(1) == weights.stride(1) == 1):
         return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
-from gpudnn.descriptors.types import DataType, s64
+from gpudnn.descriptors.types import DataType, s8, s32, s64, u8
 from gpudnn.kernels.chain import Link
 from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.operand import Operand
@@ -35,6 +35,20 @@ def degenerate(gemm: Gemm) -> str | None:
     if not gemm.src.size:
         return "the source is empty"
     return f"sums of {gemm.depth} products could overflow 32 bits" if gemm.dtype is s64 else None
+
+
+def byte_type(dtype: DataType) -> DataType:
+    """The type of byte that holds a small integer type. Unsigned nibbles fit either, and signed weights are faster."""
+    return u8 if dtype is u8 else s8
+
+
+def multiplies_bytes(gemm: Gemm) -> bool:
+    """Whether the operands are small integers, and one zero point that fits a byte serves the whole source."""
+    stored, zero_point = byte_type(gemm.src.dtype), gemm.zero_point
+    if isinstance(zero_point, Operand):
+        is_single = all(size == 1 or not zero_point.stride(axis) for axis, size in enumerate(zero_point.shape))
+        return gemm.dtype is s32 and zero_point.dtype is stored and is_single
+    return gemm.dtype is s32 and stored.lowest <= (zero_point or 0) <= stored.highest
 
 
 def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm:

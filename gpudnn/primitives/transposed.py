@@ -1,0 +1,196 @@
+"""Transposed convolution, which is also the gradient of a convolution's source.
+
+Outputs that are a stride apart meet the same taps. Each such phase is a dense forward convolution, so no inserted zero
+is ever multiplied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from gpudnn.descriptors.attributes import PostOp
+from gpudnn.descriptors.desc import Desc, Shape, as_shape
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.tags import channels_last
+from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows, padding_pairs, per_axis, phases
+from gpudnn.kernels.chain import Output
+from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv
+from gpudnn.kernels.language import argument
+from gpudnn.kernels.plan import Plan
+from gpudnn.primitives import convolution, elementwise
+from gpudnn.primitives.contraction import Contraction, check_math
+from gpudnn.primitives.convolution import check_channels, group_axis, grouped_shape
+from gpudnn.primitives.selection import Implementation
+
+_MOST_PHASES = 1024  # each is a launch
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """`conv` holds the tensors as the caller gave them, and the windows of the convolution that this one transposes."""
+
+    conv: Conv
+    groups: int
+
+    def _forward(self, plan: Plan) -> Conv:
+        weights = group_axis(plan, self.conv.weights, self.conv.src.rank, self.groups)
+        taps = range(TAP, weights.rank)
+        return replace(self.conv, weights=elementwise.unblocked(plan, weights, *taps).arranged(GROUP, IC, OC, *taps))
+
+    def phases(self, plan: Plan) -> Iterator[Conv | Output]:
+        """A convolution for each phase that taps reach, and just the output of those that none does."""
+
+        def along(axis: int, part: Conv) -> Iterator[Conv | Output]:
+            if axis == len(self.conv.windows):
+                yield part
+                return
+            for first, count, window, taps in phases(self.conv.windows[axis]):
+                step = self.conv.windows[axis].stride
+                output = part.output.map(lambda x: x.sliced(axis + 2, first, count, step)) if step > 1 else part.output  # noqa: B023
+                if window and taps:
+                    more = replace(part, output=output, windows=(*part.windows, window), tap_ranges=(*part.tap_ranges, taps))
+                    yield from along(axis + 1, more)
+                else:
+                    yield output
+
+        return along(0, replace(self._forward(plan), windows=()))
+
+    def spaced(self, plan: Plan) -> Conv:
+        """One convolution with flipped taps, over a source whose elements lie a stride apart."""
+        windows = []
+        for window in self.conv.windows:
+            size, before = max((window.outputs - 1) * window.stride + 1, 0), window.extent - 1 - window.before
+            windows.append(Window(size, window.kernel, 1, window.dilation, before, window.size + window.before - size))
+        flipped = tuple(range(window.kernel)[::-1] for window in windows)
+        spacings = tuple(window.stride for window in self.conv.windows)
+        return replace(self._forward(plan), windows=tuple(windows), tap_ranges=flipped, spacings=spacings)
+
+
+def _by_phases(implementation: Implementation[Conv]) -> Implementation[Transposed]:
+    def plan_phases(plan: Plan, problem: Transposed) -> None:
+        for phase in problem.phases(plan):
+            if isinstance(phase, Conv):
+                implementation.plan(plan, phase)
+            else:
+                elementwise.apply(plan, replace(phase, first=argument(0, problem.conv.dtype)))
+
+    def convolutions(problem: Transposed, device: Device) -> Iterator[Conv]:
+        return (phase for phase in problem.phases(Plan(device)) if isinstance(phase, Conv))
+
+    def objection(problem: Transposed, device: Device) -> str | None:
+        windows, tensors = problem.conv.windows, problem.conv.output.tensors
+        if prod(min(window.stride, window.size) for window in windows) > _MOST_PHASES:
+            return f"the strides make more than {_MOST_PHASES} phases"
+        if not all(x.is_plain(axis) for x in tensors for axis in range(2, x.rank)) or tensors[0].dtype.bits == 4:
+            return "the result has 4-bit values, or a blocked spatial axis"
+        return next(filter(None, (implementation.objection(conv, device) for conv in convolutions(problem, device))), None)
+
+    def drawback(problem: Transposed, device: Device) -> str | None:
+        reasons = [implementation.drawback(conv, device) for conv in convolutions(problem, device)]
+        return reasons[0] if reasons and all(reasons) else None
+
+    return Implementation(implementation.name, plan_phases, objection, drawback)
+
+
+*_TUNED, _GENERAL = convolution.IMPLEMENTATIONS
+IMPLEMENTATIONS: tuple[Implementation[Transposed], ...] = (
+    *map(_by_phases, _TUNED),
+    Implementation("general", lambda plan, problem: _GENERAL.plan(plan, problem.spaced(plan))),
+)
+
+
+class _Transposing(Contraction):
+    implementations = IMPLEMENTATIONS
+
+    def _plan(self, name: str, windows: tuple[Window, ...], grouped: Shape, bias: Any, post: Any, math: str, request: Any, impl: Any) -> None:
+        src, (groups, inputs, outputs, *kernel) = self.descs[name], grouped
+        check_channels(name, src.shape, self.weights.shape, groups * inputs)
+        self.windows, self.groups = windows, groups
+        shape = (src.shape[0], groups * outputs, *(window.size for window in windows))
+        factors, offsets = (src.dtype, self.weights.dtype), self._channel_bias(bias, shape)
+        sums = self._sums(factors, src.shape[1], inputs * prod(kernel), offsets, post, shape, src.layout, request)
+        operands = self._tensor(name, src), self._tensor("weights", self.weights)
+        self._select(Transposed(Conv(*operands, windows, sums.output, sums.dtype, None, check_math(math)), groups), impl)
+
+
+class ConvolutionTranspose(_Transposing):
+    """`dnn.conv_transpose` as a primitive. Call it with `src=`, `weights=`, `dst=` and perhaps `bias=`."""
+
+    def __init__(
+        self,
+        engine: Any,
+        src: Desc,
+        weights: Desc,
+        bias: Desc | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        math: str = "strict",
+        post: Sequence[PostOp] = (),
+        dtype: Any = None,
+        layout: str | None = None,
+        dst: Desc | None = None,
+        impl: str | None = None,
+        tune: bool = False,
+    ) -> None:
+        super().__init__(engine, tune)
+        self._tensor("src", src, channels_last(getattr(src, "rank", 0)))
+        self._tensor("weights", weights)
+        grouped = grouped_shape(src.shape, weights.shape, groups)
+        windows = _transposed_windows(src.shape[2:], grouped[3:], stride, padding, output_padding, dilation)
+        self._plan("src", windows, grouped, bias, post, math, (dtype, layout, dst), impl)
+
+
+def _transposed_windows(
+    sizes: Shape, kernel: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
+) -> tuple[Window, ...]:
+    """The windows that take the result back to `sizes`. With "same" padding, each axis grows by its stride."""
+    axes, same = len(sizes), isinstance(padding, str) and padding == "same"
+    strides, dilations = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    extras, pairs, grown, paddings = per_axis("output_padding", output_padding, axes), padding_pairs(0 if same else padding, axes), [], []
+    for size, k, s, d, extra, (before, after) in zip(sizes, kernel, strides, dilations, extras, pairs, strict=True):
+        extent = Window(size, k, s, d).extent
+        if not 0 <= extra < max(s, d):
+            raise ValueError(f"output_padding {extra} must be below the stride {s} or the dilation {d}, and not negative")
+        if same:
+            before = max(extent - s, 0) // 2
+            after = extent - s - before
+        grown.append((size - 1) * s + extent - before - after + extra)
+        paddings.append((before, after - extra))
+        if size < 1 or grown[-1] < 1:
+            raise ValueError(f"an axis of size {size} with kernel {k}, stride {s} and padding {before, after} gives no output")
+    return make_windows(grown, kernel, strides, paddings, dilations)
+
+
+class ConvolutionBackwardData(_Transposing):
+    """`dnn.conv_backward_data` as a primitive. Call it with `diff_dst=`, `weights=`, and `dst=` for the result."""
+
+    def __init__(
+        self,
+        engine: Any,
+        diff_dst: Desc,
+        weights: Desc,
+        src_shape: Sequence[int],
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        math: str = "strict",
+        dtype: Any = None,
+        layout: str | None = None,
+        dst: Desc | None = None,
+        impl: str | None = None,
+        tune: bool = False,
+    ) -> None:
+        super().__init__(engine, tune)
+        self._tensor("diff_dst", diff_dst, channels_last(getattr(diff_dst, "rank", 0)))
+        self._tensor("weights", weights)
+        grouped, windows = convolution.forward_geometry(as_shape(src_shape), weights.shape, groups, stride, padding, dilation, diff_dst.shape)
+        self._plan("diff_dst", windows, grouped, None, (), math, (dtype, layout, dst), impl)

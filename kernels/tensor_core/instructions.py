@@ -1,0 +1,122 @@
+"""All of the PTX that the tensor-core kernel uses.
+
+Shared memory holds lines of 128 bytes. The 16-byte chunks of each are swizzled by the line's number, so that the same
+chunk of eight lines covers every bank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from gpudnn.descriptors.types import DataType, bf16, f16, f32, s8, u8, u32
+from gpudnn.kernels.language import Index, Pointer, Value, index, lane_id
+from gpudnn.kernels.language.ptx import ptx
+from gpudnn.kernels.language.target import builder
+
+LINE_BYTES, CHUNK_BYTES = 128, 16
+SLAB_BYTES = 64 * LINE_BYTES
+SWIZZLE_BYTES = 8 * LINE_BYTES  # the pattern repeats after this many, and must start at a multiple of them
+_TYPES = {bf16: "bf16", f16: "f16", f32: "tf32", s8: "s8", u8: "u8"}
+
+
+def _word(x: Index) -> Value:
+    return index(x).cast(u32)
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+def dynamic_shared_memory() -> Value:
+    """The address of the work-group memory that the launch asked for, rounded up for the swizzle."""
+    module = builder().module
+    array = module.globals.get("dynamic") or ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "dynamic", addrspace=3)
+    array.align = 16
+    return index(Value(builder().ptrtoint(array, ir.IntType(32)), u32)) + (SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES
+
+
+def swizzled(line: Index, chunk: Index) -> Index:
+    return line * LINE_BYTES + (chunk ^ line & 7) * CHUNK_BYTES
+
+
+def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool) -> None:
+    """Start copying a chunk, of which only `size` bytes are read; the rest become zero. A reused one also goes to L1."""
+    text = f"cp.async.{'ca' if is_reused else 'cg'}.shared.global [$0], [$1], 16, $2;"
+    ptx(text, [], _word(to), source.address(), _word(size), is_pure=False)
+
+
+def commit_copies() -> None:
+    ptx("cp.async.commit_group;", [], is_pure=False)
+
+
+def await_copies(pending: int) -> None:
+    """Wait until at most `pending` of this lane's batches of copies are under way."""
+    ptx(f"cp.async.wait_group {pending};", [], is_pure=False)
+
+
+def warp_number(lanes: int) -> Value:
+    """`lane_id() // lanes`, in a way that tells the compiler that a whole warp agrees on it."""
+    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], _word(lane_id() // lanes), is_pure=False)[0])
+
+
+def exchange(x: Value, distance: int) -> Value:
+    """`x` of the lane whose number differs from ours in the bits of `distance`."""
+    return ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [x.dtype], x, is_pure=False)[0]
+
+
+# Ampere and later: a warp multiplies from registers.
+
+
+def load_matrices(address: Index, transposes: bool) -> list[Value]:
+    """Four blocks of 8 lines by one chunk. Each lane gives the address of one line."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16 {_registers(0, 4)}, [$4];"
+    return ptx(text, [u32] * 4, _word(address), is_pure=False)
+
+
+def warp_multiply(sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value], types: Sequence[DataType]) -> list[Value]:
+    """16 rows by 8 columns, over 32 bytes of depth."""
+    total, (left, right) = sums[0].dtype, (_TYPES[dtype] for dtype in types)
+    shape = f"m16n8k{256 // types[0].bits}.row.col.{total}.{left}.{right}.{total}"
+    text = f"mma.sync.aligned.{shape} {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
+    return ptx(text, [], *a, *b, updates=sums, is_pure=False)
+
+
+# Hopper: four warps multiply straight from shared memory, while they go on to other work.
+
+
+def publish_copies() -> None:
+    """Let `group_multiply` see what this lane has copied."""
+    ptx("fence.proxy.async.shared::cta;", [], is_pure=False)
+
+
+def pinned(sums: Sequence[Value]) -> list[Value]:
+    """The same registers, whose uses the compiler cannot move across this point."""
+    return ptx("", [], updates=sums, is_pure=False)
+
+
+def begin_multiplies() -> None:
+    ptx("wgmma.fence.sync.aligned;", [], is_pure=False)
+
+
+def group_multiply(sums: Sequence[Value], a: Index, b: Index, types: Sequence[DataType], transposes: Sequence[bool]) -> list[Value]:
+    """64 rows by `2 * len(sums)` columns, over 32 bytes of depth. A transposed operand's lines run across the depth."""
+    count, total, (left, right) = len(sums), sums[0].dtype, (_TYPES[dtype] for dtype in types)
+    describe = "".join(
+        # The address, the distance between slabs, and then that between groups of 8 lines with the swizzle's code.
+        f"bfe.u32 low, ${count + i}, 4, 14; or.b32 low, low, {SLAB_BYTES // 16 << 16}; mov.b64 d{i}, {{low, 0x40000040}}; "
+        for i in range(2)
+    )
+    options = {8: "", 32: ", 1, 1", 16: f", 1, 1, {int(transposes[0])}, {int(transposes[1])}"}[types[0].bits]
+    shape = f"m64n{2 * count}k{256 // types[0].bits}.{total}.{left}.{right}"
+    text = f"{{.reg .b32 low; .reg .b64 d0, d1; {describe}wgmma.mma_async.sync.aligned.{shape} {_registers(0, count)}, d0, d1, 1{options};}}"
+    return ptx(text, [], _word(a), _word(b), updates=sums, is_pure=False)
+
+
+def commit_multiplies() -> None:
+    ptx("wgmma.commit_group.sync.aligned;", [], is_pure=False)
+
+
+def await_multiplies(pending: int) -> None:
+    ptx(f"wgmma.wait_group.sync.aligned {pending};", [], is_pure=False)
