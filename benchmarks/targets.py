@@ -30,7 +30,7 @@ from gpudnn import cli
 from gpudnn.cli.cases import Case
 from gpudnn.cli.problem_files import read_problems
 from gpudnn.cli.report import summaries
-from gpudnn.cli.runner import Result
+from gpudnn.cli.runner import BUSY, Result
 
 
 class Figure(NamedTuple):
@@ -57,6 +57,8 @@ def bench(words: str, engine: str) -> Sequence[Result]:
     results = cli.measure(command)
     if any(result.status != "ok" for result in results):
         raise ValueError("a result is wrong")
+    if sum(BUSY in result.notes for result in results) > len(results) / 4:
+        raise ValueError(BUSY)
     return results
 
 

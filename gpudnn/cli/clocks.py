@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
@@ -39,6 +41,27 @@ def _timed(run: Run, wait: Run) -> float:
     run()
     wait()
     return time.perf_counter() - start
+
+
+class Bystanders:
+    """Other processes on our cores. With one of two cores taken, a 50 us call of torch's was seen to take 32 ms."""
+
+    def __init__(self) -> None:
+        self._since, self._before = time.perf_counter(), self._seconds()
+
+    def cores(self) -> float:
+        """How many they have kept busy since this was made, on average. Only Linux tells."""
+        return (self._seconds() - self._before) / (time.perf_counter() - self._since)
+
+    @staticmethod
+    def _seconds() -> float:
+        statistics = Path("/proc/stat")
+        if not statistics.exists():
+            return 0
+        ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+        rows = (line.split() for line in statistics.read_text().splitlines())
+        ticks = sum(int(busy) for row in rows if row[0] in ours for busy in row[1:4])  # user, nice and system
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 def cuda_buffer_sets(traffic: int) -> int:

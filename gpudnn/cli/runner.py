@@ -20,6 +20,8 @@ from gpudnn.cli.workload import Workload
 from gpudnn.engines.offline import OfflineEngine
 from gpudnn.kernels.language import Kernel
 
+BUSY = "other processes were using the CPU, so these times and ratios are not reliable"
+_MOST_BUSY_CORES = 0.3
 _OURS = ("gpudnn", "")
 
 
@@ -136,7 +138,10 @@ class Runner:
             result.copy_bandwidth = clocks.cuda_copy_bandwidth()
         else:
             copies = self._copies(work.traffic // 2) if self._is_bench else {}
+            bystanders = clocks.Bystanders()
             times = clocks.wall_times(contenders | copies, self.engine.wait, self._options.seconds)
+            if self._options.seconds and bystanders.cores() > _MOST_BUSY_CORES:
+                result.notes.append(BUSY)
             result.copy_bandwidth = max((work.traffic / times.pop(key) for key in copies), default=None)
 
         result.seconds = times.pop(_OURS)
