@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -23,12 +23,15 @@ class Plan:
         self.free = free  # the tensors whose layout is "any"
         self.chosen: dict[str, Desc] = {}  # and what was chosen for them
         self.copies: dict[tuple[Operand, Desc], Operand] = {}  # that earlier launches have made
-        self.pick, self.choices = pick, 1
+        self.pick = pick
+        self.candidates: Sequence[Any] = ()  # the longest list of tunings that it chose from
+        self.tunings: list[Any] = []
 
     def best(self, candidates: Sequence[Tuning]) -> Tuning:
         """The most promising tuning, unless this plan is one of several that are timed against each other."""
-        self.choices = max(self.choices, len(candidates))
-        return candidates[min(self.pick, len(candidates) - 1)]
+        self.candidates = max(self.candidates, candidates, key=len)
+        self.tunings.append(tuning := candidates[min(self.pick, len(candidates) - 1)])
+        return tuning
 
     def add(self, *launches: Launch) -> None:
         for launch in launches:

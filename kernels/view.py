@@ -53,9 +53,11 @@ class Vectors(NamedTuple):
     multiple: int | None = None  # by default, the width
 
     def access(self, operand: Operand) -> Access:
+        if self.width == 1:
+            return "scattered"
         (extent, stride, _), width = operand.axes[self.axis][0], self.width
         starts_evenly = (self.multiple or width) % width == 0
-        if width == 1 or not (operand.is_plain(self.axis) or (starts_evenly and extent % width == 0)):
+        if not (operand.is_plain(self.axis) or (starts_evenly and extent % width == 0)):
             return "scattered"
         if stride == 1:
             must_align = self.device.is_gpu or operand.dtype.bits == 4

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-
-import platformdirs
 
 from gpudnn import descriptors, engines, host_fallback, kernels
 
@@ -19,7 +18,10 @@ _DIGEST = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    return Path(os.environ.get("GPUDNN_CACHE_DIR") or platformdirs.user_cache_dir("gpudnn")) / "kernels"
+    if chosen := os.environ.get("GPUDNN_CACHE_DIR"):
+        return Path(chosen, "kernels")
+    usual = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
+    return Path(usual or os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache"), "gpudnn", "kernels")
 
 
 @cache

@@ -6,15 +6,23 @@ from typing import Any
 
 from llvmlite import ir
 
-from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, s32, u8, u16, u32
-from gpudnn.kernels.language import Target, Value, shuffle, vector
+from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s32, u8, u16, u32
+from gpudnn.kernels.language import Pointer, Target, Value, shuffle, vector
 from gpudnn.kernels.language.ptx import ptx
-from gpudnn.kernels.language.target import builder, suffix
+from gpudnn.kernels.language.target import builder
 
 
 def _words(x: Value, word: DataType) -> list[Value]:
     """The lanes of `x` in pairs. A lone one is paired with itself."""
     return (x if x.width > 1 else x.spread(2)).view(word).lanes()
+
+
+def _travels_in_words(dtype: DataType, width: int) -> bool:
+    return 8 <= dtype.bits < 32 <= dtype.bits * width
+
+
+def _opaque(words: Value) -> Value:
+    return vector([ptx("mov.b32 $0, $1;", [u32], word)[0] for word in words.lanes()])
 
 
 class PtxTarget(Target):
@@ -35,14 +43,29 @@ class PtxTarget(Target):
 
     def math(self, name: str, *operands: ir.Value) -> ir.Value:
         kind = operands[0].type
-        if not isinstance(kind, ir.VectorType):
-            spelt = {"sqrt": "llvm.nvvm.sqrt.rn." + "fd"[isinstance(kind, ir.DoubleType)]}
-            return self.call(spelt.get(name, f"llvm.{name}.{suffix(kind)}"), kind, operands)
+        if name == "fma" and not isinstance(kind, ir.VectorType):
+            return super().math(name, *operands)
+        if not isinstance(kind, ir.VectorType):  # NVVM has few of LLVM's own functions
+            t = f64 if isinstance(kind, ir.DoubleType) else f32
+            instruction = {"sqrt": f"sqrt.rn.{t}", "rint": f"cvt.rni.{t}.{t}", "fabs": f"abs.{t}"}[name]
+            return ptx(f"{instruction} $0, $1;", [t], Value(operands[0], t))[0].ir
         result = ir.Constant(kind, ir.Undefined)
         for lane in map(ir.IntType(32), range(kind.count)):
             scalar = self.math(name, *(builder().extract_element(x, lane) for x in operands))
             result = builder().insert_element(result, scalar, lane)
         return result
+
+    def load_vector(self, pointer: Pointer, width: int) -> Value | None:
+        """NVVM would move narrow elements four at a time. As words that it cannot see through, they move together."""
+        if not _travels_in_words(pointer.dtype, width):
+            return None
+        return _opaque(pointer.view(u32).load(0, width * pointer.dtype.bits // 32)).view(pointer.dtype)
+
+    def store_vector(self, pointer: Pointer, value: Value) -> bool | None:
+        if not _travels_in_words(pointer.dtype, value.width):
+            return None
+        pointer.view(u32).store(0, _opaque(value.view(u32)))
+        return True
 
     def _extreme(self, name: str, a: Any, b: Any) -> Value | None:
         like = a if isinstance(a, Value) else b

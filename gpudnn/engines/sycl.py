@@ -93,7 +93,7 @@ class _Bound:
 
 
 class SyclEngine(Engine):
-    def __init__(self, queue: Any, plans_as_gpu: bool = False) -> None:
+    def __init__(self, queue: Any) -> None:
         import dpctl.utils
 
         from gpudnn.engines import dpnp_arrays
@@ -101,10 +101,16 @@ class SyclEngine(Engine):
         self.queue = self.memory = queue
         self.name = "sycl:cpu" if queue.sycl_device.is_cpu else "sycl:gpu"
         self.hardware = queue.sycl_device.name.strip()
-        self.device = _describe(queue.sycl_device).as_gpu() if plans_as_gpu else _describe(queue.sycl_device)
+        self.device = _describe(queue.sycl_device)
         self.toolchain, self.library = toolchain(self.device), dpnp_arrays.LIBRARY
         self.pool = Pool(self._allocate)
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
+
+    def plan_as_gpu(self) -> SyclEngine:
+        """From now on, give this queue the kernels that a GPU would get. It is for tests, before the queue's first use."""
+        self.device = self.device.as_gpu()
+        self.toolchain = toolchain(self.device)
+        return self
 
     def _allocate(self, size: int) -> Block:
         import dpctl.memory

@@ -69,6 +69,7 @@ class Primitive:
         """The implementation that was chosen, why each earlier one declined, and the kernels that a call launches."""
         lines = [f"{type(self).__name__} on {self.engine.name}: {self.impl}"]
         lines += [f"  not {name}: {reason}" for name, reason in self._declined.items()]
+        lines += [f"  tile: {tuning}" for tuning in self.plan.tunings]
         kernels = ", ".join(launch.kernel.body.__name__ for launch in self.plan.launches) or "none"
         return "\n".join([*lines, f"  kernels: {kernels}; scratch memory: {sum(self.plan.scratch.values())} bytes"])
 

@@ -48,6 +48,8 @@ class Binary(Primitive):
 
         self._numbers = {"scales": None if scales is None else describe_numbers("scales", scales, {})}
         first_scale, second_scale = (self._scale(*pair) for pair in enumerate(self._numbers["scales"] or (None, None)))
+        if isinstance(first, Number) and isinstance(first_scale, Number):
+            first, first_scale = first * first_scale, None
         links = [] if first_scale is None else [Link(OPS["mul"], (first_scale,))]
         links.append(Link(BINARY[op], (second if second_scale is None else Scaled(second, second_scale),)))
         self._select(self._output(first, [*links, *self._post_links(post, shape)], shape, usual, (dtype, layout, dst)), impl)

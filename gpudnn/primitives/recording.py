@@ -189,8 +189,7 @@ class Recording(Library):
                     data = region.home._replace(address=region.home.address + data.address - region.address)
                 names[name] = hex(data.address)
                 arrays[names[name]] = data
-            arguments = (x._replace(name=names[x.name]) if isinstance(x, Buffer) else x for x in launch.arguments)
-            plan.add(launch._replace(arguments=tuple(arguments)))
+            plan.add(launch.renamed(names.__getitem__))
         return plan, arrays  # type: ignore[return-value]
 
 

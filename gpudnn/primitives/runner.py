@@ -37,7 +37,7 @@ class Runner:
         self.engine, self.plan, self.reads_dst = engine, plan, reads_dst
         self.outputs = [name for name in outputs if name in descs]
         self._extents = {name: _extent(desc) for name, desc in descs.items()}
-        self._pointwise, self._alignments = pointwise, list(plan.alignments().items())
+        self._pointwise, self.alignments = pointwise, list(plan.alignments().items())
         if RECORDER.get() is None:
             self.program  # noqa: B018
 
@@ -48,7 +48,7 @@ class Runner:
     def __call__(self, arrays: Mapping[str, Data], depends: Sequence[Any] = (), is_fresh: bool = False) -> Event:
         """`is_fresh` promises that the outputs were allocated for this call."""
         awkward = [] if is_fresh else self._overlapping(arrays)
-        for name, alignment in self._alignments:
+        for name, alignment in self.alignments:
             if arrays[name].address % alignment:
                 awkward.append(name)
         if awkward:
@@ -74,15 +74,16 @@ class Runner:
         return found
 
     def _through_copies(self, arrays: Mapping[str, Data], names: Collection[str], depends: Sequence[Any]) -> Event:
-        stand_ins = dict(arrays)
-        for name in names:
-            stand_ins[name] = _stand_in(self.engine, arrays[name])
+        def copy(src: Data, dst: Data, depends: Sequence[Any]) -> Event:
+            return copier(self.engine, src.desc, dst.desc)({"src": src, "dst": dst}, depends, is_fresh=True)
+
+        stand_ins = {name: _stand_in(self.engine, arrays[name]) for name in names}
+        for name, stand_in in stand_ins.items():
             if name not in self.outputs or self.reads_dst:
-                depends = [_copier(self.engine, arrays[name].desc)({"src": arrays[name], "dst": stand_ins[name]}, depends, True)]
-        event = self(stand_ins, depends, is_fresh=True)
-        for name in self.outputs:
-            if name in names:
-                event = _copier(self.engine, arrays[name].desc)({"src": stand_ins[name], "dst": arrays[name]}, [event], True)
+                depends = [copy(arrays[name], stand_in, depends)]
+        event = self({**arrays, **stand_ins}, depends, is_fresh=True)
+        for name in stand_ins.keys() & self.outputs:
+            event = copy(stand_ins[name], arrays[name], [event])
         return event
 
 
@@ -95,13 +96,12 @@ def _stand_in(engine: Engine, data: Data) -> Data:
 
 
 @lru_cache(256)
-def _copier(engine: Engine, desc: Desc) -> Runner:
-    """Element by element, so it needs no alignment."""
-    plan = Plan(engine.device)
-    if desc.size:
-        output = Chain(Operand.of("src", desc)).output(Operand.of("dst", desc))
-        plan.add(stream.launch(output, plan.device, 1 if plan.device.is_gpu else 16))
-        plan.add(*zero_pad.launches("dst", desc, plan.device, widest_vector=1))
-    runner = Runner(engine, plan, {"src": desc, "dst": desc})
-    runner._alignments = []
+def copier(engine: Engine, src: Desc, dst: Desc) -> Runner:
+    """On a GPU it goes element by element, and so needs no alignment."""
+    plan, width = Plan(engine.device), 1 if engine.device.is_gpu else 16
+    if dst.size:
+        plan.add(stream.launch(Chain(Operand.of("src", src)).output(Operand.of("dst", dst)), plan.device, width))
+        plan.add(*zero_pad.launches("dst", dst, plan.device, width))
+    runner = Runner(engine, plan, {"src": src, "dst": dst})
+    runner.alignments = []
     return runner

@@ -49,7 +49,7 @@ def reorder(src: Any, *, dtype: Any = None, quant: Quant | None = None, out: Any
 
 
 @np.errstate(all="ignore")
-def softmax(src: Any, axis: int) -> Array:
+def softmax(src: Any, axis: int, *, post: Sequence[PostOp] = (), dtype: Any = None, out: Any = None) -> Array:
     x = real(src)
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return real(weights / weights.sum(axis, keepdims=True))
+    return apply_post(real(weights / weights.sum(axis, keepdims=True)), post, out)

@@ -51,7 +51,7 @@ def either(condition: Truth, then: Callable[[], Any], otherwise: Callable[[], An
             with branch:
                 arrivals.append((compute(), emit.block))
     first = arrivals[0][0]
-    if first is None:
+    if not isinstance(first, Value):
         return None
     merged = emit.phi(first.ir.type)
     for value, block in arrivals:

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from gpudnn.descriptors.types import DataType, s32, u64
 from gpudnn.kernels.language.flow import either, when
-from gpudnn.kernels.language.target import Space, builder, current_target, suffix
+from gpudnn.kernels.language.target import Space, builder, current_target, shortcut, suffix
 from gpudnn.kernels.language.value import (
     Index,
     Truth,
@@ -85,26 +85,20 @@ class Pointer:
         lanes = Lanes(lanes) if isinstance(lanes, int) else lanes
         start, width = self + offset, lanes.width
 
-        def whole() -> Value:
-            return Value(builder().load(start._to_vector(width), align=self._alignment(width)), self.dtype, width)
-
         def masked() -> Value:
             zeros = constant(0, self.dtype, width)
             return zeros.like(start._masked("load", lanes, zeros))
 
-        return self._access(lanes, whole, masked, lambda: lanes.gather(start.load, self.dtype))  # type: ignore[no-any-return]
+        return self._access(lanes, partial(load_vector, start, width), masked, lambda: lanes.gather(start.load, self.dtype))  # type: ignore[no-any-return]
 
     def store(self, offset: Index, value: Value, lanes: Lanes | None = None) -> None:
         lanes = lanes or Lanes(value.width)
         start, width, value = self + offset, lanes.width, value.spread(lanes.width)
 
-        def whole() -> None:
-            builder().store(value.ir, start._to_vector(width), align=self._alignment(width))
-
         def masked() -> None:
             start._masked("store", lanes, value)
 
-        self._access(lanes, whole, masked, lambda: lanes.each(lambda lane: start.store(lane, value[lane])))
+        self._access(lanes, partial(store_vector, start, value), masked, lambda: lanes.each(lambda lane: start.store(lane, value[lane])))
 
     def _access(self, lanes: Lanes, whole: Action, masked: Action, one_by_one: Action) -> Any:
         is_whole, masks = lanes.is_whole(), lanes.width > 1 and current_target().masks(self.dtype)
@@ -126,6 +120,16 @@ class Pointer:
         if access == "load":
             return target.call(name, kind, [*where, value.ir])
         return target.call(name, ir.VoidType(), [value.ir, *where])
+
+
+@shortcut
+def load_vector(pointer: Pointer, width: int) -> Value:
+    return Value(builder().load(pointer._to_vector(width), align=pointer._alignment(width)), pointer.dtype, width)
+
+
+@shortcut
+def store_vector(pointer: Pointer, value: Value) -> None:
+    builder().store(value.ir, pointer._to_vector(value.width), align=pointer._alignment(value.width))
 
 
 def pointer_type(dtype: DataType, space: Space, width: int = 1) -> ir.Type:

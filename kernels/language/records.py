@@ -140,6 +140,9 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     shared_bytes: int = 0  # of work-group memory that is sized at launch
 
+    def renamed(self, rename: Callable[[str], str]) -> Launch:
+        return self._replace(arguments=tuple(x._replace(name=rename(x.name)) if isinstance(x, Buffer) else x for x in self.arguments))
+
     @classmethod
     def of(
         cls, body: Callable[[Any], None], record: Any, groups: int, lanes: int = 1, residents: int = 0, shared_bytes: int = 0

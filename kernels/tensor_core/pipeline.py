@@ -19,7 +19,7 @@ from gpudnn.kernels.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
 from gpudnn.kernels.view import Place
 
 Sums = list[list[Value]]  # for each slab, four for every 8 columns: two neighbours, and the two 8 rows further down
-_BATCH = 8  # vectors whose epilogue inputs are loaded together
+_BATCH_WORDS = 64  # registers for the epilogue's inputs that are loaded together
 
 
 class Work(NamedTuple):
@@ -149,10 +149,12 @@ class Pipeline(NamedTuple):
             ptx.await_multiplies(0)
             sums = list(map(ptx.pinned, sums))
         spots = self._vectors()
-        for first in range(0, len(spots), _BATCH):
-            batch = spots[first : first + _BATCH]
+        words = sum(view.dtype.bits for view in self.tiling.epilogue.inputs) * self.tiling.width // 32
+        count = max(2, _BATCH_WORDS // max(words, 8) & -2)
+        for first in range(0, len(spots), count):
+            batch = spots[first : first + count]
             places, values = [self._place(work, *spot) for spot in batch], [self._neighbours(sums, *spot) for spot in batch]
-            self.tiling.store(places, values, early[first : first + _BATCH])
+            self.tiling.store(places, values, early[first : first + count])
 
 
 def tensor_core(p: Pipeline) -> None:

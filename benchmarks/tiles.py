@@ -1,0 +1,68 @@
+"""Times each GPU tile on real problems, to check the models that choose one, or to fit them to another GPU.
+
+    python benchmarks/tiles.py --log tiles.jsonl "resnet50 --mb 64 --dtype bf16" "other --mb 64"
+
+Each argument holds the words of a `gpudnn bench` command. Results are not checked here; `gpudnn bench` does that.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections import Counter
+from typing import Any
+from unittest import mock
+
+import gpudnn as dnn
+from gpudnn.cli.cases import Case, read_cases
+from gpudnn.cli.options import parse
+from gpudnn.engines.offline import OfflineEngine
+from gpudnn.primitives import tuning
+
+ROTATED_BYTES = 150e6  # well past the L2 cache
+
+
+def planned(case: Case, engine: dnn.Engine, pick: int) -> Any:
+    settings = case.settings | ({"tune": True} if pick else {})
+    with mock.patch("gpudnn.primitives.base.fastest_plan", lambda *_: pick):
+        return Case(**{**vars(case), "settings": settings}).primitive(OfflineEngine(engine.toolchain))
+
+
+def contenders(case: Case, engine: dnn.Engine, splits: int) -> list[Any]:
+    """The model's choice first, and then each tile with its most promising splits."""
+    first, seen = planned(case, engine, 0), Counter[Any]()
+    picks = []
+    for pick, tile in enumerate(first.plan.candidates):
+        seen[tile[:-1]] += 1
+        picks += [pick] * (pick > 0 and seen[tile[:-1]] <= splits)
+    return [first, *(planned(case, engine, pick) for pick in picks)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("commands", nargs="+")
+    parser.add_argument("--splits", type=int, default=2, help="to try for each tile; 0 times only the model's choice")
+    parser.add_argument("--log", type=argparse.FileType("a"), help="gets a line of JSON for each problem")
+    options, engine = parser.parse_args(), dnn.Engine()
+    cases = [(words, case) for words in options.commands for case in read_cases(parse(["bench", *words.split()]))]
+    rivals = [contenders(case, engine, options.splits) for _, case in cases]
+    engine.toolchain.build_all(x.kernel for each in rivals for primitive in each for x in primitive.plan.launches)
+    for (words, case), primitives in zip(cases, rivals, strict=True):
+        descs = primitives[0].descs
+        traffic = sum(desc.nbytes for desc in descs.values())
+        count = min(int(ROTATED_BYTES // traffic) + 2, 16)
+        sets = [{name: tuning.filled(engine, desc) for name, desc in descs.items()} for _ in range(count)]
+        times = [tuning.seconds(engine, x.plan, sets * (32 // count)) * 1e6 for x in primitives]
+        tiles = [x.plan.tunings[0] if x.plan.tunings else () for x in primitives]
+        best = times.index(min(times))
+        print(
+            f"{case.problem!s:.38s} {times[0]:.1f} us {traffic / times[0] / 1e3:.0f} GB/s {tuple(tiles[0])};",
+            f"best {times[best]:.1f} us {case.flops / times[best] / 1e6:.0f} TFLOP/s {tuple(tiles[best])}" * (len(times) > 1),
+            flush=True,
+        )
+        if options.log:
+            print(json.dumps({"words": words, "problem": str(case.problem), "tiles": tiles, "us": times}), file=options.log, flush=True)
+
+
+if __name__ == "__main__":
+    main()

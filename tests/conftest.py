@@ -1,0 +1,82 @@
+import os
+from functools import cache
+from pathlib import Path
+
+# Tests keep their kernels out of the user's own cache. Subprocesses inherit this.
+os.environ.setdefault("GPUDNN_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "gpudnn"))
+
+import pytest
+
+import gpudnn as dnn
+from gpudnn.engines.base import NAMES
+
+# The SYCL CPU device, planned for as a GPU, runs the work-group kernels where there is no GPU.
+AS_GPU = "sycl:cpu-as-gpu"
+pytest.register_assert_rewrite("harness")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", action="append", choices=[*NAMES, AS_GPU], help="test only this engine; may be repeated")
+    parser.addoption("--soak", type=int, default=0, metavar="N", help="run N random problems on each engine")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: downloads a model, starts other programs, or needs gigabytes")
+
+
+@cache
+def open_engine(name):
+    try:
+        if name != AS_GPU:
+            return dnn.Engine(name)
+        import dpctl
+
+        from gpudnn.engines import sycl
+
+        # Functions find their engine by the arrays' queue, so this one gets a queue of its own.
+        return sycl.engine_of(dpctl.SyclQueue(dnn.Engine("sycl:cpu").queue.sycl_device)).plan_as_gpu()
+    except (dnn.DeviceError, ImportError):
+        return None
+
+
+def engine_names(config):
+    """The engines that were asked for, which must work; or else all that do."""
+    return config.getoption("--engine") or [name for name in (*NAMES, AS_GPU) if open_engine(name)]
+
+
+def pytest_generate_tests(metafunc):
+    """`engine` ranges over the real engines, and `every_engine` takes in the pretended GPU too."""
+    for fixture in {"engine", "every_engine"} & set(metafunc.fixturenames):
+        names = [name for name in engine_names(metafunc.config) if fixture == "every_engine" or name != AS_GPU]
+        metafunc.parametrize(fixture, names, indirect=True)
+
+
+@pytest.fixture
+def engine(request):
+    return open_engine(request.param) or dnn.Engine(request.param)
+
+
+@pytest.fixture
+def every_engine(request):
+    return open_engine(request.param) or dnn.Engine(request.param)
+
+
+def needs(request, name):
+    if name not in engine_names(request.config):
+        pytest.skip(f"needs the {name} engine")
+    return dnn.Engine(name)
+
+
+@pytest.fixture
+def host(request):
+    return needs(request, "host")
+
+
+@pytest.fixture
+def sycl(request):
+    return needs(request, "sycl:gpu" if "sycl:gpu" in engine_names(request.config) else "sycl:cpu")
+
+
+@pytest.fixture
+def cuda(request):
+    return needs(request, "cuda")
