@@ -94,7 +94,7 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
         results.append(library.empty(first.engine, primitive.descs[name], first))
         arrays[name] = inspect(results[-1])
     if primitive.engine is first.engine:
-        primitive.run(arrays, (), out is None)
+        primitive.execute(arrays, (), out is None)
     else:
         _run_on_host(primitive, arrays)
     return results[0] if len(results) == 1 else tuple(results)

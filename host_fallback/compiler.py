@@ -33,13 +33,13 @@ def _context() -> Any:
     return cpu_target.target_context
 
 
-@global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_kernel(kernel: Kernel, device: Device, machine: llvm.TargetMachine | None = None) -> bytes:
     """An object file that defines `void ENTRY(i64 *arguments, i64 group)`, with eight bytes for each argument."""
     machine = machine or target_machine()
     return machine.emit_object(optimized_module(kernel, device, machine))  # type: ignore[no-any-return]
 
 
+@global_compiler_lock  # type: ignore[untyped-decorator]
 def optimized_module(kernel: Kernel, device: Device, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     context = _context()
     body, record = numba_types.for_numba(kernel, HostTarget(device))

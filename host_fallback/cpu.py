@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import platform
+from contextlib import suppress
 from functools import cache
 
 from gpudnn.descriptors.device import Device
@@ -24,6 +26,14 @@ def feature_flags() -> dict[str, bool]:
         raise ValueError(f"GPUDNN_MAX_CPU_ISA must be one of {', '.join(_CAPS)}, got {cap!r}")
     found = llvm.get_host_cpu_features()
     return {name: bool(on) and not name.startswith(_CAPS.get(cap, ())) for name, on in sorted(found.items())}
+
+
+def model() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def default_threads() -> int:

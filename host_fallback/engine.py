@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import platform
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -37,7 +36,7 @@ class HostEngine(Engine):
     def __init__(self, threads: int) -> None:
         processor = native.processor()
         self.threads, self.device, self.team = threads, cpu.describe(threads), Team(threads)
-        self.hardware = f"{platform.machine()} {processor[0]}, {threads} thread{'s' * (threads > 1)}"
+        self.hardware = f"{cpu.model()}, {threads} thread{'s' * (threads > 1)}"
         compilers = ("numba", "llvmlite")
         self.toolchain = Toolchain("gpudnn.host_fallback.compiler", compilers, cpu.describe(1), " ".join(processor))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any
 
 from llvmlite import ir
 
-from gpudnn.descriptors.types import DataType, f16, f32, s32
-from gpudnn.kernels.language import Target, Value
+from gpudnn.descriptors.types import DataType, f16, f32, s16, u8, u16
+from gpudnn.kernels.language import Pointer, Target, Value
 from gpudnn.kernels.language.target import builder
 
 
@@ -15,16 +15,29 @@ class CpuInstructions(Target):
     def alignment(self, element_bytes: int, width: int) -> int:
         return 1
 
-    def masks(self, dtype: DataType) -> Literal["free", "slow", None]:
-        if "avx512bw" in self.device.features:
-            return "free"
-        return "slow" if "avx2" in self.device.features and dtype.bits >= 32 else None
+    def has_masks(self, dtype: DataType) -> bool:
+        return ("avx2" if dtype.bits >= 32 else "avx512bw") in self.device.features
 
     def times_power_of_two(self, x: Value, exponent: Value) -> Value | None:
         if "avx512f" not in self.device.features or (x.dtype, x.width) != (f32, 16):
             return None
         operands = [x.ir, exponent.ir, x.ir, ir.IntType(16)(-1), ir.IntType(32)(4)]
         return x.like(self.call("llvm.x86.avx512.mask.scalef.ps.512", x.ir.type, operands))
+
+    def _extreme(self, name: str, a: Any, b: Any) -> Value | None:
+        """x86 answers with its second operand if either is NaN. LLVM would fold the portable form into four instructions."""
+        if not (isinstance(a, Value) and isinstance(b, Value) and a.dtype is f32 and a.width == b.width):
+            return None
+        if a.width == 16 and "avx512f" in self.device.features:
+            winner = self.call(f"llvm.x86.avx512.{name}.ps.512", a.ir.type, [b.ir, a.ir, ir.IntType(32)(4)])
+            return b.where(b != b, a.like(winner))
+        return None
+
+    def maximum(self, a: Any, b: Any) -> Value | None:
+        return self._extreme("max", a, b)
+
+    def minimum(self, a: Any, b: Any) -> Value | None:
+        return self._extreme("min", a, b)
 
     def widen_float(self, x: Value) -> Value | None:
         if x.dtype is not f16 or not self._converts_f16():
@@ -40,18 +53,30 @@ class CpuInstructions(Target):
         return Value(builder().bitcast(halves, self.llvm_type(f16, x.width)), f16, x.width)
 
     def dot_bytes(self, total: Value, a: Value, b: Value, signs: tuple[bool, bool]) -> Value | None:
-        if signs != (False, True) or not has_vnni(self.device.features) or total.width < 4:
+        if signs == (False, True) and self.device.has_byte_products:
+            return self._instruction(f"avx512.vpdpbusd.{total.width * 32}", total, total, a, b)
+        if total.width != 8 or "avx2" not in self.device.features:
             return None
-        operands = [x.spread(total.width).ir for x in (total, a, b)]
-        name = f"llvm.x86.avx512.vpdpbusd.{total.width * 32}"
-        return Value(self.call(name, total.ir.type, operands), s32, total.width)
+        words = [x.spread(8).view(s16 if is_signed else u16) for x, is_signed in zip((a, b), signs, strict=True)]
+        for halves in ([x << 8 >> 8 for x in words], [x >> 8 for x in words]):
+            total += total.like(self.call("llvm.x86.avx2.pmadd.wd", total.ir.type, [x.ir for x in halves]))
+        return total
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value | None:
+        if "avx512bf16" not in self.device.features:
+            return None
+        return self._instruction(f"avx512bf16.dpbf16ps.{total.width * 32}", total, total, a, b)
+
+    def _instruction(self, name: str, like: Value, *operands: Value) -> Value:
+        return like.like(self.call(f"llvm.x86.{name}", like.ir.type, [x.spread(like.width).ir for x in operands]))
+
+    def prefetch(self, pointer: Pointer) -> None:
+        line, reads, into_l2, data = pointer.view(u8).ir, 0, 2, 1
+        hints = [ir.IntType(32)(hint) for hint in (reads, into_l2, data)]
+        self.call(f"llvm.prefetch.p{line.type.addrspace}i8", ir.VoidType(), [line, *hints])
 
     def _converts_f16(self) -> bool:
         return bool({"f16c", "neon"} & self.device.features)
-
-
-def has_vnni(features: frozenset[str]) -> bool:
-    return bool({"avx512vnni", "avxvnni"} & features)
 
 
 def _halves(width: int) -> ir.Type:

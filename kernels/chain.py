@@ -55,7 +55,9 @@ class Output:
 
     def epilogue(self, vectors: Vectors, constant_axes: Collection[int] = ()) -> Epilogue:
         inputs = tuple(vectors.view(operand, constant_axes) for operand in self.inputs)
-        return Epilogue(vectors.target(self.dst, constant_axes), inputs, self.first, self.steps)
+        is_final = self.dst.name == "dst" and all(operand.name != "dst" for operand in self.inputs)
+        dst = vectors._replace(may_bypass_cache=vectors.may_bypass_cache and is_final).target(self.dst, constant_axes)
+        return Epilogue(dst, inputs, self.first, self.steps)
 
 
 def _parts(operands: Sequence[Any]) -> Iterator[Any]:

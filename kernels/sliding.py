@@ -33,6 +33,7 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sweep import ceil_div, power_of_two_above, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
 
+_BYTES_AHEAD = 4096
 FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
 
 
@@ -137,12 +138,21 @@ class Sliding(NamedTuple):
         has_lane = lanes.mask() if lanes.start is not None else True
 
         def load() -> Value:
-            loaded = self.src.load(Place((*place.at[:FIRST_SPATIAL], *firsts), place.axis, lanes), step)
+            source = Place((*place.at[:FIRST_SPATIAL], *firsts), place.axis, lanes)
+            loaded = self.src.load(source, step)
+            if self._is_new(distances):
+                for part in range(step if isinstance(step, int) and step <= 4 else 1):
+                    self.src.prefetch(source.moved(place.axis, part * lanes.width), _BYTES_AHEAD)
             return select(has_lane, convert(loaded, self.dtype), self.fill)  # type: ignore[no-any-return]
 
         value = either(is_inside, load, lambda: constant(self.fill, self.dtype, lanes.width))
         position = ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0
         return Tap(value, position, all_of([is_inside, has_lane]))
+
+    def _is_new(self, distances: Sequence[Index]) -> bool:
+        """Whether no earlier patch has read this far from a patch's first tap, so that it comes from memory."""
+        overlaps = ((slide.kernel - 1) * slide.dilation + 1 - slide.stride for slide in self.slides)
+        return all(isinstance(d, int) and isinstance(o, int) and d >= o for d, o in zip(distances, overlaps, strict=True))
 
     def by_lane(self, place: Place, firsts: Sequence[Index]) -> list[Index]:
         """Source positions for every lane, from those of the first."""
@@ -165,6 +175,12 @@ def window_vectors(src: Operand, tensors: Sequence[Operand], device: Device) -> 
         is_vector = not device.is_gpu and src.is_plain(axis)
         return widest(device, axis, [src]) if is_vector else Vectors(device, axis)
     return widest(device, axis, [src, *tensors], min(power_of_two_above(src.shape[axis]), 8 if device.is_gpu else 16))
+
+
+def pixel_axes(operand: Operand) -> tuple[int, ...]:
+    """The last axis, if its stride follows from the channels alone. Compiled in, it makes a row's taps mere displacements."""
+    last = operand.rank - 1
+    return (last,) if operand.is_plain(last) and operand.stride(last) in (operand.shape[1], operand.block(1)) else ()
 
 
 def choose_runs(windows: Sequence[Window], device: Device, vector_axis: int, outputs: int) -> tuple[int, ...]:

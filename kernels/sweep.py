@@ -120,7 +120,7 @@ def schedule(
     A place covers `steps` elements along the axes named there, and takes about `work` vector operations.
     With a `team`, it gets that many lanes, and `teams` of them make a work-group.
     """
-    device, axis, width, _ = vectors
+    device, axis, width = vectors[:3]
     steps = {axis: width, **steps}
     counts = [(a, ceil_div(like.shape[a], steps.get(a, 1)), steps.get(a, 1)) for a in order or like.order()]
     loops = [Loop(a, divisor(trips, device.is_gpu), step) for a, trips, step in counts]

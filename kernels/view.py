@@ -21,6 +21,7 @@ from gpudnn.kernels.language import (
     divisor,
     either,
     index,
+    prefetch,
     select,
     shuffle,
     vector,
@@ -30,6 +31,7 @@ from gpudnn.kernels.operand import Axis, Operand
 
 # How the lanes of a vector lie in memory: side by side, all on one element, evenly spaced, or anyhow.
 Access = Literal["vector", "splat", "strided", "scattered"]
+_UNCACHED_BYTES = 12 << 20  # a result this large, beside its inputs, would not stay in a CPU's cache anyway
 Digits = tuple[tuple[Any, Any], ...]
 
 
@@ -51,6 +53,7 @@ class Vectors(NamedTuple):
     axis: int = 0
     width: int = 1
     multiple: int | None = None  # by default, the width
+    may_bypass_cache: bool = False
 
     def access(self, operand: Operand) -> Access:
         if self.width == 1:
@@ -78,8 +81,10 @@ class Vectors(NamedTuple):
     def target(self, operand: Operand, constant_axes: Collection[int] = ()) -> View:
         """A view to store through."""
         view = self.view(operand, constant_axes, is_written=True)
-        shares_bytes = operand.dtype.bits == 4 and view.access != "vector"
-        return view._replace(parity=argument(EachParity())) if shares_bytes else view
+        if operand.dtype.bits == 4:
+            return view if view.access == "vector" else view._replace(parity=argument(EachParity()))
+        is_huge = operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES and view.access == "vector" and self.width * operand.dtype.bits >= 256
+        return view._replace(bypasses_cache=self.may_bypass_cache and is_huge and not self.device.is_gpu)
 
 
 class EachParity(int):
@@ -115,6 +120,7 @@ class View(NamedTuple):
     access: Access
     # Where two lanes could write the halves of one byte, each launch writes only the even or the odd elements.
     parity: Index | None = None
+    bypasses_cache: bool = False
 
     def offset(self, at: Sequence[Index]) -> Index:
         return sum(map(_offset, at, self.axes), self.start)
@@ -137,11 +143,16 @@ class View(NamedTuple):
         every_lane = partial(Lanes(lanes.width).gather, load, self.dtype)
         return either(lanes.is_whole(), every_lane, partial(lanes.gather, load, self.dtype))  # type: ignore[no-any-return]
 
+    def prefetch(self, place: Place, bytes_ahead: Index = 0) -> None:
+        if self.access == "vector" and self.dtype.bits > 4 and not self.bypasses_cache:
+            prefetch((self.data + self.offset(place.at)).view(u8) + bytes_ahead)
+
     def store(self, place: Place, value: Value) -> None:
         lanes, offset = place.lanes, self.offset(place.at)
         if self.access == "vector":
-            _store_nibbles(self.data, offset, value, lanes) if self.dtype.bits == 4 else self.data.store(offset, value, lanes)
-            return
+            if self.dtype.bits == 4:
+                return _store_nibbles(self.data, offset, value, lanes)
+            return self.data.store(offset, value, lanes, self.bypasses_cache)
 
         def store(lane: int) -> None:
             at = self._lane_offset(place, offset, lane)

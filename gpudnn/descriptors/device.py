@@ -23,3 +23,8 @@ class Device:
         if self.is_gpu:
             return self
         return replace(self, is_gpu=True, vector_bytes=16, registers=255, features=frozenset())
+
+    @property
+    def has_byte_products(self) -> bool:
+        """Whether one instruction adds four products of bytes to a sum."""
+        return bool({"avx512vnni", "avxvnni"} & self.features)

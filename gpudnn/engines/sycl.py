@@ -44,7 +44,9 @@ def _describe(device: Any) -> Device:
     limits = device.max_work_group_size, device.local_mem_size
     if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
         return gpu_device(max(1, device.max_compute_units // 8), *limits, device.has_aspect_fp64)
-    return replace(cpu.describe(device.max_compute_units), group_lanes=limits[0], group_memory=limits[1])
+    processor = cpu.describe(device.max_compute_units)
+    features = processor.features - {"avx512bf16"}  # SPIR-V's vectors are too short for it to gain anything
+    return replace(processor, features=features, group_lanes=limits[0], group_memory=limits[1])
 
 
 @cache

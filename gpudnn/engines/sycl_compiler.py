@@ -86,7 +86,7 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     dpex, is_vectorized = _dpex(), not device.is_gpu and kernel.lanes == 1
     target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits)
     body, record = numba_types.for_numba(kernel, target)
-    options = ["--spirv-max-version=1.2"] + ["--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked."] * is_vectorized
+    options = ["--spirv-max-version=1.2"] + ["--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch."] * is_vectorized
     dpex.target.target_context.extra_compile_options[dpex.generator.LLVM_SPIRV_ARGS] = options
     with mock.patch.object(dpex.library, "_optimize_final_module", _simplify):
         compiled = dpex.kernel(body).get_compile_result(types.void(record))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from gpudnn.descriptors.attributes import Number, PostOp, Quant, plain
@@ -26,6 +27,8 @@ from gpudnn.primitives.selection import Choice, Implementation, choose, named
 from gpudnn.primitives.tuning import fastest_plan
 
 QUANT_FIELDS = tuple(field.name for field in fields(Quant))
+# Each is called in place of a primitive's run, with the primitive, its arrays, and the run for it to make.
+OBSERVERS: ContextVar[tuple[Callable[..., Event], ...]] = ContextVar("observers", default=())
 
 
 class Primitive:
@@ -171,7 +174,17 @@ class Primitive:
                     raise self._mismatch(name, data, desc)
         if len(found) != len(primitive.descs):
             raise TypeError(f"{type(self).__name__} also needs {', '.join(n for n in primitive.descs if n not in found)}")
-        return primitive.run(found, depends)
+        return primitive.execute(found, depends)
+
+    def execute(self, arrays: Mapping[str, Data], depends: Sequence[Any] = (), is_fresh: bool = False) -> Event:
+        """Run on arrays that are known to match. `is_fresh` promises that the outputs were allocated for this call."""
+        observers = OBSERVERS.get()
+        if not observers:
+            return self.run(arrays, depends, is_fresh)
+        run = partial(self.run, arrays, depends, is_fresh)
+        for observer in observers:
+            run = partial(observer, self, arrays, run)
+        return run()
 
     def _mismatch(self, name: str, data: Data, desc: Desc | None) -> Exception:
         if desc is None:

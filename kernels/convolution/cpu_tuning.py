@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import s32
-from gpudnn.kernels.convolution.problem import Gemm
+from gpudnn.kernels.convolution.problem import CHANNEL, Gemm
 from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
 
-_RUN = 512  # the most channels between two address calculations
-_PART = 640  # steps of the reduction whose weights are reused by all of a job's rows
-_JOB_BYTES = 24 << 10  # of sums
+PART_STEPS = 640  # of the reduction, whose weights all of a job's rows reuse from the L2 cache
+_RUN_STEPS = 512  # between two address calculations
 _WEIGHTS_BYTES = 256 << 10  # that a job goes through, and that the next finds in L2
 _MOST_POINTERS = 12  # each row of a tile takes a general register
+_MOST_JOINED_STEPS = 256
 
 
 class Tile(NamedTuple):
@@ -23,6 +22,7 @@ class Tile(NamedTuple):
     width: int
     pack: int  # channels in a step
     run: int  # channels in a segment
+    joined: int  # taps that may share a segment
     unroll: int  # steps in a trip of the inner loop
     job_rows: int  # the most that a job can have
 
@@ -38,38 +38,55 @@ class Grid(NamedTuple):
     column_jobs: Index
 
 
-def choose_tile(gemm: Gemm, device: Device, pack: int, block: int | None = None) -> Tile:
-    """The tile that wastes the fewest columns, or the widest of those that waste little. `block` is the source's."""
-    width = device.vector_bytes * 8 // gemm.dtype.bits
+def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
+    """The tile that wastes the fewest columns, or the widest of those that waste little."""
+    width, block = device.vector_bytes * 8 // gemm.dtype.bits, gemm.src.block(CHANNEL)
+    unpacks = pack == 4 and not device.has_byte_products
 
     def rows(vectors: int) -> int:
-        return min((device.registers - vectors - 1 - (gemm.dtype is s32)) // vectors, _MOST_POINTERS)
+        spare = (vectors + 1) * (1 + unpacks) + (pack == 4)
+        return min((device.registers - spare) // vectors, _MOST_POINTERS)
 
     def cost(vectors: int) -> float:
         loads_per_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
         return ceil_div(gemm.columns, vectors * width) * vectors * (1 + loads_per_product / 4)  # type: ignore[no-any-return]
 
     vectors = min(range(1, device.registers // 8 + 1), key=cost)
-    run = block or (min(gemm.channels, _RUN) if gemm.has_fixed_channels else _RUN)
-    run = ceil_div(run, pack) * pack
-    unroll = run // pack if run // pack <= 4 and gemm.has_fixed_channels and not block else 1
-    tiles = _JOB_BYTES // (rows(vectors) * vectors * device.vector_bytes)
-    job_rows = min(tiles, 16) * rows(vectors)
-    return Tile(rows(vectors), vectors, width, pack, run, unroll, job_rows)
+    steps, joined, unroll = _RUN_STEPS, 1, 1
+    if block:
+        steps = block // pack
+    elif gemm.has_fixed_channels:
+        steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
+        joined, unroll = _joinable_taps(gemm, steps, pack), steps if steps <= 4 else 1
+    return Tile(rows(vectors), vectors, width, pack, steps * pack, joined, unroll, 384 // rows(vectors) * rows(vectors))
+
+
+def _joinable_taps(gemm: Gemm, steps: int, pack: int) -> int:
+    """A row of the window, if both its source and its weights follow on without a gap."""
+    if not gemm.windows or any(taps.step != 1 for taps in gemm.tap_ranges):
+        return 1
+    last = gemm.windows[-1]
+    is_gapless = last.dilation * gemm.src.stride(gemm.src.rank - 1) == steps * pack
+    return last.kernel if is_gapless and last.kernel * steps <= _MOST_JOINED_STEPS else 1
 
 
 def part_segments(gemm: Gemm, tile: Tile) -> int:
-    return max(1, _PART * tile.pack // min(tile.run, gemm.channels))
+    steps = ceil_div(min(tile.run, gemm.channels), tile.pack)
+    return PART_STEPS // (steps * tile.joined) * tile.joined  # type: ignore[no-any-return]
 
 
-def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool) -> tuple[Grid, int]:
+def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool, is_packed: bool) -> tuple[Grid, int]:
+    """Every cut of the rows goes through the weights again, which costs more if each has to pack them."""
     blocks = ceil_div(gemm.columns, tile.columns)
-    wanted = ceil_div(cpu_groups(device, gemm.groups * gemm.rows * blocks * tile.vectors * gemm.depth // (4 * tile.pack)), gemm.groups)
-    # Cut the rows no finer than the buffer asks while column blocks can fill the threads: each cut rereads the weights.
-    row_jobs = max(ceil_div(gemm.rows, tile.job_rows - has_spare_row), ceil_div(min(wanted, 2 * device.units), blocks))
+    products = gemm.groups * gemm.rows * blocks * tile.vectors * ceil_div(gemm.depth, tile.pack)
+    wanted = ceil_div(cpu_groups(device, products // 4), gemm.groups)
+    most_rows = tile.job_rows // (2 if is_packed else 1) - has_spare_row
+    row_jobs = max(ceil_div(gemm.rows, most_rows), ceil_div(min(wanted, 2 * device.units), blocks))
+    while row_jobs * blocks * gemm.groups < 8 * device.units and row_jobs * blocks * gemm.groups % device.units and wanted > 1:
+        row_jobs += 1  # with few jobs, one left over would keep the other threads waiting
     rows = ceil_div(ceil_div(gemm.rows, row_jobs) + has_spare_row, tile.rows) * tile.rows - has_spare_row
     row_jobs = ceil_div(gemm.rows, rows)
-    cached_blocks = max(1, _WEIGHTS_BYTES // gemm.weights.dtype.nbytes(gemm.depth * tile.columns))
+    cached_blocks = max(1, _WEIGHTS_BYTES // (4 * ceil_div(gemm.depth, tile.pack) * tile.columns))
     column_jobs = min(blocks, max(ceil_div(blocks, cached_blocks), ceil_div(wanted, row_jobs)))
     columns = ceil_div(blocks, column_jobs) * tile.columns
     column_jobs = ceil_div(gemm.columns, columns)

@@ -12,7 +12,7 @@ from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_ta
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, window_vectors
+from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, window_vectors
 from gpudnn.kernels.sweep import Sweep, schedule
 from gpudnn.kernels.view import Place, Vectors, View
 
@@ -71,7 +71,7 @@ def launch(conv: Conv, device: Device) -> Launch:
     src, vectors, spatial = conv.src, choose_vectors(conv, device), [()] * len(conv.windows)
     runs = choose_runs(conv.windows, device, vectors.axis, 4)
     slides = tuple(map(Slide.of, conv.windows))
-    sliding = Sliding(vectors.view(src), slides, runs, conv.dtype, 0, not device.is_gpu)
+    sliding = Sliding(vectors.view(src, pixel_axes(src)), slides, runs, conv.dtype, 0, not device.is_gpu)
     weights = used_taps(conv.weights, conv.tap_ranges).arranged((), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank))
     zero_point = conv.zero_point if conv.zero_point is None or isinstance(conv.zero_point, int) else conv.zero_point.arranged((), 0, *spatial)
     steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
@@ -10,8 +12,8 @@ from gpudnn.kernels.convolution.cpu_tuning import Tile
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.elementwise.transpose import transposed
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, argument, maximum, minimum, private_memory
-from gpudnn.kernels.view import Place, Vectors
+from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, argument, maximum, minimum, prefetch, private_memory, when
+from gpudnn.kernels.view import Place, Vectors, View
 
 
 class Job(NamedTuple):
@@ -22,12 +24,12 @@ class Job(NamedTuple):
     column_stop: Index
 
 
-class Piece(NamedTuple):
-    """`lines` vectors of sums. The first goes to `place`, and each next one a column further."""
+class Lines(NamedTuple):
+    """`count` vectors of sums. The first goes to `place`, and each next one a column further."""
 
     sums: Pointer
     place: Place
-    lines: Index
+    count: Index  # type: ignore[assignment]
 
 
 class Buffer(NamedTuple):
@@ -37,6 +39,7 @@ class Buffer(NamedTuple):
     pitch: int
     width: int
     has_offset: bool
+    tile_rows: int
 
     def load(self, sums: Pointer, job: Job, row: Index, strip: Index) -> Value:
         value = sums.load(row * self.pitch + strip, self.width)
@@ -53,6 +56,16 @@ class AlongColumns(NamedTuple):
     def new_square(self) -> Pointer:
         return private_memory(self.buffer.dtype, self.buffer.width)
 
+    def prefetch(self, job: Job, row: Index, column: Index) -> None:
+        """Ask for the lines that a tile will write, and for a residual's, so that they arrive while it multiplies."""
+        for view in (self.epilogue.dst, *self.epilogue.inputs):
+            if view.access == "vector" and len(view.axes[POSITION]) == 1 and isinstance(view.along(POSITION, 1), Value):
+                for i, strip in product(range(self.buffer.tile_rows), range(0, self.buffer.pitch, 512 // view.dtype.bits)):
+                    prefetch(view.data + view.offset(self._at(job, row + i, column + strip)))
+
+    def _at(self, job: Job, row: Index, column: Index) -> tuple[Index, ...]:
+        return job.group, 0, job.row + row, job.group * self.column_step + column
+
     def images(self, job: Job) -> Span:
         return Span(0, 1)
 
@@ -62,13 +75,12 @@ class AlongColumns(NamedTuple):
     def strips(self, job: Job, column: Index) -> Span:
         return Span(0, minimum(self.buffer.pitch, job.column_stop - column), self.buffer.width)
 
-    def fetch(self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index) -> Piece:
+    def fetch(self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index) -> Lines:
         square.store(0, self.buffer.load(sums, job, row, strip))
-        at = job.group, 0, job.row + row, job.group * self.column_step + column + strip
-        return Piece(square, Place(at, COLUMN, Lanes(self.buffer.width, job.column_stop - column - strip)), 1)
+        return Lines(square, Place(self._at(job, row, column + strip), COLUMN, Lanes(self.buffer.width, job.column_stop - column - strip)), 1)
 
-    def store(self, piece: Piece, line: Index) -> None:
-        self.epilogue.store(piece.place.moved(COLUMN, line), piece.sums.load(line * self.buffer.width, self.buffer.width))
+    def store(self, lines: Lines, line: Index) -> None:
+        self.epilogue.store(lines.place.moved(COLUMN, line), lines.sums.load(line * self.buffer.width, self.buffer.width))
 
 
 class AlongRows(NamedTuple):
@@ -82,6 +94,19 @@ class AlongRows(NamedTuple):
     def new_square(self) -> Pointer:
         return private_memory(self.buffer.dtype, self.buffer.width**2)
 
+    def prefetch(self, job: Job, row: Index, column: Index) -> None:
+        """Ask for one line of each column whenever the tiles have moved on by that much."""
+        image, position = divmod(job.row + row, self.plane)
+
+        def ask(view: View) -> None:
+            first = job.group, image, position, job.group * self.column_step + column
+            for line in range(self.buffer.pitch):
+                prefetch(view.data + view.offset(Place(first).moved(COLUMN, line).at))
+
+        for view in (self.epilogue.dst, *self.epilogue.inputs):
+            if view.access == "vector":
+                when(row % (512 // view.dtype.bits) < self.buffer.tile_rows, partial(ask, view))
+
     def images(self, job: Job) -> Span:
         return Span(job.row // self.plane, (job.row + job.rows - 1) // self.plane + 1)
 
@@ -89,13 +114,13 @@ class AlongRows(NamedTuple):
         first = image * self.plane - job.row
         return Span(maximum(first, 0), minimum(first + self.plane, job.rows), self.buffer.width)
 
-    def fetch(self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index) -> Piece:
+    def fetch(self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index) -> Lines:
         width = self.buffer.width
         for line, value in enumerate(transposed([self.buffer.load(sums, job, row + i, strip) for i in range(width)])):
             square.store(line * width, value)
         at = job.group, image, job.row + row - image * self.plane, job.group * self.column_step + column + strip
         place = Place(at, POSITION, Lanes(width, self.rows(job, image).stop - row))
-        return Piece(square, place, minimum(width, job.column_stop - column - strip))
+        return Lines(square, place, minimum(width, job.column_stop - column - strip))
 
     strips, store = AlongColumns.strips, AlongColumns.store
 
@@ -103,7 +128,7 @@ class AlongRows(NamedTuple):
 def choose_drain(gemm: Gemm, tile: Tile, device: Device, has_offset: bool) -> AlongColumns | AlongRows:
     step = argument(gemm.column_step) if gemm.column_step else 0
     block = gemm.output.dst.block(COLUMN)
-    buffer = Buffer(gemm.dtype, tile.columns, min(tile.width, block) if block in (4, 8) else tile.width, has_offset)
+    buffer = Buffer(gemm.dtype, tile.columns, min(tile.width, block) if block in (4, 8) else tile.width, has_offset, tile.rows)
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, buffer.width, multiple=1))
         return AlongRows(epilogue, buffer, step, argument(gemm.output.dst.shape[POSITION]))

@@ -41,7 +41,6 @@ class Gemm:
     column_step: int = 0  # how far the output's COLUMN axis advances with each group, where it holds them all
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
     is_fast: bool = False  # whether math="fast" allows less exact arithmetic
-    is_swapped: bool = False  # whether `weights` is really an image, which is used once and so not worth packing
     tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
     spacings: tuple[int, ...] = ()  # for the general kernel: the source's elements lie this far apart, with nothing between
 

@@ -1,8 +1,8 @@
 """The CPU's convolution: a tile of sums stays in vector registers while pointers walk the source in place.
 
-A job is a run of rows and a range of column blocks. Its sums gather in a buffer that fits the L1 cache, one part of
-the reduction at a time, so that a part's weights serve all of the job's rows before the next are fetched.
-A tap that falls in the padding points at a row of zeros, so there is no padded copy of the source.
+A job is a run of rows and a range of column blocks. Its sums gather in a buffer, one part of the reduction at a time,
+so that a part's weights serve all of the job's rows before the next are fetched. A part consists of segments: runs of
+channels at one tap. A tap that falls in the padding points at a row of zeros, so there is no padded copy of the source.
 """
 
 from __future__ import annotations
@@ -10,14 +10,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import INDEX, DataType, s8, s32, u8
-from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, part_segments
+from gpudnn.descriptors.types import INDEX, s32
+from gpudnn.kernels.convolution.cpu_tuning import PART_STEPS, Grid, Tile, choose_grid, part_segments
 from gpudnn.kernels.convolution.drain import AlongColumns, AlongRows, Job, choose_drain
+from gpudnn.kernels.convolution.panel import Copied, Packed, Slice, Transposed
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
-from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, TAP, Gemm
+from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, Gemm
+from gpudnn.kernels.convolution.product import Product
 from gpudnn.kernels.language import (
     Index,
-    Lanes,
     Launch,
     Pointer,
     Span,
@@ -26,79 +27,39 @@ from gpudnn.kernels.language import (
     argument,
     constant,
     either,
-    fma,
     group_id,
     index,
     minimum,
+    prefetch,
     private_memory,
     select,
+    within,
 )
-from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.scalar.dot import dot_bytes
 from gpudnn.kernels.sweep import ceil_div
-from gpudnn.kernels.view import Place, Vectors, View
+from gpudnn.kernels.view import Vectors
 
 Sums = list[list[Value]]
-
-
-class Product(NamedTuple):
-    """How source and weights multiply. With `pack` above 1, that many channels travel together in a 32-bit word."""
-
-    dtype: DataType
-    pack: int
-    src_type: DataType
-    weights_type: DataType
-    zero_point: ZeroPoint
-
-    @property
-    def flips_source(self) -> bool:
-        """x86 multiplies unsigned by signed bytes, so a signed source moves up by 128, and its zero point too."""
-        return self.pack == 4 and self.src_type is self.weights_type is s8
-
-    @property
-    def has_offset(self) -> bool:
-        """Whether padding adds to the sums. One row of nothing but padding then measures what to take off."""
-        return self.flips_source or self.zero_point.stored is not None
-
-    def padding(self) -> Value:
-        """What a word of source holds in the padding."""
-        zero_point = self.zero_point.load(Place((0, 0))) if self.zero_point.stored is not None else constant(0, s32)
-        return (zero_point & 0xFF) * 0x01010101  # type: ignore[no-any-return]
-
-    def source(self, row: Pointer, k: Index) -> Value:
-        if self.pack == 1:
-            return convert(row.load(k), self.dtype)
-        return row.view(s32).load(k) ^ (-0x7F7F7F80 if self.flips_source else 0)
-
-    def weights(self, first: Pointer, lanes: Lanes) -> Value:
-        return convert(first.load(0, lanes), self.dtype) if self.pack == 1 else first.view(s32).load(0, lanes)
-
-    def add(self, total: Value, x: Value, w: Value) -> Value:
-        if self.pack == 1:
-            return fma(x, w, total)  # type: ignore[no-any-return]
-        return dot_bytes(total, x, w, (self.src_type is s8 and not self.flips_source, self.weights_type is s8))
 
 
 class Workspace(NamedTuple):
     sums: Pointer
     origins: Pointer
     padding: Pointer
+    panel: Pointer
 
 
 class Segment(NamedTuple):
-    """A run of channels at one tap: where each row's values and the weights start, and how many steps they take."""
+    """Where each row's values and the weights start, how many trips they take, and which weights to ask for meanwhile."""
 
     rows: list[Pointer]
     weights: Pointer
-    columns: Index
-    steps: Index
+    trips: Index
+    ahead: Pointer | None
 
 
 class RegisterTile(NamedTuple):
     patches: Patches
-    weights: View
-    is_padded: bool  # whether the weights have whole blocks of columns
-    columns: Index
+    panel: Packed
     taps: Index
     part_segments: Index
     product: Product
@@ -110,17 +71,17 @@ class RegisterTile(NamedTuple):
         rest, row_job = divmod(group_id(), self.grid.row_jobs)
         group, column_job = divmod(rest, self.grid.column_jobs)
         row, column = row_job * self.grid.rows, column_job * self.grid.columns
-        rows, stop = minimum(self.grid.rows, self.patches.rows - row), minimum(column + self.grid.columns, self.columns)
-        return Job(group, row, rows, column, stop)
+        stop = minimum(column + self.grid.columns, self.panel.columns)
+        return Job(group, row, minimum(self.grid.rows, self.patches.rows - row), column, stop)
 
     def workspace(self) -> Workspace:
-        tile, words = self.tile, ceil_div(self.tile.run * self.product.src_type.bits, 512) * 16
+        tile, words = self.tile, ceil_div(self.tile.run * self.tile.joined * self.product.src_type.bits, 512) * 16
         padding = private_memory(s32, words)
         for word in range(0, words if self.patches.is_padded or self.product.has_offset else 0, 16):
             padding.store(word, self.product.padding().spread(16))
         sums = private_memory(self.product.dtype, (tile.job_rows + tile.width) * tile.columns)
         origins = private_memory(INDEX, tile.job_rows * (1 + len(self.patches.slides)))
-        return Workspace(sums, origins, padding.view(self.product.src_type))
+        return Workspace(sums, origins, padding.view(self.product.src_type), self.panel.new_memory())
 
     def tile_starts(self, job: Job) -> Span:
         return Span(0, job.rows + self.product.has_offset, self.tile.rows)
@@ -134,9 +95,10 @@ class RegisterTile(NamedTuple):
         for field, value in enumerate([origin.offset, *origin.positions]):
             space.origins.store(field * self.tile.job_rows + row, index(value))
 
-    def _origin(self, space: Workspace, row: Index) -> Spot:
-        fields = [space.origins.load(field * self.tile.job_rows + row) for field in range(1 + len(self.patches.slides))]
-        return Spot(fields[0], tuple(fields[1:]))
+    def _origins(self, space: Workspace, first_row: Index) -> list[Spot]:
+        fields = range(0, (1 + len(self.patches.slides)) * self.tile.job_rows, self.tile.job_rows)
+        rows = ([space.origins.load(first_row + (field + i)) for field in fields] for i in range(self.tile.rows))
+        return [Spot(offset, tuple(positions)) for offset, *positions in rows]
 
     def blocks(self, job: Job) -> Span:
         return Span(job.column, job.column_stop, self.tile.columns)
@@ -147,34 +109,50 @@ class RegisterTile(NamedTuple):
     def parts(self) -> Span:
         return Span(0, ceil_div(self.taps * self._runs(), self.part_segments))
 
-    def segments(self, part: Index) -> Span:
-        return Span(part * self.part_segments, minimum((part + 1) * self.part_segments, self.taps * self._runs()))
+    def segment_range(self, part: Index) -> tuple[Index, Index]:
+        return part * self.part_segments, minimum((part + 1) * self.part_segments, self.taps * self._runs())
 
-    def locate(self, space: Workspace, job: Job, column: Index, first_row: Index, segment: Index) -> Segment:
+    def slice(self, space: Workspace, job: Job, column: Index, part: Index, segment: Index) -> Slice:
+        tile, channels = self.tile, self.patches.channels
         tap, run = divmod(segment, self._runs()) if self.patches.slides else (0, segment)
-        channel, channels = run * self.tile.run, self.patches.channels
-        shift, rows = self.patches.shift(tap, channel), []
-        for row in (first_row + i for i in range(self.tile.rows)):
-            origin = self._origin(space, row)
-            is_inside = all_of([self.patches.is_inside(origin, shift), not self.product.has_offset or row < job.rows])
-            rows.append(select(is_inside, self.patches.src.data + (origin.offset + shift.offset), space.padding))
-        is_even = isinstance(channels, int) and channels % self.tile.run == 0
-        length = self.tile.run if is_even else minimum(self.tile.run, channels - channel)
-        weights = self.weights.data + self.weights.offset((job.group, column, channel, tap))
-        return Segment(rows, weights, self.columns - column, ceil_div(length, self.product.pack * self.tile.unroll))
+        channel, longest = run * tile.run, minimum(tile.run, channels)
+        length = longest if isinstance(channels, int) and channels % longest == 0 else minimum(longest, channels - channel)
+        copy = space.panel + (segment - part * self.part_segments) * ceil_div(longest, tile.pack) * tile.columns
+        return Slice((job.group, column, channel, tap), ceil_div(length, tile.pack), copy)
+
+    def joined(self, space: Workspace, first_row: Index) -> Index:
+        """Few channels make short segments. Away from the left and right borders, a row of taps can be one."""
+        if self.tile.joined == 1 or not self.patches.is_padded:
+            return self.tile.joined
+        room = self.patches.slides[-1].size - (self.tile.joined - 1)
+        fits = all_of([room > 0, *(within(origin.positions[-1], room) for origin in self._origins(space, first_row))])
+        return select(fits, self.tile.joined, 1)  # type: ignore[no-any-return]
+
+    def locate(self, space: Workspace, job: Job, first_row: Index, piece: Slice, joined: Index) -> Segment:
+        (_, _, channel, tap), tile, rows = piece.at, self.tile, []
+        shift = self.patches.shift(tap, channel)
+        for i, origin in enumerate(self._origins(space, first_row)):
+            is_real = not self.product.has_offset or first_row + i < job.rows
+            row = self.patches.src.data + (origin.offset + shift.offset)
+            rows.append(select(all_of([self.patches.is_inside(origin, shift), is_real]), row, space.padding))
+        weights, ahead = self.panel.words(piece), None
+        if type(self.panel) is Packed:  # each of the first few tiles fetches a share of the next part, a vector a step
+            part_words = self.part_segments * piece.steps * tile.columns
+            ahead = weights + (part_words + first_row // tile.rows % tile.vectors * tile.width)
+        return Segment(rows, weights, piece.steps * (joined if tile.joined > 1 else 1) // tile.unroll, ahead)
 
     def zeros(self) -> Sums:
         return [[constant(0, self.product.dtype, self.tile.width)] * self.tile.vectors] * self.tile.rows
 
-    def multiply(self, sums: Sums, segment: Segment, step: Index) -> Sums:
+    def multiply(self, sums: Sums, segment: Segment, trip: Index) -> Sums:
         tile, product = self.tile, self.product
-        for k in (step * tile.unroll + i for i in range(tile.unroll)):
-            line, weights = segment.weights + k * self.weights.along(IC, product.pack), []
-            for column in range(0, tile.columns, tile.width):
-                lanes = Lanes(tile.width, None if self.is_padded else segment.columns - column)
-                weights.append(product.weights(line + column * product.pack, lanes))
-            sources = (product.source(row, k * self.patches.src.along(CHANNEL, 1)) for row in segment.rows)
+        for step in (trip * tile.unroll + i for i in range(tile.unroll)):
+            line = segment.weights + step * tile.columns
+            weights = [line.load(column, tile.width) for column in range(0, tile.columns, tile.width)]
+            sources = (product.source(row, step * self.patches.src.along(CHANNEL, 1)) for row in segment.rows)
             sums = [[product.add(s, x, w) for s, w in zip(row, weights, strict=True)] for row, x in zip(sums, sources, strict=True)]
+            if segment.ahead:
+                prefetch(segment.ahead + step * tile.columns)
         return sums
 
     def keep(self, space: Workspace, sums: Sums, first_row: Index, part: Index) -> None:
@@ -186,48 +164,58 @@ class RegisterTile(NamedTuple):
                 offset = position * self.tile.width
                 first.store(offset, value + first.load(offset, value.width) if adds else value)
 
-        stop = self.parts().stop
-        either((isinstance(stop, int) and stop == 1) or part == 0, lambda: store(False), lambda: store(True))
+        parts = self.parts().stop
+        either((isinstance(parts, int) and parts == 1) or part == 0, lambda: store(False), lambda: store(True))
 
 
 def register_tile(p: RegisterTile) -> None:
-    job, space = p.job(), p.workspace()
-    square = p.drain.new_square()
+    job, space, square = p.job(), p.workspace(), p.drain.new_square()
     for row in p.tiled_rows(job):
         p.note_origin(space, job, row)
     for column in p.blocks(job):
         for part in p.parts():
+            first, stop = p.segment_range(part)
+            for number in range(first, stop):
+                piece = p.slice(space, job, column, part, number)
+                for strip in p.panel.strips():
+                    for step in p.panel.chunks(piece):
+                        p.panel.fill(piece, strip, step)
             for row in p.tile_starts(job):
-                sums = p.zeros()
-                for number in p.segments(part):
-                    segment = p.locate(space, job, column, row, number)
-                    for step in range(segment.steps):
-                        sums = p.multiply(sums, segment, step)
+                if part == 0:
+                    p.drain.prefetch(job, row, column)
+                sums, number, joined = p.zeros(), first, p.joined(space, row)
+                while number < stop:
+                    segment = p.locate(space, job, row, p.slice(space, job, column, part, number), joined)
+                    for trip in range(segment.trips):
+                        sums = p.multiply(sums, segment, trip)
+                    number += joined
                 p.keep(space, sums, row, part)
         for image in p.drain.images(job):
             for row in p.drain.rows(job, image):
                 for strip in p.drain.strips(job, column):
-                    piece = p.drain.fetch(space.sums, square, job, image, row, column, strip)
-                    for line in range(piece.lines):
-                        p.drain.store(piece, line)
+                    lines = p.drain.fetch(space.sums, square, job, image, row, column, strip)
+                    for line in range(lines.count):
+                        p.drain.store(lines, line)
 
 
-def launch(gemm: Gemm, tile: Tile, device: Device) -> Launch:
-    """The source's channels must be neighbours in runs of `tile.run`, and the weights' columns in blocks of the tile's."""
+def panel_kind(gemm: Gemm, tile: Tile) -> type[Packed] | None:
+    """How panels come from these weights. None if they must be packed first."""
+    weights = gemm.flat_weights()
+    if weights.dtype.bits == 4 or not (weights.is_plain(OC) and weights.is_plain(IC)):
+        return None
+    if weights.stride(OC) == 1 and tile.pack == 1:
+        return Copied
+    has_words = tile.pack == 1 or (gemm.channels % tile.pack == 0 and weights.dtype.bits * tile.pack == 32)
+    return Transposed if weights.stride(IC) == 1 and has_words and gemm.channels >= tile.width * tile.pack // 2 else None
+
+
+def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch:
+    """The source's channels must lie evenly, in runs of `tile.run`."""
     scalars, weights = Vectors(device), gemm.flat_weights()
-    is_packed = weights.block(OC) == tile.columns
     zero_point = ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype)
     product = Product(gemm.dtype, tile.pack, gemm.src.dtype, weights.dtype, zero_point)
-    grid, jobs = choose_grid(gemm, tile, device, product.has_offset)
-    record = RegisterTile(
-        Patches.of(gemm, scalars),
-        scalars.view(weights, (IC,) if is_packed else ()),
-        is_packed,
-        argument(gemm.columns),
-        *(x if gemm.has_fixed_channels else argument(x) for x in (gemm.taps, part_segments(gemm, tile))),
-        product,
-        tile,
-        grid,
-        choose_drain(gemm, tile, device, product.has_offset),
-    )
-    return Launch.of(register_tile, record, jobs)
+    grid, jobs = choose_grid(gemm, tile, device, product.has_offset, kind is Packed)
+    panel = kind(scalars.view(weights), product, argument(gemm.columns), tile.columns, tile.width, PART_STEPS)
+    sizes = (size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile)))
+    drain = choose_drain(gemm, tile, device, product.has_offset)
+    return Launch.of(register_tile, RegisterTile(Patches.of(gemm, scalars), panel, *sizes, product, tile, grid, drain), jobs)

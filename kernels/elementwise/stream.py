@@ -9,21 +9,31 @@ from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
+from gpudnn.kernels.view import Place
+
+_BYTES_AHEAD = 2048
 
 
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
 
+    def prefetch(self, place: Place) -> None:
+        """A processor's own prefetcher stops at the end of every page."""
+        for view in (self.epilogue.dst, *self.epilogue.inputs):
+            view.prefetch(place, _BYTES_AHEAD)
+
 
 def stream(p: Stream) -> None:
     for row in p.sweep.rows():
         for column in p.sweep.columns():
-            p.epilogue.store(p.sweep.locate(row, column))
+            place = p.sweep.locate(row, column)
+            p.prefetch(place)
+            p.epilogue.store(place)
 
 
 def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     output = output.arranged(*merged_axes(output.tensors))
     vectors = widest(device, output.dst.order()[0], output.tensors, widest_vector)
     plan = schedule(output.dst, vectors, work=len(output.tensors) + len(output.steps))
-    return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors)))
+    return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors._replace(may_bypass_cache=True))))

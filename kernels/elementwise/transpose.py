@@ -75,6 +75,8 @@ class InRegisters(NamedTuple):
     def fill(self, tile: Pointer, corner: Place) -> None:
         view, width = self.epilogue.inputs[self.source], self.read.tile
         rows = [view.load(_place(corner, self.read, self.write, 0, line)) for line in range(width)]
+        for line in range(width):
+            view.prefetch(corner.moved(self.write.axis, line).moved(self.read.axis, 2 * width))
         for line, row in enumerate(transposed(rows)):
             tile.store(line * width, row)
 
@@ -178,7 +180,7 @@ def launch(output: Output, device: Device) -> Launch:
         tiles = widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), *blocks, 16)] * 2
         lanes = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
-    vectors = Vectors(device, 1, write.width)
+    vectors = Vectors(device, 1, write.width, may_bypass_cache=True)
     epilogue = output.epilogue(vectors)
     inputs = list(epilogue.inputs)
     inputs[source] = Vectors(device, 0, read.width).view(src)

@@ -11,7 +11,7 @@ from gpudnn.kernels.gradients.problem import WeightsGradient
 from gpudnn.kernels.language import Index, Launch, Span, Value, argument, constant, divisor, fma, minimum, select
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Slide, Sliding, choose_runs
+from gpudnn.kernels.sliding import Slide, Sliding, choose_runs, pixel_axes
 from gpudnn.kernels.sweep import Sweep, ceil_div, power_of_two_above, schedule, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
 
@@ -86,7 +86,7 @@ def stretches(problem: WeightsGradient, device: Device) -> int:
 def launch(problem: WeightsGradient, parts: Operand, device: Device) -> Launch:
     vectors, runs, counts = _layout(problem, device)
     slides, total = tuple(map(Slide.of, problem.windows)), problem.src.shape[0] * prod(counts)
-    sliding = Sliding(vectors.view(problem.src), slides, runs, problem.dtype, 0, not device.is_gpu)
+    sliding = Sliding(vectors.view(problem.src, pixel_axes(problem.src)), slides, runs, problem.dtype, 0, not device.is_gpu)
     each = ceil_div(total, parts.shape[0])
     plan = schedule(parts.arranged(0, 1), vectors, work=each * _RUN * parts.shape[2], order=(1, 0), is_size_fixed=True)
     divisors = tuple(divisor(count, device.is_gpu) for count in counts)

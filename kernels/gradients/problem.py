@@ -44,4 +44,4 @@ class WeightsGradient:
         diff = self.diff_dst.split(1, self.groups).arranged(1, 2, self.positions[outer:], self.positions[:outer])
         lines = (Window(diff.shape[TAP], diff.shape[TAP]),) * bool(outer)
         output = self.output.arranged(GROUP, (), (*range(TAP, TAP + axes), IC), OC)
-        return Gemm(src, diff, lines, output, self.dtype, has_fixed_channels=False, is_fast=self.is_fast, is_swapped=True)
+        return Gemm(src, diff, lines, output, self.dtype, has_fixed_channels=False, is_fast=self.is_fast)

@@ -7,7 +7,7 @@ unrolls, an `if` on a constant costs nothing, and a literal takes the type of th
 
 from gpudnn.kernels.language.divisor import divisor
 from gpudnn.kernels.language.flow import Span, barrier, either, group_id, lane_id, when
-from gpudnn.kernels.language.memory import Lanes, Pointer, private_memory, shared_memory
+from gpudnn.kernels.language.memory import Lanes, Pointer, prefetch, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
 from gpudnn.kernels.language.target import Target, current_target, shortcut
 from gpudnn.kernels.language.value import (
@@ -54,6 +54,7 @@ __all__ = [
     "lane_id",
     "maximum",
     "minimum",
+    "prefetch",
     "private_memory",
     "rint",
     "select",

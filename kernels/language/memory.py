@@ -91,20 +91,19 @@ class Pointer:
 
         return self._access(lanes, partial(load_vector, start, width), masked, lambda: lanes.gather(start.load, self.dtype))  # type: ignore[no-any-return]
 
-    def store(self, offset: Index, value: Value, lanes: Lanes | None = None) -> None:
+    def store(self, offset: Index, value: Value, lanes: Lanes | None = None, bypasses_cache: bool = False) -> None:
         lanes = lanes or Lanes(value.width)
         start, width, value = self + offset, lanes.width, value.spread(lanes.width)
 
         def masked() -> None:
             start._masked("store", lanes, value)
 
-        self._access(lanes, partial(store_vector, start, value), masked, lambda: lanes.each(lambda lane: start.store(lane, value[lane])))
+        self._access(lanes, partial(stream_vector if bypasses_cache else store_vector, start, value), masked, lambda: lanes.each(lambda lane: start.store(lane, value[lane])))
 
     def _access(self, lanes: Lanes, whole: Action, masked: Action, one_by_one: Action) -> Any:
-        is_whole, masks = lanes.is_whole(), lanes.width > 1 and current_target().masks(self.dtype)
-        if masks == "free" and is_whole is not True:
-            return masked()
-        return either(is_whole, whole, masked if masks else one_by_one)
+        """Masks would serve whole vectors too, but AMD's prefetchers ignore masked loads, which costs a stream 40%."""
+        has_masks = lanes.width > 1 and current_target().has_masks(self.dtype)
+        return either(lanes.is_whole(), whole, masked if has_masks else one_by_one)
 
     def _to_vector(self, width: int) -> ir.Value:
         return builder().bitcast(self.ir, pointer_type(self.dtype, self.space, width))
@@ -130,6 +129,22 @@ def load_vector(pointer: Pointer, width: int) -> Value:
 @shortcut
 def store_vector(pointer: Pointer, value: Value) -> None:
     builder().store(value.ir, pointer._to_vector(value.width), align=pointer._alignment(value.width))
+
+
+def stream_vector(pointer: Pointer, value: Value) -> None:
+    """A store that neither fetches the old line nor keeps the new one. Only an aligned vector can go that way."""
+    emit, size = builder(), value.width * register_bits(value.dtype) // 8
+
+    def stream() -> None:
+        store = emit.store(value.ir, pointer._to_vector(value.width), align=size)
+        store.set_metadata("nontemporal", emit.module.add_metadata([ir.IntType(32)(1)]))
+
+    either(pointer.address() % size == 0, stream, partial(store_vector, pointer, value))
+
+
+@shortcut
+def prefetch(pointer: Pointer) -> None:
+    """A hint to bring a line near. It may point anywhere, and a target may ignore it."""
 
 
 def pointer_type(dtype: DataType, space: Space, width: int = 1) -> ir.Type:

@@ -35,7 +35,7 @@ class Record(types.Callable):  # type: ignore[misc]
         self._results: dict[Any, Any] = {}
         with emitting(target):
             self.llvm_type = ir.LiteralStructType([_llvm_type(slot) for slot in self.slots])
-        super().__init__(f"{getattr(structure, 'kind', Value).__name__}{next(_serial)}")
+        super().__init__(f"{getattr(structure[0], '__name__', 'Value')}{next(_serial)}")
 
     def result_type(self, key: Any, function: Callable[..., Any], argument_types: Sequence[Any]) -> Any:
         """What `function` returns for this record and these arguments, found by running it on placeholders."""

@@ -49,9 +49,9 @@ class Slot(NamedTuple):
 
 
 class Node(NamedTuple):
-    """A container of `kind`, or a constant of that type if `children` is None."""
+    """A container of `kind`; or, if `children` is None, a constant, whose type's name tells 1 from True."""
 
-    kind: type
+    kind: Any
     children: tuple[Structure, ...] | None
     constant: Any = None
 
@@ -71,7 +71,7 @@ def flatten(record: Any, leaves: list[Any]) -> Structure:
         return Node(type(record), tuple([flatten(item, leaves) for item in record]))
     if isinstance(record, MethodType):
         return Node(MethodType, (flatten(record.__self__, leaves),), record.__func__)
-    return Node(type(record), None, record)
+    return Node(type(record).__name__, None, record)
 
 
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -56,9 +56,9 @@ class Target:
         """What may be assumed of an address. Work-group kernels promise to align their vectors."""
         return min(element_bytes * width, 16)
 
-    def masks(self, dtype: DataType) -> Literal["free", "slow", None]:
-        """Whether a vector access of this type can leave lanes out, and at what cost."""
-        return None
+    def has_masks(self, dtype: DataType) -> bool:
+        """Whether a vector access of this type can leave lanes out."""
+        return False
 
     def call(self, name: str, returns: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
         module = builder().module

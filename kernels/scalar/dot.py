@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gpudnn.descriptors.types import s32, u32
-from gpudnn.kernels.language import Value, shortcut
+from gpudnn.descriptors.types import f32, s32, u32
+from gpudnn.kernels.language import Value, fma, shortcut
 
 
 @shortcut
@@ -12,4 +12,12 @@ def dot_bytes(total: Value, a: Value, b: Value, signs: tuple[bool, bool]) -> Val
     for byte in range(4):
         x, y = ((word.view(s32 if is_signed else u32) << 24 - 8 * byte >> 24).view(s32) for word, is_signed in zip((a, b), signs, strict=True))
         total += x * y
+    return total
+
+
+@shortcut
+def dot_pairs(total: Value, a: Value, b: Value) -> Value:
+    """`total` plus the two products of the bf16 halves of `a` and `b`."""
+    for x, y in ((a & -0x10000, b & -0x10000), (a << 16, b << 16)):
+        total = fma(x.view(f32), y.view(f32), total)
     return total

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import s8, s32, u8
+from gpudnn.descriptors.types import bf16
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.convolution import partial_sums, register_tile
 from gpudnn.kernels.convolution.cpu_tuning import choose_tile
+from gpudnn.kernels.convolution.panel import Packed
 from gpudnn.kernels.convolution.patches import has_plain_windows
 from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
 from gpudnn.kernels.operand import Operand
@@ -18,7 +19,6 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
 from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
 
-_FEW_ROWS = 48  # for which packing the weights costs more than it saves
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -26,8 +26,11 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 
 
 def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
-    """Bytes multiply four to a word. All else is widened."""
-    return SourceFormat(byte_type(gemm.src.dtype), 4) if multiplies_bytes(gemm) else SourceFormat(gemm.dtype)
+    """Bytes multiply four to a word, and bf16 two where the processor can. All else is widened."""
+    if multiplies_bytes(gemm):
+        return SourceFormat(byte_type(gemm.src.dtype), 4)
+    has_pairs = gemm.src.dtype is gemm.weights.dtype is bf16 and "avx512bf16" in device.features
+    return SourceFormat(bf16, 2) if has_pairs and gemm.zero_point is None else SourceFormat(gemm.dtype)
 
 
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
@@ -43,12 +46,13 @@ def _wants_copy(gemm: Gemm, device: Device) -> str | None:
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    pack, weights = 4 if gemm.src.dtype.bits == 8 else 1, gemm.weights
-    tile = choose_tile(gemm, plan.device, pack, gemm.src.block(CHANNEL))
-    is_fit = pack == 1 and weights.dtype is gemm.dtype and weights.stride(OC) == 1 and weights.is_plain(OC) and weights.is_plain(IC)
-    if not is_fit or weights.name in plan.free or (gemm.rows > _FEW_ROWS and not gemm.is_swapped):
-        gemm = pack_weights(plan, gemm, gemm.dtype if pack == 1 else byte_type(weights.dtype), tile.columns, pack)
-    plan.add(register_tile.launch(gemm, tile, plan.device))
+    pack, weights = 32 // min(gemm.src.dtype.bits, 32), gemm.weights
+    tile = choose_tile(gemm, plan.device, pack)
+    kind = None if weights.name in plan.free else register_tile.panel_kind(gemm, tile)
+    if kind is None:
+        dtype = {1: gemm.dtype, 2: bf16, 4: byte_type(weights.dtype)}[pack]
+        gemm = pack_weights(plan, gemm, dtype, tile.columns, pack)
+    plan.add(register_tile.launch(gemm, tile, kind or Packed, plan.device))
 
 
 def plan_split(plan: Plan, gemm: Gemm) -> None:
@@ -80,7 +84,7 @@ def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
         return None  # too much of the last tile would be empty
     left = weights.broadcast((src.shape[0], *weights.shape[1:]))
     output = gemm.output.arranged(1, COLUMN, (), POSITION)
-    return Gemm(left, src, (), output, gemm.dtype, has_fixed_channels=False, is_swapped=True)
+    return Gemm(left, src, (), output, gemm.dtype, has_fixed_channels=False)
 
 
 REGISTER_TILE = Tuned("register_tile", _plan, _objection, _wants_copy, _source_format)
