@@ -57,11 +57,16 @@ def main() -> None:
         best = times.index(min(times))
         print(
             f"{case.problem!s:.38s} {times[0]:.1f} us {traffic / times[0] / 1e3:.0f} GB/s {tuple(tiles[0])};",
-            f"best {times[best]:.1f} us {case.flops / times[best] / 1e6:.0f} TFLOP/s {tuple(tiles[best])}" * (len(times) > 1),
+            f"best {times[best]:.1f} us {case.flops / times[best] / 1e6:.0f} TFLOP/s {tuple(tiles[best])}"
+            * (len(times) > 1),
             flush=True,
         )
         if options.log:
-            print(json.dumps({"words": words, "problem": str(case.problem), "tiles": tiles, "us": times}), file=options.log, flush=True)
+            print(
+                json.dumps({"words": words, "problem": str(case.problem), "tiles": tiles, "us": times}),
+                file=options.log,
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

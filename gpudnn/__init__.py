@@ -9,24 +9,62 @@ from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import DeviceError, Unsupported
 from gpudnn.descriptors.types import (
-    DataType, bf16, boolean, e8m0, f4_e2m1, f4_e3m0, f8_e4m3, f8_e5m2, f16, f32, f64, s4, s8, s16, s32, s64, u4, u8, u16, u32, u64,
+    DataType,
+    bf16,
+    boolean,
+    e8m0,
+    f4_e2m1,
+    f4_e3m0,
+    f8_e4m3,
+    f8_e5m2,
+    f16,
+    f32,
+    f64,
+    s4,
+    s8,
+    s16,
+    s32,
+    s64,
+    u4,
+    u8,
+    u16,
+    u32,
+    u64,
 )
 from gpudnn.engines import forks as _forks  # noqa: F401
 from gpudnn.engines import opencl as _opencl
 from gpudnn.engines.arrays import Tensor, to_numpy
 from gpudnn.engines.base import Engine
-from gpudnn.functions import avg_pool, binary, conv, conv_transpose, describe, eltwise, matmul, max_pool, reorder, softmax, zero_pad
-from gpudnn.gradients import avg_pool_backward, conv_backward_data, conv_backward_weights, eltwise_backward, max_pool_backward
+from gpudnn.functions import (
+    avg_pool,
+    binary,
+    conv,
+    conv_transpose,
+    describe,
+    eltwise,
+    matmul,
+    max_pool,
+    reorder,
+    softmax,
+    zero_pad,
+)
+from gpudnn.gradients import (
+    avg_pool_backward,
+    conv_backward_data,
+    conv_backward_weights,
+    eltwise_backward,
+    max_pool_backward,
+)
 from gpudnn.primitives.backward import AvgPoolBackward, EltwiseBackward, MaxPoolBackward
 from gpudnn.primitives.backward_weights import ConvolutionBackwardWeights
-from gpudnn.primitives.transposed import ConvolutionBackwardData, ConvolutionTranspose
 from gpudnn.primitives.binary import Binary, Eltwise
 from gpudnn.primitives.convolution import Convolution
 from gpudnn.primitives.matmul import Matmul
 from gpudnn.primitives.pooling import AvgPool, MaxPool
 from gpudnn.primitives.reorder import Reorder, ZeroPad
 from gpudnn.primitives.softmax import Softmax
+from gpudnn.primitives.transposed import ConvolutionBackwardData, ConvolutionTranspose
 
-__all__ = ["AvgPool", "AvgPoolBackward", "Binary", "Captured", "Convolution", "ConvolutionBackwardData", "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError", "Eltwise", "EltwiseBackward", "Engine", "Matmul", "MaxPool", "MaxPoolBackward", "PostOp", "Quant", "Reorder", "Softmax", "Tensor", "Unsupported", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean", "capture", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0", "eltwise", "eltwise_backward", "f16", "f32", "f4_e2m1", "f4_e3m0", "f64", "f8_e4m3", "f8_e5m2", "math", "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s16", "s32", "s4", "s64", "s8", "softmax", "to_numpy", "u16", "u32", "u4", "u64", "u8", "zero_pad"]  # fmt: skip
+__all__ = ["AvgPool", "AvgPoolBackward", "Binary", "Captured", "Convolution", "ConvolutionBackwardData", "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError", "Eltwise", "EltwiseBackward", "Engine", "Matmul", "MaxPool", "MaxPoolBackward", "PostOp", "Quant", "Reorder", "Softmax", "Tensor", "Unsupported", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean", "capture", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0", "eltwise", "eltwise_backward", "f4_e2m1", "f4_e3m0", "f8_e4m3", "f8_e5m2", "f16", "f32", "f64", "math", "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s4", "s8", "s16", "s32", "s64", "softmax", "to_numpy", "u4", "u8", "u16", "u32", "u64", "zero_pad"]  # fmt: skip
 
 _opencl.register_cpu_runtime()

@@ -44,7 +44,9 @@ class Captured:
             given, wanted = inspect(array).desc, inspect(own).desc
             if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
                 error = ValueError if given.dtype is wanted.dtype else TypeError
-                raise error(f"argument {position} was captured as {wanted.dtype} {wanted.shape}, got {given.dtype} {given.shape}")
+                raise error(
+                    f"argument {position} was captured as {wanted.dtype} {wanted.shape}, got {given.dtype} {given.shape}"
+                )
         with self._lock:
             if self._last_copy is not None:  # which may be on another stream
                 self.engine.follow(self._last_copy, inspect(self.inputs[0]))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudnn.descriptors.attributes import PostOp, Quant, plain
+from gpudnn.descriptors.attributes import Number, PostOp, Quant, plain
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.limits import MAX_POST_OPS
@@ -18,15 +18,18 @@ from gpudnn.primitives.base import Primitive, describe_numbers
 from gpudnn.primitives.runner import RECORDER
 
 _PRIMITIVES = Recent(1024)
-_ATOMS = frozenset([int, str, type(None)])
+_ATOMS = frozenset([int, str, type(None), Desc])
+_SCALARS = (int, float, np.generic)
 _warned: set[str] = set()
 
 
 def _frozen(value: Any) -> Any:
     """A hashable stand-in that tells apart all that a primitive would, such as 1, 1.0 and True."""
     kind = type(value)
-    if kind in _ATOMS or kind is Desc:
+    if kind in _ATOMS:
         return value
+    if kind is tuple or kind is list:
+        return tuple([x if type(x) in _ATOMS else _frozen(x) for x in value]) if value else ()
     if kind is float:
         return kind, value.hex()
     if kind is PostOp:
@@ -34,12 +37,12 @@ def _frozen(value: Any) -> Any:
     if kind is Quant:
         return kind, _frozen(tuple(vars(value).values()))
     if isinstance(value, tuple | list | np.ndarray):
-        return tuple([x if type(x) in _ATOMS else _frozen(x) for x in value]) if getattr(value, "ndim", 1) else _frozen(value[()])
+        return kind, _frozen(value.tolist() if isinstance(value, np.ndarray) else tuple(value))
     return kind, value if kind.__hash__ else repr(value)
 
 
 def _described(name: str, value: Any, arrays: dict[str, Data]) -> Any:
-    if value is None or isinstance(value := plain(value), int | float):
+    if value is None or (isinstance(value, _SCALARS) and isinstance(value := plain(value), Number)):
         return value
     arrays[name] = data = inspect(value)
     return data.desc
@@ -82,7 +85,7 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
 
     key = kind, first.engine, *[value if type(value) in _ATOMS else _frozen(value) for value in keywords.values()]
     try:
-        primitive = _PRIMITIVES.get(key, lambda: kind(first.engine, **keywords))
+        primitive = _PRIMITIVES.find(key) or _PRIMITIVES.get(key, lambda: kind(first.engine, **keywords))
     except CannotCompile as error:
         _warn_once(f"gpudnn is computing on the host, since {error}")
         primitive = _PRIMITIVES.get((*key, "host"), lambda: kind("host", **keywords))

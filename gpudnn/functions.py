@@ -54,7 +54,13 @@ def binary(
 
 
 def eltwise(
-    src: Array, post: Sequence[PostOp], *, dtype: Any = None, layout: str | None = None, out: Array = None, impl: str | None = None
+    src: Array,
+    post: Sequence[PostOp],
+    *,
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Array = None,
+    impl: str | None = None,
 ) -> Array:
     """A post-op chain on its own, in one pass."""
     return call(Eltwise, locals(), "src")

@@ -6,15 +6,15 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from gpudnn.host_fallback.native import ENTRY, target_machine
+from gpudnn.host_fallback.target import HostTarget
+from gpudnn.kernels.language import Kernel, numba_types
 from llvmlite import ir
 from numba.core import codegen, compiler, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from gpudnn.descriptors.device import Device
-from gpudnn.host_fallback.native import ENTRY, target_machine
-from gpudnn.host_fallback.target import HostTarget
-from gpudnn.kernels.language import Kernel, numba_types
 
 
 class _Unoptimized(codegen.AOTCodeLibrary):  # type: ignore[misc]

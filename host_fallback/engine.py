@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from gpudnn.engines.arguments import Words
-from gpudnn.engines.base import Data, Engine, Event, Program
-from gpudnn.engines.toolchain import Toolchain
 from gpudnn.host_fallback import cpu, native, numpy_arrays
-from gpudnn.host_fallback.threads import Team, pack_jobs
+from gpudnn.host_fallback.threads import Team
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
+
+from gpudnn.engines.arguments import Block, words_of
+from gpudnn.engines.base import Data, Engine, Event, Program
+from gpudnn.engines.toolchain import Toolchain
 
 MOST_THREADS = 1024
 
@@ -46,20 +47,33 @@ class HostEngine(Engine):
     def _load(self, code: bytes, kernel: Kernel) -> native.NativeCode:
         return native.NativeCode(code)
 
-    def program(self, plan: Plan) -> Program:
-        codes = [self.kernel(launch.kernel) for launch in plan.launches]
-        calls = [(code.address(), Words(launch), launch.groups) for code, launch in zip(codes, plan.launches, strict=True)]
-        scratch, pool, run = plan.scratch, numpy_arrays.POOL, self.team.run
-        most_groups = max((launch.groups for launch in plan.launches), default=1)
+    def _jobs(self, plan: Plan) -> tuple[Block, int, list[native.NativeCode]]:
+        """The list that the team runs, its largest job, and the code that must stay mapped."""
+        codes, words = [self.kernel(launch.kernel) for launch in plan.launches], []
+        for code, launch in zip(codes, plan.launches, strict=True):
+            words += [("q", field) for field in (code.address(), launch.groups, 8 * len(launch.arguments))] + words_of(
+                launch
+            )
+        return Block([*words, ("q", 0)]), max((launch.groups for launch in plan.launches), default=1), codes
 
-        def program(arrays: Mapping[str, Data], depends: Sequence[Any], keep_mapped: Any = codes) -> Event:
+    def program(self, plan: Plan) -> Program:
+        (jobs, most_groups, codes), scratch, pool, run = (
+            self._jobs(plan),
+            plan.scratch,
+            numpy_arrays.POOL,
+            self.team.run,
+        )
+
+        def program(arrays: Mapping[str, Data], depends: Sequence[Any], keep_alive: Any = codes) -> Event:
             for event in depends:
                 event.wait()
-            addresses, blocks = {name: data.address for name, data in arrays.items()}, []
+            addresses, blocks = {}, []
+            for name, data in arrays.items():
+                addresses[name] = data.address
             for name, size in scratch.items():
                 blocks.append(pool.take(size))
                 addresses[name] = blocks[-1].address
-            run(pack_jobs([(function, words.pack(addresses), groups) for function, words, groups in calls]), most_groups)
+            run(jobs.pack(addresses), most_groups)
             for block in blocks:
                 pool.give(block)
             return _DONE
@@ -67,14 +81,11 @@ class HostEngine(Engine):
         return program
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        addresses = {name: data.address for name, data in arrays.items()}
-        codes = [self.kernel(launch.kernel) for launch in plan.launches]
-        launches = zip(codes, plan.launches, strict=True)
-        jobs = pack_jobs([(code.address(), Words(launch).pack(addresses), launch.groups) for code, launch in launches])
-        most_groups = max((launch.groups for launch in plan.launches), default=1)
+        jobs, most_groups, codes = self._jobs(plan)
+        packed = jobs.pack({name: data.address for name, data in arrays.items()})
 
         def replay(keep_alive: Any = (codes, arrays)) -> Event:
-            self.team.run(jobs, most_groups)
+            self.team.run(packed, most_groups)
             return _DONE
 
         return replay

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import llvmlite.binding as llvm
-
 from gpudnn.host_fallback.cpu import feature_flags
 
 ENTRY = "gpudnn_kernel"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type
 from gpudnn.engines.arrays import Library, strided_desc
-from gpudnn.engines.base import Data, Engine
+from gpudnn.engines.base import Data, Engine, new_data
 from gpudnn.engines.pool import Block, Lease, Pool
 
 _POOLED_BYTES = 64 << 10  # below this, malloc reuses memory by itself
@@ -29,31 +31,34 @@ class _NumpyLease(Lease):
         return {"version": 3, "shape": (self.block.size,), "typestr": "|u1", "data": (self.block.address, False)}
 
 
-def is_irregular(array: np.ndarray[Any, Any]) -> bool:
-    """Whether no `Desc` fits: swapped bytes, extended precision, or strides that split an element."""
-    dtype = array.dtype
-    return not dtype.isnative or dtype.char == "g" or any(stride % dtype.itemsize for stride in array.strides)
+@lru_cache(4096)
+def _desc(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Desc | None:
+    """None where no `Desc` fits: swapped bytes, extended precision, or strides that split an element."""
+    if dtype.char == "g":
+        return None
+    desc = strided_desc(shape, strides, dtype, dtype.itemsize)
+    return desc if dtype.isnative and not any(stride % dtype.itemsize for stride in strides) else None
 
 
-def regular(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """A copy that a `Desc` fits."""
-    return np.array(array, np.float64 if array.dtype.char == "g" else as_type(array.dtype).dtype)
+# `array.ctypes.data` takes a tenth of a small call. NumPy's ABI puts the address first in an array's struct.
+_word_at, _ADDRESS_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Numpy(Library):
-    def __init__(self) -> None:
-        self._engine: Engine | None = None
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine("host")
 
     def inspect(self, array: np.ndarray[Any, Any]) -> Data:
-        self._engine = engine = self._engine or Engine("host")
-        dtype, flags = array.dtype, array.flags
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
             raise TypeError("a masked array's mask would be ignored; pass array.filled(value)")
-        is_writable = flags.writeable
-        if dtype.itemsize and (not (flags.forc and dtype.isnative) or dtype.char == "g") and is_irregular(array):
-            array, is_writable = regular(array), False
-        desc = strided_desc(array.shape, array.strides, array.dtype, array.itemsize)
-        return Data(desc, array.ctypes.data, array, engine, self, is_writable)
+        desc = _desc(array.shape, array.strides, array.dtype)
+        if desc is None:
+            copy = np.array(array, np.float64 if array.dtype.char == "g" else as_type(array.dtype).dtype)
+            return self.inspect(copy)._replace(is_writable=False)
+        return new_data(
+            (desc, _word_at(id(array) + _ADDRESS_FIELD).value, array, self._engine, self, array.flags.writeable)
+        )
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return True

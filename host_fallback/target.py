@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpudnn.kernels.language import Pointer, Target, Value
+from gpudnn.kernels.language.target import builder
 from llvmlite import ir
 
 from gpudnn.descriptors.types import DataType, f16, f32, s16, u8, u16
-from gpudnn.kernels.language import Pointer, Target, Value
-from gpudnn.kernels.language.target import builder
 
 
 class CpuInstructions(Target):

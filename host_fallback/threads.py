@@ -10,20 +10,17 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
-import struct
 import threading
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from llvmlite import ir
-
 from gpudnn.host_fallback.native import NativeCode
+from llvmlite import ir
 
 _SPINS = 10_000  # of about 20 ns each
 # The words of a team's board. The two counters have cache lines of their own.
 _FUNCTION, _ARGUMENTS, _GROUPS, _UNCLAIMED, _FINISHED, _BOARD_WORDS = 0, 1, 2, 16, 32, 48
-_HEADER = struct.Struct("3q")
+_Board = ctypes.c_int64 * _BOARD_WORDS
 _WORD = ir.IntType(64)
 _KERNEL = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
 
@@ -73,13 +70,11 @@ def _define_serve(module: ir.Module) -> ir.Function:
     return function
 
 
-def pack_jobs(jobs: Sequence[tuple[int, bytes, int]]) -> bytes:
-    """For each kernel its address, its groups, the size of its arguments, and those. A zero ends the list."""
-    return b"".join([_HEADER.pack(kernel, groups, len(arguments)) + arguments for kernel, arguments, groups in jobs]) + bytes(8)
-
-
 def _define_run(module: ir.Module, serve: ir.Function) -> None:
-    """`run(board, jobs)` posts each job in turn, joins in, and waits until it is done."""
+    """`run(board, jobs)` posts each job in turn, joins in, and waits until it is done.
+
+    A job is a kernel's address, its groups, the size of its arguments, and those. A zero ends the list.
+    """
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 2), "run")
     entry, read, post, check, leave = (function.append_basic_block() for _ in range(5))
     emit, (board, jobs) = ir.IRBuilder(entry), function.args
@@ -93,7 +88,9 @@ def _define_run(module: ir.Module, serve: ir.Function) -> None:
     emit.position_at_end(post)
     groups, size = (emit.load(emit.gep(job, [_WORD(field)])) for field in (1, 2))
     arguments = emit.ptrtoint(emit.gep(job, [_WORD(3)]), _WORD)
-    for field, value in zip((_FUNCTION, _ARGUMENTS, _GROUPS, _FINISHED), (kernel, arguments, groups, _WORD(0)), strict=True):
+    for field, value in zip(
+        (_FUNCTION, _ARGUMENTS, _GROUPS, _FINISHED), (kernel, arguments, groups, _WORD(0)), strict=True
+    ):
         emit.store(value, _word(emit, field))
     emit.store_atomic(groups, _word(emit, _UNCLAIMED), "release", 8)
     job.add_incoming(jobs, entry)
@@ -127,7 +124,7 @@ class Team:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._board, self._busy = (ctypes.c_int64 * _BOARD_WORDS)(), threading.Lock()
+        self._board, self._busy = _Board(), threading.Lock()
         self._unstarted = self._threads - 1
         self._asleep: list[threading.Lock] = []
 
@@ -142,7 +139,7 @@ class Team:
     def run(self, jobs: bytes, most_groups: int) -> None:
         """The GIL is released meanwhile. A caller that finds the helpers busy works alone."""
         if most_groups == 1 or not self._busy.acquire(blocking=False):
-            self._run((ctypes.c_int64 * _BOARD_WORDS)(), jobs)
+            self._run(_Board(), jobs)
             return
         try:
             while self._unstarted:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.attributes import Number
-from gpudnn.descriptors.types import DataType, boolean, f32, f64, promote, s32, s64, u64
 from gpudnn.kernels.epilogue import Epilogue, Input, Scaled, Step
 from gpudnn.kernels.language import argument
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.ops import Op
 from gpudnn.kernels.view import Vectors
+
+from gpudnn.descriptors.attributes import Number
+from gpudnn.descriptors.types import DataType, boolean, f32, f64, promote, s32, s64, u64
 
 
 class Link(NamedTuple):

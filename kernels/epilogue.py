@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.language import Value
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.scalar.wide import Wide
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.types import DataType
 
 
 class Input(NamedTuple):

@@ -69,7 +69,9 @@ class Operand:
 
     def order(self) -> list[int]:
         """The axes from fastest to slowest. Those along which nothing moves come last."""
-        return sorted(reversed(range(self.rank)), key=lambda a: (self.shape[a] == 1 or not self.stride(a), abs(self.stride(a))))
+        return sorted(
+            reversed(range(self.rank)), key=lambda a: (self.shape[a] == 1 or not self.stride(a), abs(self.stride(a)))
+        )
 
     def alignment(self, axis: int) -> int:
         """A number that divides the offset of every run of neighbours along `axis`; 0 if there is only one run."""
@@ -108,7 +110,9 @@ class Operand:
     def unfolded(self, axis: int, window: Window) -> Operand:
         """A plain axis as two that overlap: the window's outputs, and its taps. It must not read padding."""
         stride = self.stride(axis)
-        return self._with(axis, Digit(window.outputs, stride * window.stride), Digit(window.kernel, stride * window.dilation))
+        return self._with(
+            axis, Digit(window.outputs, stride * window.stride), Digit(window.kernel, stride * window.dilation)
+        )
 
     def _with(self, axis: int, *digits: Digit) -> Operand:
         assert self.is_plain(axis)

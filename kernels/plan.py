@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
-from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.view import EachParity
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
 
 Tuning = TypeVar("Tuning")
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -24,6 +23,8 @@ from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.sweep import GROUP_LANES, Schedule, ceil_div, power_of_two_above, schedule, widest
 from gpudnn.kernels.view import Place, Vectors
 
+from gpudnn.descriptors.device import Device
+
 Merge = Callable[[list[Value], list[Value]], list[Value]]
 
 
@@ -38,11 +39,19 @@ class Reduction(NamedTuple):
 
     def place(self, result: Place, position: Index) -> Place:
         at = (*result.at[:-1], position)
-        return Place(at, len(at) - 1, Lanes(self.width, self.length - position)) if self.width > 1 else result._replace(at=at)
+        return (
+            Place(at, len(at) - 1, Lanes(self.width, self.length - position))
+            if self.width > 1
+            else result._replace(at=at)
+        )
 
     def lane_positions(self, position: Index) -> tuple[Index, Truth]:
         """The position of each lane along the axis, and whether it exists."""
-        return (position + iota(self.width), Lanes(self.width, self.length - position).mask()) if self.width > 1 else (position, True)
+        return (
+            (position + iota(self.width), Lanes(self.width, self.length - position).mask())
+            if self.width > 1
+            else (position, True)
+        )
 
     def is_leader(self) -> Truth:
         return self.team == 1 or lane_id() < self.teams
@@ -58,7 +67,10 @@ class Reduction(NamedTuple):
             for board, x in zip(boards, state, strict=True):
                 board.store(lane_id() * x.width, x)
             barrier()
-            others = [board.load((lane_id() ^ self.teams << level) * x.width, x.width) for board, x in zip(boards, state, strict=True)]
+            others = [
+                board.load((lane_id() ^ self.teams << level) * x.width, x.width)
+                for board, x in zip(boards, state, strict=True)
+            ]
             barrier()
             state = merge(state, others)
         return state

@@ -7,10 +7,6 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
-from gpudnn.descriptors.window import Window
-from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -20,18 +16,20 @@ from gpudnn.kernels.language import (
     argument,
     constant,
     either,
-    index,
     iota,
     maximum,
     minimum,
     select,
-    when,
     within,
 )
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sweep import ceil_div, power_of_two_above, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 
 _BYTES_AHEAD = 4096
 FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
@@ -126,9 +124,14 @@ class Sliding(NamedTuple):
 
     def read(self, place: Place, distances: Sequence[Index], is_interior: bool) -> Tap:
         firsts = [s.position(o) + d for s, o, d in zip(self.slides, place.at[FIRST_SPATIAL:], distances, strict=True)]
-        lanes, checks = place.lanes, [within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)]
+        lanes, checks = (
+            place.lanes,
+            [within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)],
+        )
         step: Index = 1
-        if place.axis >= FIRST_SPATIAL and lanes.width > 1:  # the lanes are outputs along a row, each with its own window
+        if (
+            place.axis >= FIRST_SPATIAL and lanes.width > 1
+        ):  # the lanes are outputs along a row, each with its own window
             along = place.axis - FIRST_SPATIAL
             slide, first, checks[along] = self.slides[along], firsts[along], True
             step = slide.stride
@@ -152,12 +155,16 @@ class Sliding(NamedTuple):
     def _is_new(self, distances: Sequence[Index]) -> bool:
         """Whether no earlier patch has read this far from a patch's first tap, so that it comes from memory."""
         overlaps = ((slide.kernel - 1) * slide.dilation + 1 - slide.stride for slide in self.slides)
-        return all(isinstance(d, int) and isinstance(o, int) and d >= o for d, o in zip(distances, overlaps, strict=True))
+        return all(
+            isinstance(d, int) and isinstance(o, int) and d >= o for d, o in zip(distances, overlaps, strict=True)
+        )
 
     def by_lane(self, place: Place, firsts: Sequence[Index]) -> list[Index]:
         """Source positions for every lane, from those of the first."""
         pairs = enumerate(zip(self.slides, firsts, strict=True), FIRST_SPATIAL)
-        return [first + iota(place.lanes.width) * s.stride if axis == place.axis else first for axis, (s, first) in pairs]
+        return [
+            first + iota(place.lanes.width) * s.stride if axis == place.axis else first for axis, (s, first) in pairs
+        ]
 
     def outputs(self, place: Place) -> Iterator[tuple[Place, Truth]]:
         """The place of each output in the patch, and whether it exists. One that does not repeats the last that does."""

@@ -10,10 +10,23 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.kernels.language import Index, Lanes, Launch, Span, Truth, argument, divisor, group_id, index, lane_id, minimum
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Launch,
+    Span,
+    Truth,
+    argument,
+    divisor,
+    group_id,
+    index,
+    lane_id,
+    minimum,
+)
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.view import Place, Vectors
+
+from gpudnn.descriptors.device import Device
 
 GROUP_LANES = 256
 # Below this many vector operations, handing work to another CPU thread costs more than it saves.
@@ -129,8 +142,14 @@ def schedule(
     if block and block % steps[axis] == 0 and loops[0].axis == axis and len(loops) > 1:
         # Finish each block before moving on, and come to the next block when its turn comes in memory.
         outer_stride, blocks = abs(like.axes[axis][1].stride), ceil_div(size, block)  # type: ignore[arg-type]
-        turn = 1 + sum(0 < abs(like.stride(loop.axis)) < outer_stride and like.shape[loop.axis] > 1 for loop in loops[1:])
-        loops[0], trips[0], covered = Loop(axis, block // steps[axis], steps[axis]), block // steps[axis], blocks * block
+        turn = 1 + sum(
+            0 < abs(like.stride(loop.axis)) < outer_stride and like.shape[loop.axis] > 1 for loop in loops[1:]
+        )
+        loops[0], trips[0], covered = (
+            Loop(axis, block // steps[axis], steps[axis]),
+            block // steps[axis],
+            blocks * block,
+        )
         loops.insert(turn, Loop(axis, divisor(blocks, device.is_gpu), block))
         trips.insert(turn, blocks)
         if trips[0] == 1:
@@ -145,7 +164,9 @@ def schedule(
         share, groups, lanes = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1
     # On a CPU, sizes that happen to divide get no kernel of their own: a tail is nearly free there.
     is_exact = covered == size and (width == 1 or device.is_gpu or is_size_fixed)
-    sweep = Sweep(tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share, team)
+    sweep = Sweep(
+        tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share, team
+    )
     return Schedule(sweep, groups, lanes)
 
 
@@ -163,7 +184,9 @@ def _stretches(rows: int, columns: int, groups: int) -> tuple[Stretches, int]:
 
 def widest(device: Device, axis: int, operands: Sequence[Operand], limit: int = 16) -> Vectors:
     """The widest useful vectors along `axis`. The first operand is the one whose layout the sweep follows."""
-    streams = [x for x in operands if x.stride(axis) == 1 and all(x.stride(a) or x.shape[a] == 1 for a in range(x.rank))]
+    streams = [
+        x for x in operands if x.stride(axis) == 1 and all(x.stride(a) or x.shape[a] == 1 for a in range(x.rank))
+    ]
     if not streams:
         return Vectors(device, axis, 1 if device.is_gpu else min(limit, 4))
     bits = [x.dtype.bits for x in streams]

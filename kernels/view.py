@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import INDEX, DataType, s8, u8
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -24,10 +22,12 @@ from gpudnn.kernels.language import (
     prefetch,
     select,
     shuffle,
-    vector,
     when,
 )
 from gpudnn.kernels.operand import Axis, Operand
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, s8, u8
 
 # How the lanes of a vector lie in memory: side by side, all on one element, evenly spaced, or anyhow.
 Access = Literal["vector", "splat", "strided", "scattered"]
@@ -83,7 +83,11 @@ class Vectors(NamedTuple):
         view = self.view(operand, constant_axes, is_written=True)
         if operand.dtype.bits == 4:
             return view if view.access == "vector" else view._replace(parity=argument(EachParity()))
-        is_huge = operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES and view.access == "vector" and self.width * operand.dtype.bits >= 256
+        is_huge = (
+            operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES
+            and view.access == "vector"
+            and self.width * operand.dtype.bits >= 256
+        )
         return view._replace(bypasses_cache=self.may_bypass_cache and is_huge and not self.device.is_gpu)
 
 
@@ -98,7 +102,9 @@ def _digits(axis: Axis, is_constant: bool, device: Device) -> Digits:
     return tuple(
         (
             0 if position == len(axis) - 1 else extent if is_block or is_constant else divisor(extent, device.is_gpu),
-            spelt(stride, is_block or stride in (0, 1)) if isinstance(stride, int) else _digits(stride, is_constant, device),
+            spelt(stride, is_block or stride in (0, 1))
+            if isinstance(stride, int)
+            else _digits(stride, is_constant, device),
         )
         for position, (extent, stride, is_block) in enumerate(axis)
     )
@@ -160,7 +166,10 @@ class View(NamedTuple):
                 self.data.store(at, value[lane])
             else:
                 is_high = index(at) & 1 == 1
-                when(index(at) & 1 == self.parity, lambda: _store_byte(self.data, at, [value[lane]] * 2, ~is_high, is_high))
+                when(
+                    index(at) & 1 == self.parity,
+                    lambda: _store_byte(self.data, at, [value[lane]] * 2, ~is_high, is_high),
+                )
 
         either(lanes.is_whole(), partial(Lanes(lanes.width).each, store), partial(lanes.each, store))
 
@@ -189,7 +198,10 @@ def _load_every(first: Pointer, lanes: Lanes, step: int) -> Value:
         skipped = part * width
         loaded = first.load(skipped, Lanes(width, stop - skipped, None if start is None else start - skipped))
         earlier = [lane * step if part == 1 else lane for lane in range(width)]
-        picks = [width + lane * step - skipped if lane * step // width == part else earlier[lane] % width for lane in range(width)]
+        picks = [
+            width + lane * step - skipped if lane * step // width == part else earlier[lane] % width
+            for lane in range(width)
+        ]
         picked = shuffle([picked, loaded], picks)
     return picked
 

@@ -16,7 +16,9 @@ pytest.register_assert_rewrite("harness")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--engine", action="append", choices=[*NAMES, AS_GPU], help="test only this engine; may be repeated")
+    parser.addoption(
+        "--engine", action="append", choices=[*NAMES, AS_GPU], help="test only this engine; may be repeated"
+    )
     parser.addoption("--soak", type=int, default=0, metavar="N", help="run N random problems on each engine")
 
 

@@ -133,7 +133,9 @@ class Call:
             assert error <= (tolerance or reference.tolerance(dnn.f32)), f"{impl} is off by {error} on {self}"
 
         image, before = dnn.to_numpy(buffer), self.out.image(is_poisoned)
-        owned, logical = (np.pad(bits(desc), (len(image) - GUARD - desc.nbytes, GUARD)) for bits in (owned_bits, bit_mask))
+        owned, logical = (
+            np.pad(bits(desc), (len(image) - GUARD - desc.nbytes, GUARD)) for bits in (owned_bits, bit_mask)
+        )
         assert not ((image ^ before) & ~owned).any(), f"{impl} wrote outside the destination of {self}"
         assert not (image & owned & ~logical).any(), f"{impl} left padding that is not zero on {self}"
 

@@ -8,13 +8,13 @@ import random
 from dataclasses import replace
 
 import numpy as np
+from gpudnn.kernels.scalar.derivatives import DERIVATIVES
 from harness import Stored, make_call
 
 import gpudnn as dnn
 from gpudnn import post
 from gpudnn.descriptors.tags import Block, Layout, channels_first, channels_last
 from gpudnn.descriptors.types import ALL_TYPES
-from gpudnn.kernels.scalar.derivatives import DERIVATIVES
 
 FLOATS = [dnn.f32] * 5 + [dnn.bf16] * 3 + [dnn.f16, dnn.f16, dnn.f64, dnn.f8_e4m3, dnn.f8_e5m2]
 EXACT_BINARY = ["add", "sub", "mul", "max", "min"]
@@ -69,13 +69,17 @@ class Draw:
         pattern = self.kind.choice(["full", "full", "channel", "scalar", "any"])
         keeps = {"full": lambda _: True, "channel": lambda axis: axis == 1, "scalar": lambda _: False}
         keep = keeps.get(pattern, lambda _: self.chance(0.5))
-        return tuple(size if keep(axis) else 1 for axis, size in enumerate(shape))[self.kind.choice([0, 0, 0, 1]) * (pattern != "full") :]
+        return tuple(size if keep(axis) else 1 for axis, size in enumerate(shape))[
+            self.kind.choice([0, 0, 0, 1]) * (pattern != "full") :
+        ]
 
     def operand(self, shape, usual, dtype=None):
         if self.chance(0.25):
             return self.kind.choice([2, -3, 0.75])
         shape = self.broadcast(shape)
-        return self.tensor(shape, dtype if self.chance(0.7) else None, usual if len(shape) == len(usual.order) else None)
+        return self.tensor(
+            shape, dtype if self.chance(0.7) else None, usual if len(shape) == len(usual.order) else None
+        )
 
     def chain(self, shape, usual, dtype, is_exact=True):
         ops = []
@@ -124,8 +128,12 @@ class Draw:
         kernel = [1 if is_pointwise else self.kind.choice([1, 2, 3, 3, 3, 4, 7][: 7 - axes + 1]) for _ in range(axes)]
         stride = [self.kind.choice([1, 1, 2, 2, 3]) for _ in range(axes)]
         dilation = [self.kind.choice([1, 1, 1, 2]) for _ in range(axes)]
-        padding = [(self.kind.choice([0, k // 2, k // 2, k + 1]), self.kind.choice([0, k // 2, k // 2, 2, -1])) for k in kernel]
-        sizes = [(k - 1) * d + 2 + self.size.randint(0, [0, 70, 22, 5][axes]) for k, d in zip(kernel, dilation, strict=True)]
+        padding = [
+            (self.kind.choice([0, k // 2, k // 2, k + 1]), self.kind.choice([0, k // 2, k // 2, 2, -1])) for k in kernel
+        ]
+        sizes = [
+            (k - 1) * d + 2 + self.size.randint(0, [0, 70, 22, 5][axes]) for k, d in zip(kernel, dilation, strict=True)
+        ]
         padding = 0 if is_pointwise else self.kind.choice([padding, padding, "same", 0])
         return tuple(sizes), tuple(kernel), {"stride": stride, "dilation": dilation, "padding": padding}
 
@@ -149,16 +157,29 @@ class Draw:
             return {}
         zero_points = [0, 3, 200, self.tensor((1,), dtype), self.tensor((inputs,), dnn.s32)]
         scales = Stored(dnn.Desc((outputs,)), self.values.choice([0.25, 0.5, 1], outputs))
-        fields = 0.5, self.kind.choice([0.25, scales]), self.kind.choice([1, 4]), self.kind.choice(zero_points), self.kind.choice([0, 5])
+        fields = (
+            0.5,
+            self.kind.choice([0.25, scales]),
+            self.kind.choice([1, 4]),
+            self.kind.choice(zero_points),
+            self.kind.choice([0, 5]),
+        )
         return {"quant": dnn.Quant(*fields)}
 
 
 def binary(draw):
     shape = draw.shape()
     a = draw.tensor(shape if draw.chance(0.8) else draw.broadcast(shape), specials=True)
-    b = draw.operand(shape, Layout(a.desc.layout.order) if a.desc.rank == len(shape) else channels_first(len(shape)), a.desc.dtype)
-    op, scales = draw.kind.choice([*EXACT_BINARY, *COMPARISONS, "div"]), draw.kind.choice([None, None, (0.5, draw.tensor((1,))), (1, 2)])
-    return draw.finish("binary", op, *((a, b) if draw.chance(0.8) else (b, a)), scales=scales, like=a, is_exact=op != "div")
+    b = draw.operand(
+        shape, Layout(a.desc.layout.order) if a.desc.rank == len(shape) else channels_first(len(shape)), a.desc.dtype
+    )
+    op, scales = (
+        draw.kind.choice([*EXACT_BINARY, *COMPARISONS, "div"]),
+        draw.kind.choice([None, None, (0.5, draw.tensor((1,))), (1, 2)]),
+    )
+    return draw.finish(
+        "binary", op, *((a, b) if draw.chance(0.8) else (b, a)), scales=scales, like=a, is_exact=op != "div"
+    )
 
 
 def eltwise(draw):
@@ -190,13 +211,17 @@ def max_pool(draw):
     shape, kernel, keywords = _pooling(draw)
     src = draw.tensor(shape, draw.dtype(FLOATS + [dnn.u8, dnn.s8, dnn.s32, dnn.s4]), specials=True)
     has_post = src.desc.dtype is not dnn.s32  # whose least value, in a window of padding, is no f32
-    return draw.finish("max_pool", src, kernel, **keywords, return_indices=draw.chance(0.4), like=src, has_post=has_post)
+    return draw.finish(
+        "max_pool", src, kernel, **keywords, return_indices=draw.chance(0.4), like=src, has_post=has_post
+    )
 
 
 def avg_pool(draw):
     shape, kernel, keywords = _pooling(draw)
     src = draw.tensor(shape, specials=True)
-    return draw.finish("avg_pool", src, kernel, **keywords, count_include_pad=draw.chance(0.5), like=src, is_exact=False)
+    return draw.finish(
+        "avg_pool", src, kernel, **keywords, count_include_pad=draw.chance(0.5), like=src, is_exact=False
+    )
 
 
 def conv(draw):
@@ -214,7 +239,9 @@ def matmul(draw):
     (a_type, b_type), batch = draw.factors(), draw.kind.choice([(), (), (3,), (2, 3)])
     rows, depth, columns = (draw.size.randint(2, 20) * draw.kind.choice([1, 1, 8]) for _ in range(3))
     a_shape = draw.kind.choice([(*batch, rows, depth)] * 4 + [(depth,)])
-    b_shape = draw.kind.choice([(depth, columns), (depth, columns), (*batch[-1:], depth, columns), (*batch, depth, columns), (depth,)])
+    b_shape = draw.kind.choice(
+        [(depth, columns), (depth, columns), (*batch[-1:], depth, columns), (*batch, depth, columns), (depth,)]
+    )
     swapped = Layout((*range(len(b_shape) - 2), *reversed(range(len(b_shape))[-2:])))
     a = draw.tensor(a_shape, a_type, channels_first(len(a_shape)) if draw.chance(0.7) else None, reach=1)
     b = draw.tensor(b_shape, b_type, swapped if draw.chance(0.5) else channels_first(len(b_shape)), reach=1)
@@ -226,7 +253,9 @@ def _gradient_of_conv(draw):
     src_shape, weights_shape, keywords = draw.convolution()
     dtype = draw.dtype(FLOATS)
     src, weights = draw.tensor(src_shape, dtype, reach=1), draw.tensor(weights_shape, dtype, reach=1)
-    diff_dst = draw.tensor(make_call("conv", src, weights, **keywords).out.shape, dtype, Layout(src.desc.layout.order), reach=1)
+    diff_dst = draw.tensor(
+        make_call("conv", src, weights, **keywords).out.shape, dtype, Layout(src.desc.layout.order), reach=1
+    )
     return src, weights, diff_dst, keywords
 
 
@@ -237,7 +266,9 @@ def conv_backward_data(draw):
 
 def conv_backward_weights(draw):
     src, weights, diff_dst, keywords = _gradient_of_conv(draw)
-    return draw.finish("conv_backward_weights", src, diff_dst, weights.shape, **keywords, like=src, has_post=False, dtypes=FLOATS)
+    return draw.finish(
+        "conv_backward_weights", src, diff_dst, weights.shape, **keywords, like=src, has_post=False, dtypes=FLOATS
+    )
 
 
 def conv_transpose(draw):
@@ -259,7 +290,9 @@ def avg_pool_backward(draw):
     (shape, kernel, keywords), dtype = _pooling(draw), draw.dtype(FLOATS)
     diff_dst = draw.tensor(make_call("avg_pool", draw.tensor(shape), kernel, **keywords).out.shape, dtype)
     keywords["count_include_pad"] = draw.chance(0.5)
-    return draw.finish("avg_pool_backward", diff_dst, shape, kernel, **keywords, like=diff_dst, has_post=False, is_exact=False)
+    return draw.finish(
+        "avg_pool_backward", diff_dst, shape, kernel, **keywords, like=diff_dst, has_post=False, is_exact=False
+    )
 
 
 def eltwise_backward(draw):

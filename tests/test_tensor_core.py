@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gpudnn.kernels.tensor_core import tuning
 from harness import Stored, make_call, stored
 
 import gpudnn as dnn
 from gpudnn import post
 from gpudnn.engines import cuda as cuda_engine
-from gpudnn.kernels.tensor_core import tuning
 
 RNG = np.random.default_rng(0)
 
@@ -93,5 +93,7 @@ def test_operands_of_every_kind(gpu, name):
 def test_every_tile(gpu, shape, name, splits, monkeypatch):
     if shape.columns < 64 and name == "backward weights":
         pytest.skip("a transposed operand comes in slabs of 64")
-    monkeypatch.setattr("gpudnn.primitives.gemm.tensor_core.candidate_shapes", lambda *_: [shape._replace(splits=splits)])
+    monkeypatch.setattr(
+        "gpudnn.primitives.gemm.tensor_core.candidate_shapes", lambda *_: [shape._replace(splits=splits)]
+    )
     CALLS[name].check(gpu)

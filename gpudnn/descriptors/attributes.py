@@ -29,7 +29,9 @@ class PostOp(NamedTuple):
     formula: Formula | None = None  # of a custom post-op
 
     def __repr__(self) -> str:
-        shown = (repr(x) if isinstance(x, NUMBER_TYPES) else f"<{tuple(getattr(x, 'shape', ()))}>" for x in self.operands)
+        shown = (
+            repr(x) if isinstance(x, NUMBER_TYPES) else f"<{tuple(getattr(x, 'shape', ()))}>" for x in self.operands
+        )
         return f"{self.name}({', '.join(shown)})"
 
 

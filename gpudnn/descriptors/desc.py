@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -53,6 +53,16 @@ class Desc:
         vars(self)["strides"] = self._canonical(strides)
         if max(prod(filter(None, self.padded_shape)), self.span[1] - self.span[0]) > MAX_ELEMENTS:
             raise ValueError(f"a tensor of shape {shape} and strides {strides} is past the limit of 2**48 elements")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> Any:
+        return partial(Desc, strides=self.strides), (self.shape, self.dtype, "any" if self.is_any else self.layout)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.dtype, self.strides, self.blocks))
 
     def __repr__(self) -> str:
         if self.is_any or self.is_dense:
@@ -132,7 +142,9 @@ class Desc:
         if not self.size:
             return self._dense_strides(range(self.rank))
         dense = self._dense_strides(self._nearest_layout(strides).order)
-        return tuple(given if count > 1 else usual for count, given, usual in zip(self.tiles, strides, dense, strict=True))
+        return tuple(
+            given if count > 1 else usual for count, given, usual in zip(self.tiles, strides, dense, strict=True)
+        )
 
     def _nearest_layout(self, strides: Shape) -> Layout:
         telling = [axis for axis in range(self.rank) if self.tiles[axis] > 1 and strides[axis]]

@@ -16,7 +16,14 @@ MOST_STEPS = 256
 _UNARY = {"negative": "neg", "absolute": "abs", "invert": "invert"}
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
 _BINARY |= {"bitwise_and": "and", "bitwise_or": "or"}
-_COMPARISONS = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne"}
+_COMPARISONS = {
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "equal": "eq",
+    "not_equal": "ne",
+}
 _FUNCTIONS = ("exp", "log", "tanh", "erf", "sqrt", "rint", "maximum", "minimum", "where")
 WORDS = (*_UNARY, *_BINARY, *_COMPARISONS, *_FUNCTIONS)
 
@@ -53,7 +60,9 @@ class Term:
         if isinstance(x, Term) and x._steps is self._steps:
             return x._number
         if not isinstance(x, int | float | np.integer | np.floating | np.bool_):
-            raise TypeError(f"it met a {type(x).__name__}, and can use only numbers; give an array to dnn.post.add or the like")
+            raise TypeError(
+                f"it met a {type(x).__name__}, and can use only numbers; give an array to dnn.post.add or the like"
+            )
         return float(x).hex()
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Term:
@@ -67,7 +76,9 @@ class Term:
         return self.apply("where", *operands)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("it branches on its argument, as `if`, `and`, `or`, min() and max() do; use select, &, |, minimum, maximum")
+        raise TypeError(
+            "it branches on its argument, as `if`, `and`, `or`, min() and max() do; use select, &, |, minimum, maximum"
+        )
 
     def __float__(self) -> NoReturn:
         raise TypeError("its argument is a whole vector, which float() and Python's math module cannot take")

@@ -125,4 +125,9 @@ def holds(wide: DataType, narrow: DataType) -> bool:
         return not narrow.is_float and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
     if not narrow.is_float:
         return wide.bits > 4 and wide is not e8m0 and max(narrow.highest, -narrow.lowest) <= 2 << wide.mantissa
-    return wide.bits > narrow.bits and wide.exponent >= narrow.exponent and wide.mantissa >= narrow.mantissa and wide is not e8m0
+    return (
+        wide.bits > narrow.bits
+        and wide.exponent >= narrow.exponent
+        and wide.mantissa >= narrow.mantissa
+        and wide is not e8m0
+    )

@@ -126,9 +126,13 @@ def make_windows(
     same = isinstance(padding, str) and padding == "same"
     columns = per_axis("kernel", kernel, axes), per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     windows = []
-    for size, k, s, d, (before, after) in zip(sizes, *columns, padding_pairs(0 if same else padding, axes), strict=True):
+    for size, k, s, d, (before, after) in zip(
+        sizes, *columns, padding_pairs(0 if same else padding, axes), strict=True
+    ):
         if not (0 <= before <= MAX_WINDOW and abs(after) <= MAX_WINDOW):
-            raise ValueError(f"padding must be from 0 to {MAX_WINDOW}, or negative only after the data; got {before, after}")
+            raise ValueError(
+                f"padding must be from 0 to {MAX_WINDOW}, or negative only after the data; got {before, after}"
+            )
         window = Window(size, k, s, d, before, after, bool(ceil_mode))
         if same:
             total = max(0, (-(-size // s) - 1) * s + window.extent - size)

@@ -1,24 +1,35 @@
-"""A launch's arguments as a block of bytes, with eight for each."""
+"""Launch arguments as a block of bytes, with eight for each."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gpudnn.descriptors.types import f32, f64, u64
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer, slots
 
+Word = tuple[str, Any]  # a format of the `struct` module, and a number or a `Buffer`
 
-class Words:
-    """The numbers are settled once, and each call adds the addresses. Narrower values fill the low bytes."""
 
-    def __init__(self, launch: Launch) -> None:
-        codes = {f32: "f4x", f64: "d", u64: "Q"}
-        kinds = slots(launch.kernel.structure)
-        self._pack = struct.Struct("<" + "".join("Q" if kind.space else codes.get(kind.dtype, "q") for kind in kinds)).pack
-        self._values = list(launch.arguments)
-        self._buffers = [(position, x.name) for position, x in enumerate(launch.arguments) if isinstance(x, Buffer)]
+def words_of(launch: Launch) -> list[Word]:
+    """Narrower values fill the low bytes of their word."""
+    formats = {f32: "f4x", f64: "d", u64: "Q"}
+    kinds = slots(launch.kernel.structure)
+    return [
+        ("Q" if kind.space else formats.get(kind.dtype, "q"), x)
+        for kind, x in zip(kinds, launch.arguments, strict=True)
+    ]
+
+
+class Block:
+    """The numbers are settled once, and each call adds the addresses."""
+
+    def __init__(self, words: Iterable[Word]) -> None:
+        formats, values = zip(*words, strict=True)
+        self._pack, self._values = struct.Struct("<" + "".join(formats)).pack, list(values)
+        self._buffers = [(position, x.name) for position, x in enumerate(values) if isinstance(x, Buffer)]
 
     def pack(self, addresses: Mapping[str, int]) -> bytes:
         values = self._values.copy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -38,6 +39,7 @@ class Data(NamedTuple):
     is_writable: bool = True
 
 
+new_data: Callable[[tuple[Any, ...]], Data] = partial(tuple.__new__, Data)  # thrice as quick as `Data(...)`
 Program = Callable[[Mapping[str, Data], Sequence[Any]], Event]
 
 

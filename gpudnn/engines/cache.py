@@ -21,7 +21,9 @@ def folder() -> Path:
     if chosen := os.environ.get("GPUDNN_CACHE_DIR"):
         return Path(chosen, "kernels")
     usual = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
-    return Path(usual or os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache"), "gpudnn", "kernels")
+    return Path(
+        usual or os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache"), "gpudnn", "kernels"
+    )
 
 
 @cache

@@ -8,16 +8,16 @@ import importlib.util
 import math
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, cast
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
-from gpudnn.engines.arguments import Words
+from gpudnn.engines.arguments import Block, words_of
 from gpudnn.engines.base import Data, Engine, Event, Program
 from gpudnn.engines.forks import refuse_after_fork
+from gpudnn.engines.in_flight import InFlight
 from gpudnn.engines.toolchain import Recent, Toolchain
 from gpudnn.kernels.language import Kernel, Launch
 from gpudnn.kernels.plan import Plan
@@ -30,7 +30,16 @@ _OUT_OF_MEMORY = 2
 def gpu_device(capability: int, units: int, group_memory: int) -> Device:
     """`capability` is 90 for Hopper. Features name its own architecture, and the earlier ones that kernels ask about."""
     features = {f"sm_{older}" for older in (80, 89, capability) if older <= capability}
-    return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features | ({"sm_90a"} if capability == 90 else set())))
+    return Device(
+        True,
+        units,
+        16,
+        255,
+        1024,
+        group_memory,
+        True,
+        frozenset(features | ({"sm_90a"} if capability == 90 else set())),
+    )
 
 
 def architecture(device: Device) -> str:
@@ -107,7 +116,7 @@ class _Bound:
     """A launch with a block for its arguments. The driver copies them, so the lock is held only for the call."""
 
     def __init__(self, function: Any, launch: Launch) -> None:
-        self.words, self.lock, count = Words(launch), threading.Lock(), len(launch.arguments)
+        self.words, self.lock, count = Block(words_of(launch)), threading.Lock(), len(launch.arguments)
         self.block = ctypes.create_string_buffer(8 * count)
         self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))
         self.shape = function, launch.groups, 1, 1, launch.kernel.lanes, 1, 1, launch.shared_bytes
@@ -132,7 +141,7 @@ class CudaEngine(Engine):
         self.hardware = check(cu.cuDeviceGetName(128, gpu)).partition(b"\0")[0].decode()
         self.toolchain, self.context = toolchain(self.device), check(cu.cuDevicePrimaryCtxRetain(gpu))
         self._stream_object, self.stream = stream, None if stream is None else _stream_handle(stream)
-        self._in_flight: deque[tuple[CudaEvent, Any]] = deque()
+        self._in_flight = InFlight(CudaEvent.is_done)
 
     @cached_property
     def library(self) -> Any:  # type: ignore[override]
@@ -151,7 +160,7 @@ class CudaEngine(Engine):
     def wait(self) -> None:
         with self.current():
             check(driver().cuCtxSynchronize() if self.stream is None else driver().cuStreamSynchronize(self.stream))
-        self._in_flight.clear()
+        self._in_flight.release_finished()
 
     def _code_owner(self) -> Any:
         return self.ordinal
@@ -161,7 +170,9 @@ class CudaEngine(Engine):
         with self.current():
             function = check(cu.cuModuleGetFunction(check(cu.cuModuleLoadData(code)), ENTRY.encode()))
             names = cu.CUfunction_attribute
-            spare = self.device.group_memory - check(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            spare = self.device.group_memory - check(
+                cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            )
             check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare))
         return function
 
@@ -237,12 +248,9 @@ class CudaEngine(Engine):
 
     def _hold(self, event: CudaEvent, arrays: Any) -> None:
         """A library would reuse a dropped array's memory as soon as its own stream allows, not knowing of ours."""
-        if int(check(driver().cuStreamIsCapturing(self.stream))):
-            return
-        event.is_done()
-        self._in_flight.append((event, arrays))
-        while self._in_flight and self._in_flight[0][0].is_done():
-            self._in_flight.popleft()
+        if not int(check(driver().cuStreamIsCapturing(self.stream))):
+            event.is_done()  # makes its mark now
+            self._in_flight.hold(event, arrays)
 
 
 def _follow(stream: int, event: Any) -> None:

@@ -96,7 +96,11 @@ class PtxTarget(Target):
 
     def narrow_float(self, x: Value, dtype: DataType) -> Value | None:
         """The instruction for f8_e5m2 is left out: it saturates, though that type has infinity."""
-        spelt = {bf16: ("sm_80", "bf16x2", u32), f16: ("sm_80", "f16x2", u32), f8_e4m3: ("sm_89", "satfinite.e4m3x2", u16)}
+        spelt = {
+            bf16: ("sm_80", "bf16x2", u32),
+            f16: ("sm_80", "f16x2", u32),
+            f8_e4m3: ("sm_89", "satfinite.e4m3x2", u16),
+        }
         if dtype not in spelt or spelt[dtype][0] not in self.device.features:
             return None
         _, name, word = spelt[dtype]

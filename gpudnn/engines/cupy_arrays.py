@@ -9,13 +9,13 @@ import cupy
 from gpudnn.descriptors.desc import Desc
 from gpudnn.engines import cuda
 from gpudnn.engines.arrays import Library, strided_desc
-from gpudnn.engines.base import Data
+from gpudnn.engines.base import Data, new_data
 
 
 class Cupy(Library):
     def inspect(self, array: Any) -> Data:
         desc, memory = strided_desc(array.shape, array.strides, array.dtype, array.itemsize), array.data
-        return Data(desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self)
+        return new_data((desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self, True))
 
     def current_stream(self, engine: Any) -> int:
         return cupy.cuda.get_current_stream(engine.ordinal).ptr  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from dpnp.tensor import usm_ndarray
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import DataType, f16, f64
 from gpudnn.engines.arrays import Library, lowest_address, strided_desc
-from gpudnn.engines.base import Data
+from gpudnn.engines.base import Data, new_data
 from gpudnn.engines.forks import refuse_after_fork
 from gpudnn.engines.pool import Lease
 from gpudnn.engines.sycl import engine_of
@@ -45,12 +45,20 @@ class _UsmLease(Lease, _Bytes):
 class Dpnp(Library):
     def __init__(self, wraps: bool) -> None:
         self._wraps = wraps  # whether results are dpnp arrays, or bare
+        self._last: tuple[Any, Any] = None, None
 
     def inspect(self, array: Any) -> Data:
         refuse_after_fork("dpctl")
         library, usm = (_BARE, array) if isinstance(array, usm_ndarray) else (LIBRARY, array.get_array())
-        desc = strided_desc(usm.shape, usm.strides, usm.dtype)
-        return Data(desc, usm._pointer, usm.usm_data, engine_of(usm.sycl_queue), library, usm.flags.writable)
+        desc, memory, queue, (last_queue, engine) = (
+            strided_desc(usm.shape, usm.strides, usm.dtype),
+            usm.usm_data,
+            usm.sycl_queue,
+            self._last,
+        )
+        if queue is not last_queue:  # hashing a queue takes microseconds
+            self._last = queue, (engine := engine_of(queue))
+        return new_data((desc, usm._pointer, memory, engine, library, usm.flags.writable))
 
     def has_type(self, engine: Any, dtype: DataType) -> bool:
         if dtype in (f16, f64):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,21 +13,21 @@ from typing import Any
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
-from gpudnn.descriptors.types import INDEX, f32, f64, s32, u32, u64
+from gpudnn.descriptors.types import f64
+from gpudnn.engines import arguments
 from gpudnn.engines.base import Data, Engine, Event, Program
 from gpudnn.engines.forks import refuse_after_fork
+from gpudnn.engines.in_flight import InFlight
 from gpudnn.engines.pool import Block, Lease, Pool
 from gpudnn.engines.toolchain import Toolchain
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language import Kernel, Launch
-from gpudnn.kernels.language.records import Buffer, slots, uses_type
+from gpudnn.kernels.language.records import Buffer, uses_type
 from gpudnn.kernels.plan import Plan
 
 ENTRY = "gpudnn_kernel"
 _INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
-_NUMBERS: dict[Any, Any] = {f32: ctypes.c_float, f64: ctypes.c_double, s32: ctypes.c_int32, u32: ctypes.c_uint32, u64: ctypes.c_uint64}
-_MOST_ARGUMENTS = 256  # Intel's GPUs take 2 KB of them
-_ZERO = ctypes.c_int64(0)
+BUNDLE_WORDS = 16
 
 
 def toolchain(device: Device) -> Toolchain:
@@ -73,25 +72,20 @@ class _Bound:
     """A launch with all of its arguments but the tensors."""
 
     def __init__(self, kernel: Any, launch: Launch) -> None:
-        self.kernel, lanes = kernel, launch.kernel.lanes
-        self.ranges = [launch.groups * lanes], [lanes]
-        self.arguments: list[Any] = []
-        self.buffers: list[tuple[int, str]] = []
-        for slot, x in zip(slots(launch.kernel.structure), launch.arguments, strict=True):
-            if isinstance(x, Buffer):
-                self.buffers.append((len(self.arguments), x.name))
-                self.arguments += [None, None]
-            else:
-                dtype = s32 if slot.dtype is INDEX and launch.kernel.index_bits == 32 else slot.dtype
-                self.arguments.append(_NUMBERS.get(dtype, ctypes.c_int64)(x))
-        if len(self.arguments) > _MOST_ARGUMENTS:
-            raise DeviceError(f"the problem needs {len(self.arguments)} kernel arguments; use fewer post-op operands")
+        self._kernel, self._ranges = kernel, ([launch.groups * launch.kernel.lanes], [launch.kernel.lanes])
+        self._names = [x.name for x in launch.arguments if isinstance(x, Buffer)]
+        self._words = arguments.Block(arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS))
+        self._usual_bundles = self._bundles(dict.fromkeys(self._names, 0))
 
-    def call(self, pointers: Mapping[str, tuple[Any, Any]]) -> tuple[Any, ...]:
-        arguments = self.arguments.copy()
-        for position, name in self.buffers:
-            arguments[position : position + 2] = pointers[name]
-        return self.kernel, arguments, *self.ranges
+    def _bundles(self, offsets: Mapping[str, int]) -> list[Any]:
+        from dpctl import RawKernelArg
+
+        words, size = self._words.pack(offsets), 8 * BUNDLE_WORDS
+        return [RawKernelArg(words[first : first + size]) for first in range(0, len(words), size)]
+
+    def call(self, allocations: Mapping[str, Any], offsets: Mapping[str, int]) -> tuple[Any, ...]:
+        bundles = self._bundles(offsets) if any(offsets.values()) else self._usual_bundles
+        return self._kernel, [allocations[name] for name in self._names] + bundles, *self._ranges
 
 
 class SyclEngine(Engine):
@@ -105,6 +99,7 @@ class SyclEngine(Engine):
         self.hardware = queue.sycl_device.name.strip()
         self.device = _describe(queue.sycl_device)
         self.toolchain, self.library = toolchain(self.device), dpnp_arrays.LIBRARY
+        self._in_flight = InFlight(lambda event: event.execution_status is dpctl.event_status_type.complete)
         self.pool = Pool(self._allocate)
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
 
@@ -123,6 +118,7 @@ class SyclEngine(Engine):
 
     def wait(self) -> None:
         self.queue.wait()
+        self._in_flight.release_finished()
 
     def _code_owner(self) -> Any:
         return self.toolchain, self.queue.sycl_context, self.queue.sycl_device
@@ -146,10 +142,11 @@ class SyclEngine(Engine):
         launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
 
         def program(arrays: Mapping[str, Data], depends: Sequence[Any]) -> Event:
-            pointers, blocks = self._pointers(arrays), [self.pool.take(size) for size in plan.scratch.values()]
-            for name, block in zip(plan.scratch, blocks, strict=True):
-                pointers[name] = block.memory, _ZERO
-            event = self._submit([launch.call(pointers) for launch in launches], pointers, depends)
+            (allocations, offsets), blocks = self._locate(arrays), []
+            for name, size in plan.scratch.items():
+                blocks.append(self.pool.take(size))
+                allocations[name], offsets[name] = blocks[-1].memory, 0
+            event = self._submit([launch.call(allocations, offsets) for launch in launches], allocations, depends)
             for block in blocks:
                 self.pool.give(block)
             return event
@@ -157,23 +154,22 @@ class SyclEngine(Engine):
         return program
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        pointers = self._pointers(arrays)
-        calls = [_Bound(self.kernel(launch.kernel), launch).call(pointers) for launch in plan.launches]
+        located = self._locate(arrays)
+        calls = [_Bound(self.kernel(launch.kernel), launch).call(*located) for launch in plan.launches]
         return lambda: self._submit(calls, arrays, ())
 
-    def _pointers(self, arrays: Mapping[str, Data]) -> dict[str, tuple[Any, Any]]:
+    def _locate(self, arrays: Mapping[str, Data]) -> tuple[dict[str, Any], dict[str, int]]:
         """An allocation and an offset for each array. A kernel holds on to a pooled block, not to its lease.
 
         So the block can be lent again while still in use, which is safe because every launch follows all earlier ones.
         """
-        pointers = {}
+        allocations, offsets = {}, {}
         for name, data in arrays.items():
             memory, lease = data.owner, data.owner.reference_obj
-            if isinstance(lease, Lease) and lease.pool is self.pool:
+            if lease is not None and isinstance(lease, Lease) and lease.pool is self.pool:
                 memory = lease.block.memory
-            offset = data.address - memory._pointer
-            pointers[name] = memory, ctypes.c_int64(offset) if offset else _ZERO
-        return pointers
+            allocations[name], offsets[name] = memory, data.address - memory._pointer
+        return allocations, offsets
 
     def _submit(self, calls: Sequence[tuple[Any, ...]], in_use: Any, depends: Sequence[Any]) -> Event:
         """Launch one after another, after all that dpnp has queued."""
@@ -190,7 +186,8 @@ class SyclEngine(Engine):
             raise DeviceError(f"SYCL could not launch a kernel: {error}") from error
         finally:
             if event is not None:
-                order.add_event_pair(queue._submit_keep_args_alive(in_use, events), event)
+                order.add_event_pair(event, event)
+                self._in_flight.hold(event, in_use)
         return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
 
 

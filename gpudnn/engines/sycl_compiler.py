@@ -15,19 +15,19 @@ from numba.core.compiler_lock import global_compiler_lock
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import INDEX, u64
 from gpudnn.engines import dpex_adapter
-from gpudnn.engines.sycl import ENTRY
+from gpudnn.engines.sycl import BUNDLE_WORDS, ENTRY
 from gpudnn.host_fallback.target import CpuInstructions
 from gpudnn.kernels.language import Kernel, Target, Value, numba_types
-from gpudnn.kernels.language.target import Space, builder
+from gpudnn.kernels.language.target import Space
 
-_UINT = ir.IntType(32)
+_UINT, _WORD = ir.IntType(32), ir.IntType(64)
+_BUNDLE = ir.VectorType(_WORD, BUNDLE_WORDS)
 
 
 class SpirvTarget(Target):
     """NdItem's own getters crash Intel's GPU compiler of 2022, so this calls the OpenCL builtins."""
 
     address_spaces: ClassVar[dict[Space, int]] = {"global": 1, "shared": 3, "private": 0}
-    takes_offsets = True
 
     def _builtin(self, name: str, returns: ir.Type, operands: Sequence[int], *attributes: str) -> ir.Value:
         call = self.call(name, returns, [_UINT(x) for x in operands])
@@ -55,11 +55,52 @@ class SpirvCpuTarget(CpuInstructions, SpirvTarget):
     """The CPU device hands x86 intrinsics on to its own LLVM."""
 
 
+class _BundledRecord(numba_types.RecordModel):
+    """A kernel takes its allocations, and then a word for every slot in a few vectors. A pointer's word is a byte offset.
+
+    dpctl spends over a microsecond on each argument, and an allocation is all that it can pass of a view.
+    """
+
+    def _pointers(self) -> list[int]:
+        return [position for position, slot in enumerate(self.fe_type.slots) if slot.space]
+
+    def get_argument_type(self) -> tuple[Any, ...]:
+        kinds = self.be_type.elements
+        return (*(kinds[i] for i in self._pointers()), *[_BUNDLE] * -(-len(kinds) // BUNDLE_WORDS))
+
+    def from_argument(self, emit: ir.IRBuilder, arguments: Sequence[Any]) -> ir.Value:
+        bases, fields = dict(zip(self._pointers(), arguments, strict=False)), []
+        for position, kind in enumerate(self.be_type.elements):
+            bundle, lane = divmod(position, BUNDLE_WORDS)
+            word = emit.extract_element(arguments[len(bases) + bundle], _UINT(lane))
+            if position in bases:
+                start = emit.bitcast(bases[position], ir.IntType(8).as_pointer(kind.addrspace))
+                fields.append(emit.bitcast(emit.gep(start, [word]), kind))
+            else:
+                fields.append(emit.bitcast(emit.trunc(word, _integer_like(kind)), kind))
+        return super().from_argument(emit, fields)
+
+    def as_argument(self, emit: ir.IRBuilder, record: ir.Value) -> tuple[Any, ...]:
+        """numba-dpex's wrapper hands the record on to the kernel's body, which is then inlined."""
+        fields = [emit.extract_value(record, position) for position in range(len(self.be_type.elements))]
+        bundles = [_BUNDLE(None)] * -(-len(fields) // BUNDLE_WORDS)
+        for position, field in enumerate(fields):
+            if position not in self._pointers():
+                bundle, lane = divmod(position, BUNDLE_WORDS)
+                word = emit.zext(emit.bitcast(field, _integer_like(field.type)), _WORD)
+                bundles[bundle] = emit.insert_element(bundles[bundle], word, _UINT(lane))
+        return (*(fields[i] for i in self._pointers()), *bundles)
+
+
+def _integer_like(kind: ir.Type) -> ir.Type:
+    return _UINT if kind in (_UINT, ir.FloatType()) else _WORD
+
+
 @cache
 def _dpex() -> Any:
     dpex = dpex_adapter.load()
     numba_types.install(dpex.target.typing_context, dpex.target.target_context)
-    dpex.target.target_context.data_model_manager.register(numba_types.Record, numba_types.RecordModel)
+    dpex.target.target_context.data_model_manager.register(numba_types.Record, _BundledRecord)
     return dpex
 
 
@@ -86,7 +127,9 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     dpex, is_vectorized = _dpex(), not device.is_gpu and kernel.lanes == 1
     target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits)
     body, record = numba_types.for_numba(kernel, target)
-    options = ["--spirv-max-version=1.2"] + ["--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch."] * is_vectorized
+    options = ["--spirv-max-version=1.2"] + [
+        "--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch."
+    ] * is_vectorized
     dpex.target.target_context.extra_compile_options[dpex.generator.LLVM_SPIRV_ARGS] = options
     with mock.patch.object(dpex.library, "_optimize_final_module", _simplify):
         compiled = dpex.kernel(body).get_compile_result(types.void(record))

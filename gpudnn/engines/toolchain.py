@@ -7,8 +7,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -76,25 +74,21 @@ def work() -> None:
 
 
 class Recent:
-    """The cache in memory: the values most recently asked for, up to `capacity`. Threads may share it."""
+    """The cache in memory: the values most recently made, up to `capacity`. Threads may share it, and a hit takes no lock."""
 
     def __init__(self, capacity: float) -> None:
-        self._values: OrderedDict[Any, Any] = OrderedDict()
-        self._capacity, self._lock = capacity, threading.Lock()
+        self._values: dict[Any, Any] = {}
+        self._capacity, self.find = capacity, self._values.get
 
     def __len__(self) -> int:
         return len(self._values)
 
     def get(self, key: Any, make: Callable[[], Any]) -> Any:
-        """Two threads that miss at once both call `make`; neither waits for the other's compiler."""
-        with self._lock:
-            value = self._values.get(key)
-            if value is not None:
-                self._values.move_to_end(key)
-                return value
-        value = make()
-        with self._lock:
-            value = self._values.setdefault(key, value)
-            evicted = self._values.popitem(last=False) if len(self._values) > self._capacity else None
-        del evicted  # outside the lock, since freeing it may run any code
+        """Two threads that miss at once both call `make`; neither waits for the other."""
+        value = self.find(key)
+        if value is None:
+            value = self._values[key] = make()
+            with suppress(KeyError, StopIteration, RuntimeError):  # another thread is evicting too
+                while len(self._values) > self._capacity:
+                    del self._values[next(iter(self._values))]
         return value

@@ -11,9 +11,11 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import ALL_TYPES, DataType
 from gpudnn.engines import cuda
 from gpudnn.engines.arrays import Library, strided_desc
-from gpudnn.engines.base import Data, Engine
+from gpudnn.engines.base import Data, Engine, new_data
 
-_TORCH_TYPES = {t: getattr(torch, str(t.numpy_name)) for t in ALL_TYPES if t.bits > 4 and hasattr(torch, str(t.numpy_name))}
+_TORCH_TYPES = {
+    t: getattr(torch, str(t.numpy_name)) for t in ALL_TYPES if t.bits > 4 and hasattr(torch, str(t.numpy_name))
+}
 _OUR_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _host = cache(lambda: Engine("host"))
 
@@ -22,13 +24,19 @@ class Torch(Library):
     def inspect(self, tensor: torch.Tensor) -> Data:
         if tensor.requires_grad and torch.is_grad_enabled():
             raise TypeError("this would cut a tensor off from autograd; use gpudnn.torch, torch.no_grad() or detach()")
-        if tensor.dtype not in _OUR_TYPES or tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
-            raise TypeError(f"expected a real, strided tensor on the CPU or on CUDA; got {tensor.dtype} on {tensor.device}")
+        if (
+            tensor.dtype not in _OUR_TYPES
+            or tensor.layout is not torch.strided
+            or not (tensor.is_cuda or tensor.is_cpu)
+        ):
+            raise TypeError(
+                f"expected a real, strided tensor on the CPU or on CUDA; got {tensor.dtype} on {tensor.device}"
+            )
         engine = cuda.engine_of(tensor.get_device()) if tensor.is_cuda else _host()
         is_plain = not tensor.is_neg()
         tensor = tensor if is_plain else tensor.resolve_neg()
         desc = strided_desc(tensor.shape, tensor.stride(), _OUR_TYPES[tensor.dtype])
-        return Data(desc, tensor.data_ptr(), tensor, engine, self, is_plain)
+        return new_data((desc, tensor.data_ptr(), tensor, engine, self, is_plain))
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return dtype in _TORCH_TYPES

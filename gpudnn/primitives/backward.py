@@ -31,11 +31,15 @@ def _too_large(problem: PoolingGradient, device: Device) -> str | None:
 
 class _PoolBackward(Primitive):
     implementations: Sequence[Implementation[PoolingGradient]] = (  # type: ignore[misc]
-        Implementation("vector", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, True)), _too_large),
+        Implementation(
+            "vector", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, True)), _too_large
+        ),
         Implementation("general", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, False))),
     )
 
-    def _plan(self, diff_dst: Desc, src_shape: Sequence[int], geometry: Any, request: Any, impl: str | None, **kind: Any) -> None:
+    def _plan(
+        self, diff_dst: Desc, src_shape: Sequence[int], geometry: Any, request: Any, impl: str | None, **kind: Any
+    ) -> None:
         diff, shape = self._tensor("diff_dst", diff_dst), as_shape(src_shape)
         self.windows = pooling_windows(shape, *geometry)
         expected = (*shape[:2], *(window.outputs for window in self.windows))
@@ -43,7 +47,9 @@ class _PoolBackward(Primitive):
             if desc.shape != expected:
                 raise ValueError(f"pooling src {shape} gives {expected}, but {name} has shape {desc.shape}")
         first = Computed(diff_dst.dtype if diff_dst.dtype.is_float else f32)
-        self._select(PoolingGradient(diff, self.windows, self._output(first, [], shape, diff_dst.layout, request), **kind), impl)
+        self._select(
+            PoolingGradient(diff, self.windows, self._output(first, [], shape, diff_dst.layout, request), **kind), impl
+        )
 
 
 class MaxPoolBackward(_PoolBackward):

@@ -49,14 +49,18 @@ def _not_depthwise(problem: WeightsGradient, device: Device) -> str | None:
     _, outputs, inputs, *kernel = problem.output.dst.shape
     if (outputs, inputs) != (1, 1):
         return f"it needs groups of one channel, and these take {inputs} to {outputs}"
-    return f"it unrolls at most {depthwise_weights.MOST_TAPS} taps" if prod(kernel) > depthwise_weights.MOST_TAPS else None
+    return (
+        f"it unrolls at most {depthwise_weights.MOST_TAPS} taps" if prod(kernel) > depthwise_weights.MOST_TAPS else None
+    )
 
 
 def _plan_depthwise(plan: Plan, problem: WeightsGradient) -> None:
     src, diff_dst = (_channels_last(plan, x, x.dtype) for x in (problem.src, problem.diff_dst))
     problem, output = replace(problem, src=src, diff_dst=diff_dst), problem.output
     output = output.arranged(GROUP, range(TAP, output.dst.rank))
-    parts = plan.temporary(Desc((depthwise_weights.stretches(problem, plan.device), *output.dst.shape), problem.dtype, "acb"))
+    parts = plan.temporary(
+        Desc((depthwise_weights.stretches(problem, plan.device), *output.dst.shape), problem.dtype, "acb")
+    )
     plan.add(depthwise_weights.launch(problem, parts, plan.device))
     plan.add(launch_sum(parts.arranged(1, 2, 0), output, problem.dtype, plan.device))
 
@@ -94,14 +98,18 @@ def _on_plain_axes(implementation: Implementation[WeightsGradient]) -> Implement
 
         return ask
 
-    return Implementation(implementation.name, plan_plain, *map(as_if_plain, (implementation.objection, implementation.drawback)))
+    return Implementation(
+        implementation.name, plan_plain, *map(as_if_plain, (implementation.objection, implementation.drawback))
+    )
 
 
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
     Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(gemm.tiny)),
     Implementation("register_tile", _plan_register_tile, _asks(cpu.REGISTER_TILE.objection), _asks(gemm.tiny)),
-    Implementation("tiled", lambda plan, x: gpu.TILED.plan(plan, _unfolded(plan, x)), _asks(_tiled_objection), _asks(gemm.tiny)),
+    Implementation(
+        "tiled", lambda plan, x: gpu.TILED.plan(plan, _unfolded(plan, x)), _asks(_tiled_objection), _asks(gemm.tiny)
+    ),
     Implementation("general", lambda plan, problem: plan.add(general.launch(_unfolded(plan, problem), plan.device))),
 )
 
@@ -149,7 +157,10 @@ class ConvolutionBackwardWeights(Contraction):
         tune: bool = False,
     ) -> None:
         super().__init__(engine, tune)
-        source, diff = (self._tensor(name, x, channels_last(getattr(x, "rank", 0))) for name, x in (("src", src), ("diff_dst", diff_dst)))
+        source, diff = (
+            self._tensor(name, x, channels_last(getattr(x, "rank", 0)))
+            for name, x in (("src", src), ("diff_dst", diff_dst))
+        )
         shape = as_shape(weights_shape)
         grouped, self.windows = forward_geometry(src.shape, shape, groups, stride, padding, dilation, diff_dst.shape)
         self.groups, stored, extra = grouped[0], self._float_type(src.dtype, diff_dst.dtype), len(shape) - src.rank

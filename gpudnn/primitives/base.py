@@ -94,7 +94,9 @@ class Primitive:
             operand = operand.arranged()
         elif is_per_channel and operand.rank == 1 and shape:
             if operand.size != shape[axis]:
-                raise ValueError(f"{name} has {operand.size} values; expected 1, or one for each of {shape[axis]} channels")
+                raise ValueError(
+                    f"{name} has {operand.size} values; expected 1, or one for each of {shape[axis]} channels"
+                )
             operand = operand.arranged(0, *[()] * (len(shape) - 1 - axis))
         if broadcast_shapes(operand.shape, shape) != shape:
             raise ValueError(f"{name} has shape {given.shape}; expected one that broadcasts to {shape}")
@@ -115,11 +117,18 @@ class Primitive:
             operands = tuple(self._operand(name, x, shape, op.name == "prelu") for x in op.operands)
             if name in self.descs:
                 self._operand_names.append(name)
-            links.append(op if op.name == "sum" else Link(Op(Custom(op.formula)) if op.formula else OPS[op.name], operands))
+            links.append(
+                op if op.name == "sum" else Link(Op(Custom(op.formula)) if op.formula else OPS[op.name], operands)
+            )
         return links
 
     def _output(
-        self, first: Computed | Operand | Number, links: Sequence[Link | PostOp], shape: Shape, usual: Layout | None, request: Any
+        self,
+        first: Computed | Operand | Number,
+        links: Sequence[Link | PostOp],
+        shape: Shape,
+        usual: Layout | None,
+        request: Any,
     ) -> Output:
         """Settle `dst` from the `request`, which is the caller's (dtype, layout, dst), and plan the chain into it."""
         has_f64 = self.engine.device.has_f64
@@ -162,7 +171,9 @@ class Primitive:
         """Start the work after the events in `depends`. `operands` are the arrays of the post-ops, in their order."""
         if operands or self._operand_names:
             if len(operands) != len(self._operand_names):
-                raise ValueError(f"the post-ops take {len(self._operand_names)} arrays in operands=, got {len(operands)}")
+                raise ValueError(
+                    f"the post-ops take {len(self._operand_names)} arrays in operands=, got {len(operands)}"
+                )
             arrays.update(zip(self._operand_names, operands, strict=True))
         primitive = self._with_numbers(arrays) if self._numbers else self
         found: dict[str, Data] = {}
@@ -173,7 +184,9 @@ class Primitive:
                 if (data.desc is not desc and data.desc != desc) or data.engine.memory != self.engine.memory:
                     raise self._mismatch(name, data, desc)
         if len(found) != len(primitive.descs):
-            raise TypeError(f"{type(self).__name__} also needs {', '.join(n for n in primitive.descs if n not in found)}")
+            raise TypeError(
+                f"{type(self).__name__} also needs {', '.join(n for n in primitive.descs if n not in found)}"
+            )
         return primitive.execute(found, depends)
 
     def execute(self, arrays: Mapping[str, Data], depends: Sequence[Any] = (), is_fresh: bool = False) -> Event:

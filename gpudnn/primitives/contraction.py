@@ -59,9 +59,16 @@ class Contraction(Quantized):
             zero_point = zero_point.broadcast((channels,))
         is_quantized, (src, weights) = self._numbers.get("quant") is not None, factors
         if all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in factors):
-            reach = 255 if isinstance(zero_point, Operand) else max(abs(x - (zero_point or 0)) for x in (src.lowest, src.highest))
+            reach = (
+                255
+                if isinstance(zero_point, Operand)
+                else max(abs(x - (zero_point or 0)) for x in (src.lowest, src.highest))
+            )
             bound = depth * reach * max(weights.highest, -weights.lowest)
-            dtype, first = s32 if bound <= s32.highest else s64, Computed(f32 if is_quantized else s32, max(bound, 2**30))
+            dtype, first = (
+                s32 if bound <= s32.highest else s64,
+                Computed(f32 if is_quantized else s32, max(bound, 2**30)),
+            )
         else:
             stored = self._float_type(src, weights)
             dtype, first = f64 if stored is f64 else f32, Computed(stored)

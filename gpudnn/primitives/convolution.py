@@ -65,7 +65,13 @@ def _prepared(implementation: Implementation[Conv]) -> Implementation[tuple[Conv
             return conv
         sizes = [window.before + window.reach for window in windows]
         layout = Layout(tuple(reversed(src.order()))) if conv.weights.shape[IC] == 1 else channels_last(src.rank)
-        src = padded(plan, src, Desc((*src.shape[:2], *sizes), src.dtype, layout), (0, 0, *(w.before for w in windows)), padding_mode)
+        src = padded(
+            plan,
+            src,
+            Desc((*src.shape[:2], *sizes), src.dtype, layout),
+            (0, 0, *(w.before for w in windows)),
+            padding_mode,
+        )
         return replace(conv, src=src, windows=tuple(window.on_padded() for window in windows))
 
     return Implementation(
@@ -101,7 +107,9 @@ def grouped_shape(src: Shape, weights: Shape, groups: int) -> Shape:
         )
     if len(weights) == len(src):
         if weights[0] % groups:
-            raise ValueError(f"the {weights[0]} channels along axis 0 of weights {weights} do not divide into {groups} groups")
+            raise ValueError(
+                f"the {weights[0]} channels along axis 0 of weights {weights} do not divide into {groups} groups"
+            )
         return (groups, weights[0] // groups, *weights[1:])
     if groups not in (1, weights[0]):
         raise ValueError(f"weights {weights} have {weights[0]} groups, but groups is {groups}")
@@ -114,7 +122,13 @@ def check_channels(name: str, shape: Shape, weights: Shape, needed: int) -> None
 
 
 def forward_geometry(
-    src: Shape, weights: Shape, groups: int, stride: PerAxis, padding: Padding, dilation: PerAxis, dst: Shape | None = None
+    src: Shape,
+    weights: Shape,
+    groups: int,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    dst: Shape | None = None,
 ) -> tuple[Shape, tuple[Window, ...]]:
     """The grouped shape of the weights, and the windows. A backward pass also checks the shape of its `diff_dst`."""
     grouped = grouped_shape(src, weights, groups)
@@ -156,16 +170,23 @@ class Convolution(Contraction):
         tune: bool = False,
     ) -> None:
         super().__init__(engine, tune)
-        source, filters = self._tensor("src", src, channels_last(getattr(src, "rank", 0))), self._tensor("weights", weights)
+        source, filters = (
+            self._tensor("src", src, channels_last(getattr(src, "rank", 0))),
+            self._tensor("weights", weights),
+        )
         grouped, self.windows = forward_geometry(src.shape, weights.shape, groups, stride, padding, dilation)
         self.groups, outputs, inputs, *kernel = grouped
         if padding_mode not in pad.MODES or (padding_mode != "zeros" and 0 in src.shape[2:]):
-            raise ValueError(f"padding_mode must be one of {pad.MODES}, and 'zeros' for an empty image; got {padding_mode!r}")
+            raise ValueError(
+                f"padding_mode must be one of {pad.MODES}, and 'zeros' for an empty image; got {padding_mode!r}"
+            )
         self.padding_mode = padding_mode
         shape = (src.shape[0], self.groups * outputs, *(window.outputs for window in self.windows))
         self._take_quant(quant)
         factors, depth, request = (src.dtype, weights.dtype), inputs * prod(kernel), (dtype, layout, dst)
-        sums = self._sums(factors, src.shape[1], depth, self._channel_bias(bias, shape), post, shape, self.src.layout, request)
+        sums = self._sums(
+            factors, src.shape[1], depth, self._channel_bias(bias, shape), post, shape, self.src.layout, request
+        )
         conv = Conv(source, filters, self.windows, sums.output, sums.dtype, sums.zero_point, check_math(math))
         self._select((conv, self.groups, padding_mode), impl, ["weights"] * weights.is_any)
 

@@ -46,7 +46,9 @@ def _plan_stream(plan: Plan, output: Output) -> None:
 
 IMPLEMENTATIONS: tuple[Implementation[Output], ...] = (
     Implementation("vector", _plan_stream, _broadcasts),
-    Implementation("transpose", lambda plan, out: plan.add(transpose.launch(out, plan.device)), _nothing_crosswise, _sliver),
+    Implementation(
+        "transpose", lambda plan, out: plan.add(transpose.launch(out, plan.device)), _nothing_crosswise, _sliver
+    ),
     Implementation("broadcast", _plan_stream, _gaps),
     Implementation("general", lambda plan, output: plan.add(stream.launch(output, plan.device, widest_vector=1))),
 )
@@ -86,7 +88,11 @@ def packed(plan: Plan, weights: Operand, desc: Desc) -> Operand:
         plan.chosen[weights.name] = desc
         return wanted
     axes = zip(weights.shape, weights.axes, wanted.axes, strict=True)
-    if weights.dtype is desc.dtype and weights.start is None and all(a == b or size == len(a) == len(b) == 1 for size, a, b in axes):
+    if (
+        weights.dtype is desc.dtype
+        and weights.start is None
+        and all(a == b or size == len(a) == len(b) == 1 for size, a, b in axes)
+    ):
         return wanted
     return staged(plan, weights, desc)
 

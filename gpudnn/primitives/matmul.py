@@ -66,7 +66,9 @@ class Matmul(Contraction):
         zero_point = sums.zero_point
         if isinstance(zero_point, Operand):
             zero_point = zero_point.broadcast((src.shape[0], depth))
-        problem = Gemm(src, weights, (), output, sums.dtype, zero_point, has_fixed_channels=False, is_fast=check_math(math))
+        problem = Gemm(
+            src, weights, (), output, sums.dtype, zero_point, has_fixed_channels=False, is_fast=check_math(math)
+        )
         self._select(problem, impl, ["b"] * (b.is_any and b.rank == 2))
 
     def _settle_free(self, chosen: Mapping[str, Desc]) -> None:

@@ -32,7 +32,9 @@ def _too_many_taps(problem: Pooling, device: Device) -> str | None:
 
 IMPLEMENTATIONS: tuple[Implementation[Pooling], ...] = (
     Implementation("global", lambda plan, problem: plan.add(whole_plane.launch(problem, plan.device)), _not_global),
-    Implementation("vector", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, True)), _too_many_taps),
+    Implementation(
+        "vector", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, True)), _too_many_taps
+    ),
     Implementation("general", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, False))),
 )
 
@@ -57,7 +59,14 @@ class _Pool(Primitive):
     implementations = IMPLEMENTATIONS
 
     def _plan(
-        self, src: Desc, geometry: Any, post: Sequence[PostOp], request: Any, impl: str | None, indexed: bool = False, **mean: bool
+        self,
+        src: Desc,
+        geometry: Any,
+        post: Sequence[PostOp],
+        request: Any,
+        impl: str | None,
+        indexed: bool = False,
+        **mean: bool,
     ) -> None:
         source = self._tensor("src", src, channels_last(getattr(src, "rank", 0)))
         self.windows = windows = pooling_windows(src.shape, *geometry)
@@ -91,7 +100,9 @@ class MaxPool(_Pool):
         impl: str | None = None,
     ) -> None:
         super().__init__(engine)
-        self._plan(src, (kernel, stride, padding, dilation, ceil_mode), post, (dtype, layout, dst), impl, return_indices)
+        self._plan(
+            src, (kernel, stride, padding, dilation, ceil_mode), post, (dtype, layout, dst), impl, return_indices
+        )
 
 
 class AvgPool(_Pool):

@@ -66,7 +66,9 @@ class Placeholder:
         desc = self.data.desc
         if not desc.is_native:
             raise TypeError(f"{desc} has no views; call dnn.reorder first")
-        shadow = change(np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), desc.shape, desc.strides, writeable=False))
+        shadow = change(
+            np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), desc.shape, desc.strides, writeable=False)
+        )
         return Placeholder(self.data._replace(desc=Desc(shadow.shape, desc.dtype, strides=shadow.strides)))
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
@@ -169,7 +171,9 @@ class Recording(Library):
         places: dict[Region, tuple[int, int]] = {}
         for region in sorted(lives, key=lambda region: -region.desc.nbytes):
             (born, dies), size, start = lives[region], -(-region.desc.nbytes // _ALIGNMENT) * _ALIGNMENT, 0
-            for low, high in sorted(place for other, place in places.items() if lives[other][0] <= dies and born <= lives[other][1]):
+            for low, high in sorted(
+                place for other, place in places.items() if lives[other][0] <= dies and born <= lives[other][1]
+            ):
                 if start + size > low:
                     start = max(start, high)
             places[region] = start, start + size

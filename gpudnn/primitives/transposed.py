@@ -51,7 +51,9 @@ class Transposed:
                 step = self.conv.windows[axis].stride
                 output = part.output.map(lambda x: x.sliced(axis + 2, first, count, step)) if step > 1 else part.output  # noqa: B023
                 if window and taps:
-                    more = replace(part, output=output, windows=(*part.windows, window), tap_ranges=(*part.tap_ranges, taps))
+                    more = replace(
+                        part, output=output, windows=(*part.windows, window), tap_ranges=(*part.tap_ranges, taps)
+                    )
                     yield from along(axis + 1, more)
                 else:
                     yield output
@@ -86,7 +88,9 @@ def _by_phases(implementation: Implementation[Conv]) -> Implementation[Transpose
             return f"the strides make more than {_MOST_PHASES} phases"
         if not all(x.is_plain(axis) for x in tensors for axis in range(2, x.rank)) or tensors[0].dtype.bits == 4:
             return "the result has 4-bit values, or a blocked spatial axis"
-        return next(filter(None, (implementation.objection(conv, device) for conv in convolutions(problem, device))), None)
+        return next(
+            filter(None, (implementation.objection(conv, device) for conv in convolutions(problem, device))), None
+        )
 
     def drawback(problem: Transposed, device: Device) -> str | None:
         reasons = [implementation.drawback(conv, device) for conv in convolutions(problem, device)]
@@ -105,7 +109,17 @@ IMPLEMENTATIONS: tuple[Implementation[Transposed], ...] = (
 class _Transposing(Contraction):
     implementations = IMPLEMENTATIONS
 
-    def _plan(self, name: str, windows: tuple[Window, ...], grouped: Shape, bias: Any, post: Any, math: str, request: Any, impl: Any) -> None:
+    def _plan(
+        self,
+        name: str,
+        windows: tuple[Window, ...],
+        grouped: Shape,
+        bias: Any,
+        post: Any,
+        math: str,
+        request: Any,
+        impl: Any,
+    ) -> None:
         src, (groups, inputs, outputs, *kernel) = self.descs[name], grouped
         check_channels(name, src.shape, self.weights.shape, groups * inputs)
         self.windows, self.groups = windows, groups
@@ -113,7 +127,9 @@ class _Transposing(Contraction):
         factors, offsets = (src.dtype, self.weights.dtype), self._channel_bias(bias, shape)
         sums = self._sums(factors, src.shape[1], inputs * prod(kernel), offsets, post, shape, src.layout, request)
         operands = self._tensor(name, src), self._tensor("weights", self.weights)
-        self._select(Transposed(Conv(*operands, windows, sums.output, sums.dtype, None, check_math(math)), groups), impl)
+        self._select(
+            Transposed(Conv(*operands, windows, sums.output, sums.dtype, None, check_math(math)), groups), impl
+        )
 
 
 class ConvolutionTranspose(_Transposing):
@@ -153,18 +169,27 @@ def _transposed_windows(
     """The windows that take the result back to `sizes`. With "same" padding, each axis grows by its stride."""
     axes, same = len(sizes), isinstance(padding, str) and padding == "same"
     strides, dilations = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
-    extras, pairs, grown, paddings = per_axis("output_padding", output_padding, axes), padding_pairs(0 if same else padding, axes), [], []
+    extras, pairs, grown, paddings = (
+        per_axis("output_padding", output_padding, axes),
+        padding_pairs(0 if same else padding, axes),
+        [],
+        [],
+    )
     for size, k, s, d, extra, (before, after) in zip(sizes, kernel, strides, dilations, extras, pairs, strict=True):
         extent = Window(size, k, s, d).extent
         if not 0 <= extra < max(s, d):
-            raise ValueError(f"output_padding {extra} must be below the stride {s} or the dilation {d}, and not negative")
+            raise ValueError(
+                f"output_padding {extra} must be below the stride {s} or the dilation {d}, and not negative"
+            )
         if same:
             before = max(extent - s, 0) // 2
             after = extent - s - before
         grown.append((size - 1) * s + extent - before - after + extra)
         paddings.append((before, after - extra))
         if size < 1 or grown[-1] < 1:
-            raise ValueError(f"an axis of size {size} with kernel {k}, stride {s} and padding {before, after} gives no output")
+            raise ValueError(
+                f"an axis of size {size} with kernel {k}, stride {s} and padding {before, after} gives no output"
+            )
     return make_windows(grown, kernel, strides, paddings, dilations)
 
 
@@ -192,5 +217,7 @@ class ConvolutionBackwardData(_Transposing):
         super().__init__(engine, tune)
         self._tensor("diff_dst", diff_dst, channels_last(getattr(diff_dst, "rank", 0)))
         self._tensor("weights", weights)
-        grouped, windows = convolution.forward_geometry(as_shape(src_shape), weights.shape, groups, stride, padding, dilation, diff_dst.shape)
+        grouped, windows = convolution.forward_geometry(
+            as_shape(src_shape), weights.shape, groups, stride, padding, dilation, diff_dst.shape
+        )
         self._plan("diff_dst", windows, grouped, None, (), math, (dtype, layout, dst), impl)

@@ -39,7 +39,9 @@ def filled(engine: Engine, desc: Desc) -> Data:
     noise = np.random.default_rng(0).integers(0, 256, (1, _NOISE_BYTES), np.uint8) & 0x8F | 0x30
     rows = Desc((desc.nbytes // _NOISE_BYTES + 1, _NOISE_BYTES), "u1")
     memory = engine.empty(rows)
-    copier(engine, Desc(rows.shape, "u1", strides=(0, 1)), rows)({"src": inspect(engine.array(noise)), "dst": inspect(memory)})
+    copier(engine, Desc(rows.shape, "u1", strides=(0, 1)), rows)(
+        {"src": inspect(engine.array(noise)), "dst": inspect(memory)}
+    )
     return inspect(Tensor(desc, memory))
 
 

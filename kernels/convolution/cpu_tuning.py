@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.problem import CHANNEL, Gemm
 from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
+
+from gpudnn.descriptors.device import Device
 
 PART_STEPS = 640  # of the reduction, whose weights all of a job's rows reuse from the L2 cache
 _RUN_STEPS = 512  # between two address calculations
@@ -82,7 +83,11 @@ def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool, is_
     wanted = ceil_div(cpu_groups(device, products // 4), gemm.groups)
     most_rows = tile.job_rows // (2 if is_packed else 1) - has_spare_row
     row_jobs = max(ceil_div(gemm.rows, most_rows), ceil_div(min(wanted, 2 * device.units), blocks))
-    while row_jobs * blocks * gemm.groups < 8 * device.units and row_jobs * blocks * gemm.groups % device.units and wanted > 1:
+    while (
+        row_jobs * blocks * gemm.groups < 8 * device.units
+        and row_jobs * blocks * gemm.groups % device.units
+        and wanted > 1
+    ):
         row_jobs += 1  # with few jobs, one left over would keep the other threads waiting
     rows = ceil_div(ceil_div(gemm.rows, row_jobs) + has_spare_row, tile.rows) * tile.rows - has_spare_row
     row_jobs = ceil_div(gemm.rows, rows)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.patches import ZeroPoint
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_taps
 from gpudnn.kernels.epilogue import Epilogue
@@ -15,6 +14,8 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, window_vectors
 from gpudnn.kernels.sweep import Sweep, schedule
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
 
 MOST_PRODUCTS = 81
 
@@ -72,8 +73,14 @@ def launch(conv: Conv, device: Device) -> Launch:
     runs = choose_runs(conv.windows, device, vectors.axis, 4)
     slides = tuple(map(Slide.of, conv.windows))
     sliding = Sliding(vectors.view(src, pixel_axes(src)), slides, runs, conv.dtype, 0, not device.is_gpu)
-    weights = used_taps(conv.weights, conv.tap_ranges).arranged((), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank))
-    zero_point = conv.zero_point if conv.zero_point is None or isinstance(conv.zero_point, int) else conv.zero_point.arranged((), 0, *spatial)
+    weights = used_taps(conv.weights, conv.tap_ranges).arranged(
+        (), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank)
+    )
+    zero_point = (
+        conv.zero_point
+        if conv.zero_point is None or isinstance(conv.zero_point, int)
+        else conv.zero_point.arranged((), 0, *spatial)
+    )
     steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
     work = weights.shape[-2] * weights.shape[-1] * len(sliding.patch)
     like = replace(src, shape=conv.output.dst.shape)

@@ -6,14 +6,27 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.cpu_tuning import Tile
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.elementwise.transpose import transposed
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, argument, maximum, minimum, prefetch, private_memory, when
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Pointer,
+    Span,
+    Value,
+    argument,
+    maximum,
+    minimum,
+    prefetch,
+    private_memory,
+    when,
+)
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 
 
 class Job(NamedTuple):
@@ -60,7 +73,9 @@ class AlongColumns(NamedTuple):
         """Ask for the lines that a tile will write, and for a residual's, so that they arrive while it multiplies."""
         for view in (self.epilogue.dst, *self.epilogue.inputs):
             if view.access == "vector" and len(view.axes[POSITION]) == 1 and isinstance(view.along(POSITION, 1), Value):
-                for i, strip in product(range(self.buffer.tile_rows), range(0, self.buffer.pitch, 512 // view.dtype.bits)):
+                for i, strip in product(
+                    range(self.buffer.tile_rows), range(0, self.buffer.pitch, 512 // view.dtype.bits)
+                ):
                     prefetch(view.data + view.offset(self._at(job, row + i, column + strip)))
 
     def _at(self, job: Job, row: Index, column: Index) -> tuple[Index, ...]:
@@ -75,12 +90,22 @@ class AlongColumns(NamedTuple):
     def strips(self, job: Job, column: Index) -> Span:
         return Span(0, minimum(self.buffer.pitch, job.column_stop - column), self.buffer.width)
 
-    def fetch(self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index) -> Lines:
+    def fetch(
+        self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index
+    ) -> Lines:
         square.store(0, self.buffer.load(sums, job, row, strip))
-        return Lines(square, Place(self._at(job, row, column + strip), COLUMN, Lanes(self.buffer.width, job.column_stop - column - strip)), 1)
+        return Lines(
+            square,
+            Place(
+                self._at(job, row, column + strip), COLUMN, Lanes(self.buffer.width, job.column_stop - column - strip)
+            ),
+            1,
+        )
 
     def store(self, lines: Lines, line: Index) -> None:
-        self.epilogue.store(lines.place.moved(COLUMN, line), lines.sums.load(line * self.buffer.width, self.buffer.width))
+        self.epilogue.store(
+            lines.place.moved(COLUMN, line), lines.sums.load(line * self.buffer.width, self.buffer.width)
+        )
 
 
 class AlongRows(NamedTuple):
@@ -114,7 +139,9 @@ class AlongRows(NamedTuple):
         first = image * self.plane - job.row
         return Span(maximum(first, 0), minimum(first + self.plane, job.rows), self.buffer.width)
 
-    def fetch(self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index) -> Lines:
+    def fetch(
+        self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index
+    ) -> Lines:
         width = self.buffer.width
         for line, value in enumerate(transposed([self.buffer.load(sums, job, row + i, strip) for i in range(width)])):
             square.store(line * width, value)
@@ -128,7 +155,9 @@ class AlongRows(NamedTuple):
 def choose_drain(gemm: Gemm, tile: Tile, device: Device, has_offset: bool) -> AlongColumns | AlongRows:
     step = argument(gemm.column_step) if gemm.column_step else 0
     block = gemm.output.dst.block(COLUMN)
-    buffer = Buffer(gemm.dtype, tile.columns, min(tile.width, block) if block in (4, 8) else tile.width, has_offset, tile.rows)
+    buffer = Buffer(
+        gemm.dtype, tile.columns, min(tile.width, block) if block in (4, 8) else tile.width, has_offset, tile.rows
+    )
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, buffer.width, multiple=1))
         return AlongRows(epilogue, buffer, step, argument(gemm.output.dst.shape[POSITION]))

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
 from gpudnn.kernels.convolution.problem import COLUMN, Gemm
 from gpudnn.kernels.epilogue import Epilogue
@@ -15,6 +14,8 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sweep import Sweep, schedule
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
 
 
 class General(NamedTuple):
@@ -65,7 +66,10 @@ def launch(gemm: Gemm, device: Device) -> Launch:
     output, scalars = gemm.by_rows(), Vectors(device)
     like = replace(output.dst, shape=(gemm.groups, 1, gemm.rows, gemm.columns))
     plan = schedule(like, scalars, work=4 * gemm.depth + 1, order=(2, 3, 0) if gemm.stores_along_rows else (3, 2, 0))
-    patches, zero_point = Patches.of(gemm, scalars, is_constant=False), ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype)
+    patches, zero_point = (
+        Patches.of(gemm, scalars, is_constant=False),
+        ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype),
+    )
     weights, epilogue = scalars.view(gemm.flat_weights()), output.epilogue(scalars)
     taps, step, spacings = argument(gemm.taps), argument(gemm.column_step), tuple(map(argument, gemm.spacings))
     return plan.launch(general, General(plan.sweep, patches, zero_point, weights, taps, epilogue, step, spacings))

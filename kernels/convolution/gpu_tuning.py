@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.problem import Gemm
 from gpudnn.kernels.convolution.tiling import split_counts
 from gpudnn.kernels.sweep import ceil_div
+
+from gpudnn.descriptors.device import Device
 
 
 class Block(NamedTuple):

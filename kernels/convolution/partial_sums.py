@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Launch, argument
@@ -12,6 +11,8 @@ from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sweep import Sweep, schedule, widest
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.device import Device
 
 
 class PartialSums(NamedTuple):

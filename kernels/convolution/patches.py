@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.types import DataType, s32
 from gpudnn.kernels.convolution.problem import CHANNEL, SPATIAL, Gemm
 from gpudnn.kernels.language import Index, Truth, Value, all_of, argument, divisor, index, within
 from gpudnn.kernels.operand import Operand
@@ -12,6 +11,8 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sliding import Slide
 from gpudnn.kernels.sweep import unravel
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.types import DataType, s32
 
 
 class Spot(NamedTuple):

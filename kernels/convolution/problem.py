@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import Any
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.view import Vectors
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 
 GROUP = 0
 CHANNEL, IMAGE, SPATIAL = 1, 2, 3  # the source's axes after GROUP
@@ -42,7 +43,9 @@ class Gemm:
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
     is_fast: bool = False  # whether math="fast" allows less exact arithmetic
     tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
-    spacings: tuple[int, ...] = ()  # for the general kernel: the source's elements lie this far apart, with nothing between
+    spacings: tuple[
+        int, ...
+    ] = ()  # for the general kernel: the source's elements lie this far apart, with nothing between
 
     @property
     def groups(self) -> int:
@@ -83,7 +86,9 @@ class Gemm:
     def stores_along_rows(self) -> bool:
         """Whether the output is channels-first."""
         dst = self.output.dst
-        return dst.shape[POSITION] > 1 and (dst.shape[COLUMN] == 1 or abs(dst.stride(POSITION)) < abs(dst.stride(COLUMN)))
+        return dst.shape[POSITION] > 1 and (
+            dst.shape[COLUMN] == 1 or abs(dst.stride(POSITION)) < abs(dst.stride(COLUMN))
+        )
 
     def subsampled(self) -> Gemm | None:
         """The same problem over just the positions that it reads, if each output reads one and none reads padding."""

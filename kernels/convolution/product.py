@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.types import DataType, s8, s32
 from gpudnn.kernels.convolution.patches import ZeroPoint
 from gpudnn.kernels.language import Index, Lanes, Pointer, Value, constant, fma
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.scalar.dot import dot_bytes, dot_pairs
 from gpudnn.kernels.view import Place
+
+from gpudnn.descriptors.types import DataType, s8, s32
 
 _SIGN_BITS = 0x80808080 - 2**32
 

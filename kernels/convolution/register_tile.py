@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import INDEX, s32
 from gpudnn.kernels.convolution.cpu_tuning import PART_STEPS, Grid, Tile, choose_grid, part_segments
 from gpudnn.kernels.convolution.drain import AlongColumns, AlongRows, Job, choose_drain
 from gpudnn.kernels.convolution.panel import Copied, Packed, Slice, Transposed
@@ -37,6 +35,9 @@ from gpudnn.kernels.language import (
 )
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Vectors
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import INDEX, s32
 
 Sums = list[list[Value]]
 
@@ -116,7 +117,9 @@ class RegisterTile(NamedTuple):
         tile, channels = self.tile, self.patches.channels
         tap, run = divmod(segment, self._runs()) if self.patches.slides else (0, segment)
         channel, longest = run * tile.run, minimum(tile.run, channels)
-        length = longest if isinstance(channels, int) and channels % longest == 0 else minimum(longest, channels - channel)
+        length = (
+            longest if isinstance(channels, int) and channels % longest == 0 else minimum(longest, channels - channel)
+        )
         copy = space.panel + (segment - part * self.part_segments) * ceil_div(longest, tile.pack) * tile.columns
         return Slice((job.group, column, channel, tap), ceil_div(length, tile.pack), copy)
 
@@ -150,7 +153,10 @@ class RegisterTile(NamedTuple):
             line = segment.weights + step * tile.columns
             weights = [line.load(column, tile.width) for column in range(0, tile.columns, tile.width)]
             sources = (product.source(row, step * self.patches.src.along(CHANNEL, 1)) for row in segment.rows)
-            sums = [[product.add(s, x, w) for s, w in zip(row, weights, strict=True)] for row, x in zip(sums, sources, strict=True)]
+            sums = [
+                [product.add(s, x, w) for s, w in zip(row, weights, strict=True)]
+                for row, x in zip(sums, sources, strict=True)
+            ]
             if segment.ahead:
                 prefetch(segment.ahead + step * tile.columns)
         return sums
@@ -206,7 +212,9 @@ def panel_kind(gemm: Gemm, tile: Tile) -> type[Packed] | None:
     if weights.stride(OC) == 1 and tile.pack == 1:
         return Copied
     has_words = tile.pack == 1 or (gemm.channels % tile.pack == 0 and weights.dtype.bits * tile.pack == 32)
-    return Transposed if weights.stride(IC) == 1 and has_words and gemm.channels >= tile.width * tile.pack // 2 else None
+    return (
+        Transposed if weights.stride(IC) == 1 and has_words and gemm.channels >= tile.width * tile.pack // 2 else None
+    )
 
 
 def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch:
@@ -218,4 +226,6 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     panel = kind(scalars.view(weights), product, argument(gemm.columns), tile.columns, tile.width, PART_STEPS)
     sizes = (size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile)))
     drain = choose_drain(gemm, tile, device, product.has_offset)
-    return Launch.of(register_tile, RegisterTile(Patches.of(gemm, scalars), panel, *sizes, product, tile, grid, drain), jobs)
+    return Launch.of(
+        register_tile, RegisterTile(Patches.of(gemm, scalars), panel, *sizes, product, tile, grid, drain), jobs
+    )

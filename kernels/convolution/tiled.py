@@ -10,13 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.gpu_tuning import Block
-from gpudnn.kernels.convolution.tiling import Corner, Tiling, make_tiling
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
-from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, IC, OC, POSITION, Gemm
-from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, POSITION, Gemm
+from gpudnn.kernels.convolution.tiling import Corner, Tiling, make_tiling
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -31,12 +28,14 @@ from gpudnn.kernels.language import (
     fma,
     lane_id,
     minimum,
-    select,
     shared_memory,
     vector,
 )
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 
 Sums = list[list[Value]]
 Fetched = list[list[Value]]
@@ -122,7 +121,9 @@ class Tiled(NamedTuple):
         return [src, [self._fetch_weights(corner, step, *spot) for spot in self.stages[1].spots()]]
 
     def _halves(self, memory: list[Pointer], step: Index) -> list[Pointer]:
-        return [first + (step & 1) * (stage.depth * stage.pitch) for first, stage in zip(memory, self.stages, strict=True)]
+        return [
+            first + (step & 1) * (stage.depth * stage.pitch) for first, stage in zip(memory, self.stages, strict=True)
+        ]
 
     def stash(self, memory: list[Pointer], fetched: Fetched, step: Index) -> None:
         for stage, half, values in zip(self.stages, self._halves(memory, step), fetched, strict=True):
@@ -130,9 +131,14 @@ class Tiled(NamedTuple):
 
     def _starts(self) -> list[list[Index]]:
         """Where this lane's squares start, among the tile's rows and among its columns."""
-        down, across = (stage.size // (self.square * count) for stage, count in zip(self.stages, self.squares, strict=True))
+        down, across = (
+            stage.size // (self.square * count) for stage, count in zip(self.stages, self.squares, strict=True)
+        )
         own = divmod(lane_id(), down)[::-1] if self.stores_along_rows else divmod(lane_id(), across)
-        return [[(mine + i * lanes) * self.square for i in range(count)] for mine, lanes, count in zip(own, (down, across), self.squares, strict=True)]
+        return [
+            [(mine + i * lanes) * self.square for i in range(count)]
+            for mine, lanes, count in zip(own, (down, across), self.squares, strict=True)
+        ]
 
     def zeros(self) -> Sums:
         return [[constant(0, self.dtype)] * (self.square * self.squares[1])] * (self.square * self.squares[0])

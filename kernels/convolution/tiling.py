@@ -6,12 +6,25 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Lanes, Truth, Value, all_of, argument, divisor, group_id, minimum, select, when
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Truth,
+    Value,
+    all_of,
+    argument,
+    divisor,
+    group_id,
+    minimum,
+    select,
+    when,
+)
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Place
+
+from gpudnn.descriptors.device import Device
 
 _LONGEST_SUM = 1 << 14  # terms that one lane adds in a row. Longer sums are split, which keeps them accurate
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -20,7 +18,6 @@ from gpudnn.kernels.language import (
     index,
     maximum,
     minimum,
-    select,
     vector,
     within,
 )
@@ -28,6 +25,8 @@ from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sweep import Sweep, power_of_two_above, schedule, widest
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.device import Device
 
 MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -82,7 +81,9 @@ class Pad(NamedTuple):
         one = self._replace(src=self.src._replace(access="scattered"))
 
         def lane_by_lane() -> Value:
-            return vector([one._load(source.moved(place.axis, i)._replace(lanes=Lanes()), self.borders) for i in range(width)])
+            return vector(
+                [one._load(source.moved(place.axis, i)._replace(lanes=Lanes()), self.borders) for i in range(width)]
+            )
 
         first, others = index(source.at[place.axis]), [border for border in self.borders if border is not along]
         whole = partial(self._load, source._replace(lanes=Lanes(width)), others)
@@ -100,7 +101,9 @@ def launch(
 ) -> Launch:
     """`src` lands at index `before` of `dst`, and is cut off where it does not fit."""
     axes = [axis for axis in range(dst.rank) if before[axis] or src.shape[axis] != dst.shape[axis]]
-    borders = tuple(Border(axis, argument(src.shape[axis]), argument(before[axis]) if before[axis] else 0) for axis in axes)
+    borders = tuple(
+        Border(axis, argument(src.shape[axis]), argument(before[axis]) if before[axis] else 0) for axis in axes
+    )
     axis = dst.order()[0]
     vectors = widest(device, axis, [dst], min(16, power_of_two_above(dst.shape[axis])))
     reading = vectors._replace(multiple=1) if before[axis] else vectors

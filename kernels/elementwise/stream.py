@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
 from gpudnn.kernels.view import Place
+
+from gpudnn.descriptors.device import Device
 
 _BYTES_AHEAD = 2048
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import (
@@ -29,6 +28,8 @@ from gpudnn.kernels.language import (
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
 from gpudnn.kernels.view import Place, Vectors
+
+from gpudnn.descriptors.device import Device
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
@@ -113,7 +114,10 @@ class InSharedMemory(NamedTuple):
         return self.read.tile * self.write.tile // (self.lanes * side.width)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
-        view, spots = self.epilogue.inputs[self.source], [self._spot(self.read, t) for t in range(self._turns(self.read))]
+        view, spots = (
+            self.epilogue.inputs[self.source],
+            [self._spot(self.read, t) for t in range(self._turns(self.read))],
+        )
         loaded = [view.load(_place(corner, self.read, self.write, *spot)) for spot in spots]
         for (position, line), values in zip(spots, loaded, strict=True):
             for lane, value in enumerate(values.lanes()):
@@ -190,7 +194,9 @@ def launch(output: Output, device: Device) -> Launch:
     order = [0, 1] if dst.shape[0] < dst.shape[1] and device.is_gpu else [1, 0]
     flat = replace(dst, axes=tuple(axis[-1:] for axis in dst.axes))
     work = 4 * read.tile * (1 + len(output.steps))
-    plan = schedule(flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)])
+    plan = schedule(
+        flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)]
+    )
     fields = plan.sweep, epilogue, source, read, write
     return plan.launch(transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields))
 

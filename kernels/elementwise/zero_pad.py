@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import UNSIGNED
 from gpudnn.kernels.language import Index, Launch, argument, constant
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import UNSIGNED
 
 
 class ZeroPad(NamedTuple):
@@ -39,7 +40,10 @@ def launches(name: str, desc: Desc, device: Device, widest_vector: int = 16) -> 
     """One launch for each axis that has padding."""
     whole = replace(Operand.of(name, desc), shape=desc.padded_shape, dtype=UNSIGNED[desc.dtype.bits])
     padded = [axis for axis in range(desc.rank) if desc.size and desc.shape[axis] < whole.shape[axis]]
-    return [_launch(whole.arranged(axis, *merged_axes([whole], [axis])), desc.shape[axis], device, widest_vector) for axis in padded]
+    return [
+        _launch(whole.arranged(axis, *merged_axes([whole], [axis])), desc.shape[axis], device, widest_vector)
+        for axis in padded
+    ]
 
 
 def _launch(dst: Operand, size: int, device: Device, widest_vector: int) -> Launch:

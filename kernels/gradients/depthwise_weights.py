@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.gradients.problem import WeightsGradient
 from gpudnn.kernels.language import Index, Launch, Span, Value, argument, constant, divisor, fma, minimum, select
 from gpudnn.kernels.operand import Operand
@@ -14,6 +12,8 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sliding import Slide, Sliding, choose_runs, pixel_axes
 from gpudnn.kernels.sweep import Sweep, ceil_div, power_of_two_above, schedule, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
 
 MOST_TAPS = 49
 _RUN = 4
@@ -37,7 +37,9 @@ class DepthwiseWeights(NamedTuple):
 
     def locate(self, own: Place, patch: Index) -> Place:
         image, *patches = unravel(patch, [0, *self.patch_counts])
-        return own._replace(at=(image, own.at[1], *(i * run for i, run in zip(patches, self.sliding.runs, strict=True))))
+        return own._replace(
+            at=(image, own.at[1], *(i * run for i, run in zip(patches, self.sliding.runs, strict=True)))
+        )
 
     def _add(self, sums: list[Value], place: Place, is_interior: bool) -> list[Value]:
         sums, outputs = list(sums), list(self.sliding.outputs(place))
@@ -86,9 +88,13 @@ def stretches(problem: WeightsGradient, device: Device) -> int:
 def launch(problem: WeightsGradient, parts: Operand, device: Device) -> Launch:
     vectors, runs, counts = _layout(problem, device)
     slides, total = tuple(map(Slide.of, problem.windows)), problem.src.shape[0] * prod(counts)
-    sliding = Sliding(vectors.view(problem.src, pixel_axes(problem.src)), slides, runs, problem.dtype, 0, not device.is_gpu)
+    sliding = Sliding(
+        vectors.view(problem.src, pixel_axes(problem.src)), slides, runs, problem.dtype, 0, not device.is_gpu
+    )
     each = ceil_div(total, parts.shape[0])
     plan = schedule(parts.arranged(0, 1), vectors, work=each * _RUN * parts.shape[2], order=(1, 0), is_size_fixed=True)
     divisors = tuple(divisor(count, device.is_gpu) for count in counts)
     views = vectors.view(problem.diff_dst), vectors.target(parts)
-    return plan.launch(depthwise_weights, DepthwiseWeights(plan.sweep, sliding, *views, divisors, argument(total), argument(each)))
+    return plan.launch(
+        depthwise_weights, DepthwiseWeights(plan.sweep, sliding, *views, divisors, argument(total), argument(each))
+    )

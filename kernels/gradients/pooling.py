@@ -9,12 +9,21 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType, f32, f64, s64
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Launch, Value, all_of, argument, index, maximum, minimum, select, when, within
+from gpudnn.kernels.language import (
+    Index,
+    Launch,
+    Value,
+    all_of,
+    argument,
+    index,
+    maximum,
+    minimum,
+    select,
+    when,
+    within,
+)
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.pooling.reducers import counted_bounds, divisor
 from gpudnn.kernels.scalar.convert import convert
@@ -22,6 +31,10 @@ from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, ravel, window_vectors
 from gpudnn.kernels.sweep import Sweep, ceil_div, schedule, unravel
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, f32, f64, s64
+from gpudnn.descriptors.window import Window
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,9 @@ class Gather(NamedTuple):
         value = convert(self.diff_dst.load(window), self.dtype)
         if self.indices:
             return Offer(value, convert(self.indices.load(window), s64))
-        return Offer(value / divisor(self.slides, list(map(Slide.position, self.slides, outputs)), self.bounds, self.dtype), None)
+        return Offer(
+            value / divisor(self.slides, list(map(Slide.position, self.slides, outputs)), self.bounds, self.dtype), None
+        )
 
     def _share(self, offer: Offer, inputs: Sequence[Index], is_covered: Any) -> Value:
         has_won = offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(s64)
@@ -87,10 +102,16 @@ class Gather(NamedTuple):
             inputs = [slide.position(o) + by for slide, o, by in zip(slides, latest, shift, strict=True)]
             total = Total.zero(self.dtype, place.lanes.width, is_long=False)
             for steps_back, (offer, exists) in offers.items():
-                taps = [divmod(by + back * s.stride, s.dilation) for s, by, back in zip(slides, shift, steps_back, strict=True)]
+                taps = [
+                    divmod(by + back * s.stride, s.dilation)
+                    for s, by, back in zip(slides, shift, steps_back, strict=True)
+                ]
                 if all(tap < slide.kernel and not between for (tap, between), slide in zip(taps, slides, strict=True)):
                     total = total.plus(self._share(offer, inputs, exists))
-            when(all_of(map(within, inputs, self.plane)), partial(self.epilogue.store, self._at(place, inputs), total.value))
+            when(
+                all_of(map(within, inputs, self.plane)),
+                partial(self.epilogue.store, self._at(place, inputs), total.value),
+            )
 
     def start(self) -> Total:
         return Total.zero(self.dtype, self.sweep.width)
@@ -109,7 +130,9 @@ class Gather(NamedTuple):
     def add(self, total: Total, place: Place, number: Index) -> Total:
         (firsts, counts), inputs = self._covering(place), place.at[FIRST_SPATIAL:]
         outputs = [first + step for first, step in zip(firsts, unravel(number, counts), strict=True)]
-        is_tap = all_of((i - s.position(o)) % s.dilation == 0 for s, i, o in zip(self.slides, inputs, outputs, strict=True))
+        is_tap = all_of(
+            (i - s.position(o)) % s.dilation == 0 for s, i, o in zip(self.slides, inputs, outputs, strict=True)
+        )
         return total.plus(self._share(self._offer(place, outputs), inputs, is_tap))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from gpudnn.descriptors.types import DataType
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Gemm
 from gpudnn.kernels.operand import Operand
+
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 
 
 @dataclass(frozen=True)

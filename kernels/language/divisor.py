@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.types import INDEX, u32, u64
 from gpudnn.kernels.language.records import argument
 from gpudnn.kernels.language.target import current_target
 from gpudnn.kernels.language.value import Index, Value, index
+
+from gpudnn.descriptors.types import INDEX, u32, u64
 
 
 class Divisor(NamedTuple):

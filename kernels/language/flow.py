@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.types import INDEX
 from gpudnn.kernels.language.target import builder, current_target
 from gpudnn.kernels.language.value import Index, Truth, Value
+
+from gpudnn.descriptors.types import INDEX
 
 
 class Span(NamedTuple):

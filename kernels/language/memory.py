@@ -6,9 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
-from gpudnn.descriptors.types import DataType, s32, u64
 from gpudnn.kernels.language.flow import either, when
 from gpudnn.kernels.language.target import Space, builder, current_target, shortcut, suffix
 from gpudnn.kernels.language.value import (
@@ -24,6 +21,9 @@ from gpudnn.kernels.language.value import (
     register_bits,
     vector,
 )
+from llvmlite import ir
+
+from gpudnn.descriptors.types import DataType, s32, u64
 
 Action = Callable[[], Any]
 
@@ -89,7 +89,9 @@ class Pointer:
             zeros = constant(0, self.dtype, width)
             return zeros.like(start._masked("load", lanes, zeros))
 
-        return self._access(lanes, partial(load_vector, start, width), masked, lambda: lanes.gather(start.load, self.dtype))  # type: ignore[no-any-return]
+        return self._access(
+            lanes, partial(load_vector, start, width), masked, lambda: lanes.gather(start.load, self.dtype)
+        )  # type: ignore[no-any-return]
 
     def store(self, offset: Index, value: Value, lanes: Lanes | None = None, bypasses_cache: bool = False) -> None:
         lanes = lanes or Lanes(value.width)
@@ -98,7 +100,12 @@ class Pointer:
         def masked() -> None:
             start._masked("store", lanes, value)
 
-        self._access(lanes, partial(stream_vector if bypasses_cache else store_vector, start, value), masked, lambda: lanes.each(lambda lane: start.store(lane, value[lane])))
+        self._access(
+            lanes,
+            partial(stream_vector if bypasses_cache else store_vector, start, value),
+            masked,
+            lambda: lanes.each(lambda lane: start.store(lane, value[lane])),
+        )
 
     def _access(self, lanes: Lanes, whole: Action, masked: Action, one_by_one: Action) -> Any:
         """Masks would serve whole vectors too, but AMD's prefetchers ignore masked loads, which costs a stream 40%."""

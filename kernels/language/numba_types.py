@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from gpudnn.kernels.language.flow import Span
+from gpudnn.kernels.language.memory import pointer_type
+from gpudnn.kernels.language.records import Kernel, Slot, Structure, flatten, rebuild, slots
+from gpudnn.kernels.language.target import Target, builder, current_target, emitting
+from gpudnn.kernels.language.value import Value, constant
 from llvmlite import ir
 from numba.core import types
 from numba.core.datamodel import models, register_default
 from numba.core.typing.templates import AttributeTemplate, Signature
 
 from gpudnn.descriptors.types import INDEX, MASK, s64, u64
-from gpudnn.kernels.language.flow import Span
-from gpudnn.kernels.language.memory import pointer_type
-from gpudnn.kernels.language.records import Kernel, Slot, Structure, flatten, rebuild, slots
-from gpudnn.kernels.language.target import Target, builder, current_target, emitting
-from gpudnn.kernels.language.value import Value, constant
 
 _serial = itertools.count()
 _known: weakref.WeakValueDictionary[tuple[Target, Structure], Record] = weakref.WeakValueDictionary()
@@ -77,25 +77,12 @@ class RecordModel(models.PrimitiveModel):  # type: ignore[misc]
 
     def __init__(self, manager: Any, record: Record) -> None:
         super().__init__(manager, record, record.llvm_type)
-        self._has_offset = [bool(slot.space) and record.target.takes_offsets for slot in record.slots]
 
     def get_argument_type(self) -> tuple[Any, ...]:
-        pairs = zip(self.be_type.elements, self._has_offset, strict=True)
-        own = tuple((kind, ir.IntType(64)) if has_offset else kind for kind, has_offset in pairs)
-        return own + (ir.IntType(64),) * self.fe_type.target.takes_group_id
-
-    def as_argument(self, emit: ir.IRBuilder, record: ir.Value) -> tuple[Any, ...]:
-        fields = [emit.extract_value(record, position) for position in range(len(self._has_offset))]
-        pairs = zip(fields, self._has_offset, strict=True)
-        return tuple((field, ir.IntType(64)(0)) if has_offset else field for field, has_offset in pairs)
+        return (*self.be_type.elements, *[ir.IntType(64)] * self.fe_type.target.takes_group_id)
 
     def from_argument(self, emit: ir.IRBuilder, arguments: Sequence[Any]) -> ir.Value:
-        def moved(base: ir.Value, offset: ir.Value) -> ir.Value:
-            start = emit.bitcast(base, ir.IntType(8).as_pointer(base.type.addrspace))
-            return emit.bitcast(emit.gep(start, [offset]), base.type)
-
-        pairs = zip(arguments, self._has_offset, strict=False)
-        return _struct(emit, self.be_type, [moved(*field) if has_offset else field for field, has_offset in pairs])
+        return _struct(emit, self.be_type, arguments[: len(self.be_type.elements)])
 
 
 def _struct(emit: ir.IRBuilder, kind: ir.Type, fields: Sequence[ir.Value]) -> ir.Value:

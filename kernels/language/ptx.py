@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpudnn.kernels.language.target import builder, current_target
+from gpudnn.kernels.language.value import Value, register_bits
 from llvmlite import ir
 
 from gpudnn.descriptors.types import DataType, f32
-from gpudnn.kernels.language.target import builder, current_target
-from gpudnn.kernels.language.value import Value, register_bits
 
 
 def _constraint(dtype: DataType) -> str:

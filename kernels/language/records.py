@@ -13,10 +13,11 @@ from functools import cached_property
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.types import INDEX, DataType
 from gpudnn.kernels.language.memory import Pointer
 from gpudnn.kernels.language.target import Space
 from gpudnn.kernels.language.value import Value
+
+from gpudnn.descriptors.types import INDEX, DataType
 
 # Sums and products of indices must not wrap, so 32 bits serve only well below 2**31.
 _NARROW_LIMIT = 2**30
@@ -141,11 +142,19 @@ class Launch(NamedTuple):
     shared_bytes: int = 0  # of work-group memory that is sized at launch
 
     def renamed(self, rename: Callable[[str], str]) -> Launch:
-        return self._replace(arguments=tuple(x._replace(name=rename(x.name)) if isinstance(x, Buffer) else x for x in self.arguments))
+        return self._replace(
+            arguments=tuple(x._replace(name=rename(x.name)) if isinstance(x, Buffer) else x for x in self.arguments)
+        )
 
     @classmethod
     def of(
-        cls, body: Callable[[Any], None], record: Any, groups: int, lanes: int = 1, residents: int = 0, shared_bytes: int = 0
+        cls,
+        body: Callable[[Any], None],
+        record: Any,
+        groups: int,
+        lanes: int = 1,
+        residents: int = 0,
+        shared_bytes: int = 0,
     ) -> Launch:
         leaves: list[Any] = []
         structure = flatten(record, leaves)

@@ -29,7 +29,6 @@ class Target:
     index_bits: int = 64
 
     address_spaces: ClassVar[dict[Space, int]] = {"global": 0, "shared": 0, "private": 0}
-    takes_offsets: ClassVar[bool] = False  # whether a pointer argument arrives as an allocation and a byte offset
     takes_group_id: ClassVar[bool] = False  # whether the group's number arrives as the last argument
 
     def group_id(self) -> ir.Value:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from gpudnn.kernels.language.target import builder, current_target, shortcut
 from llvmlite import ir
 
 from gpudnn.descriptors.types import INDEX, MASK, DataType, f32, f64
-from gpudnn.kernels.language.target import builder, current_target, shortcut
 
 _LANE = ir.IntType(32)
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.types import INDEX, DataType, boolean, f32, f64, u8
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Value, all_of, argument, constant, index, maximum, select
 from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sliding import Slide, Tap
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.types import INDEX, DataType, boolean, f32, f64, u8
+from gpudnn.descriptors.window import Window
 
 State = list[Value]
 

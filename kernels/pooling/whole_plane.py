@@ -5,9 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.language import Index, Launch, all_of, select, when
 from gpudnn.kernels.operand import Operand
@@ -17,6 +14,10 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Tap
 from gpudnn.kernels.sweep import Sweep
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 
 
 class WholePlane(NamedTuple):
@@ -38,7 +39,10 @@ class WholePlane(NamedTuple):
     def store(self, plane: Place, state: State) -> None:
         state, length = self.reduction.merged(state, self.reducer.merge), self.reduction.length
         window = ([Slide(length, 1, length, 1, 1, 0)], [0]) if self.is_window else ([], [])
-        when(all_of([self.reduction.is_leader(), self.sweep.is_live()]), lambda: self.reducer.store(plane, state, *window))
+        when(
+            all_of([self.reduction.is_leader(), self.sweep.is_live()]),
+            lambda: self.reducer.store(plane, state, *window),
+        )
 
 
 def whole_plane(p: WholePlane) -> None:
@@ -68,4 +72,6 @@ def launch_sum(src: Operand, output: Output, dtype: DataType, device: Device) ->
     """The sums along the last axis, in the arithmetic of `dtype`. The output has the other axes."""
     reduction, plan, elements, results = plan_reduction(src, device)
     reducer = Mean(dtype, output.arranged(*range(src.rank - 1), ()).epilogue(results), None, dtype.is_float)
-    return plan.launch(whole_plane, WholePlane(plan.sweep, reduction, elements.view(src), reducer, elements.width, False))
+    return plan.launch(
+        whole_plane, WholePlane(plan.sweep, reduction, elements.view(src), reducer, elements.width, False)
+    )

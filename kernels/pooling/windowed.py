@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.language import Index, Launch, argument, when
 from gpudnn.kernels.pooling.reducers import Max, Mean, Pooling, State
 from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, window_vectors
-from gpudnn.kernels.sweep import Sweep, power_of_two_above, schedule, widest
-from gpudnn.kernels.view import Place, Vectors
+from gpudnn.kernels.sweep import Sweep, schedule
+from gpudnn.kernels.view import Place
+
+from gpudnn.descriptors.device import Device
 
 MOST_UNROLLED_TAPS = 32
 
@@ -70,7 +71,15 @@ def launch(problem: Pooling, device: Device, is_unrolled: bool) -> Launch:
     reducer = problem.reducer(vectors, is_long=not is_unrolled)
     slides = tuple(Slide.of(window, is_unrolled) for window in windows)
     plane = tuple(argument(window.size) for window in windows if problem.indices)
-    sliding = Sliding(vectors.view(src, pixel_axes(src) if is_unrolled else ()), slides, runs, reducer.dtype, reducer.fill, not device.is_gpu, plane)
+    sliding = Sliding(
+        vectors.view(src, pixel_axes(src) if is_unrolled else ()),
+        slides,
+        runs,
+        reducer.dtype,
+        reducer.fill,
+        not device.is_gpu,
+        plane,
+    )
     steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
     like = replace(src, shape=dst.shape)
     work = problem.taps * len(sliding.patch)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from gpudnn.descriptors.types import MASK, UNSIGNED, DataType, bf16, boolean, e8m0, f32, f64, s32, s64, u8, u32
 from gpudnn.kernels.language import Value, maximum, minimum, rint, select, shortcut
 from gpudnn.kernels.scalar.wide import Wide
+
+from gpudnn.descriptors.types import MASK, UNSIGNED, DataType, bf16, boolean, e8m0, f32, f64, s32, s64, u8, u32
 
 _INFINITY = 0x7F800000
 

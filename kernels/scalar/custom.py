@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpudnn.descriptors.formula import Formula
-from gpudnn.descriptors.types import MASK
 from gpudnn.kernels.language import Value, select
 from gpudnn.kernels.scalar import elementary
 from gpudnn.kernels.scalar.ops import OPS
+
+from gpudnn.descriptors.formula import Formula
+from gpudnn.descriptors.types import MASK
 
 _OPS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "maximum": "max", "minimum": "min"}
 _OPS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne"}

@@ -11,9 +11,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select, shortcut
 
 from gpudnn.descriptors.types import SIGNED, DataType, f32
-from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select, shortcut
 
 # ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
 _LN2 = 0.693359375, -2.1219444005469058277e-4

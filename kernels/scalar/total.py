@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.language import Value, constant, select
+
+from gpudnn.descriptors.types import DataType
 
 
 class Total(NamedTuple):

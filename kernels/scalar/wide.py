@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpudnn.descriptors.types import MASK, s64, u64
 from gpudnn.kernels.language import Value, constant, select
+
+from gpudnn.descriptors.types import MASK, s64, u64
 
 
 class Wide:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType, f32, f64
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Launch, Value, constant, maximum, select, when
@@ -17,6 +15,9 @@ from gpudnn.kernels.scalar.elementary import exp
 from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sweep import Sweep, merged_axes
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, f32, f64
 
 
 class Softmax(NamedTuple):

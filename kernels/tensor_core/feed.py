@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.patches import Patches, Spot
 from gpudnn.kernels.convolution.tiling import Depth
 from gpudnn.kernels.language import Index, all_of, lane_id, maximum, minimum, select
 from gpudnn.kernels.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, copy_async, swizzled
+
+from gpudnn.descriptors.types import DataType
 
 
 class Part(NamedTuple):
@@ -77,7 +78,10 @@ class Feed(NamedTuple):
             offsets = [slab + lane_id() % 8 * self.chunk for slab in range(0, self.size, 64)]
         else:
             lines = [first + lane_id() // 8 for first, _ in self._spots()]
-            offsets = [line & -4 * self.run | (line & 6) * (self.run // 2) | (line & 4 * self.run - 8) >> 2 | line & 1 for line in lines]
+            offsets = [
+                line & -4 * self.run | (line & 6) * (self.run // 2) | (line & 4 * self.run - 8) >> 2 | line & 1
+                for line in lines
+            ]
         if self.sums_rows:
             return [self._along_depth(corner, offset, self.size) for offset in offsets]
         return [self._along_rows(group, corner + offset) for offset in offsets]
@@ -89,7 +93,11 @@ class Feed(NamedTuple):
             line = first % 64 if self.is_transposed else 0
             if line not in inner:
                 within = line + lane_id() // 8 if self.is_transposed else lane_id() % 8 * self.chunk
-                inner[line] = self._along_rows(group, step * span + within) if self.sums_rows else self._along_depth(step * span, within, span)
+                inner[line] = (
+                    self._along_rows(group, step * span + within)
+                    if self.sums_rows
+                    else self._along_depth(step * span, within, span)
+                )
             row, shift = (inner[line], outer[number]) if self.sums_rows else (outer[number], inner[line])
             counts = [x for x in (row.count, shift.count) if not isinstance(x, int)] or [self.chunk]
             count = minimum(*counts) if len(counts) > 1 else counts[0]

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llvmlite import ir
-
-from gpudnn.descriptors.types import DataType, bf16, f16, f32, s8, u8, u32
 from gpudnn.kernels.language import Index, Pointer, Value, index, lane_id
 from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder
+from llvmlite import ir
+
+from gpudnn.descriptors.types import DataType, bf16, f16, f32, s8, u8, u32
 
 LINE_BYTES, CHUNK_BYTES = 128, 16
 SLAB_BYTES = 64 * LINE_BYTES
@@ -32,7 +32,9 @@ def _registers(first: int, count: int) -> str:
 def dynamic_shared_memory() -> Value:
     """The address of the work-group memory that the launch asked for, rounded up for the swizzle."""
     module = builder().module
-    array = module.globals.get("dynamic") or ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "dynamic", addrspace=3)
+    array = module.globals.get("dynamic") or ir.GlobalVariable(
+        module, ir.ArrayType(ir.IntType(8), 0), "dynamic", addrspace=3
+    )
     array.align = 16
     return index(Value(builder().ptrtoint(array, ir.IntType(32)), u32)) + (SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES
 
@@ -75,7 +77,9 @@ def load_matrices(address: Index, transposes: bool) -> list[Value]:
     return ptx(text, [u32] * 4, _word(address), is_pure=False)
 
 
-def warp_multiply(sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value], types: Sequence[DataType]) -> list[Value]:
+def warp_multiply(
+    sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value], types: Sequence[DataType]
+) -> list[Value]:
     """16 rows by 8 columns, over 32 bytes of depth."""
     total, (left, right) = sums[0].dtype, (_TYPES[dtype] for dtype in types)
     shape = f"m16n8k{256 // types[0].bits}.row.col.{total}.{left}.{right}.{total}"
@@ -100,7 +104,9 @@ def begin_multiplies() -> None:
     ptx("wgmma.fence.sync.aligned;", [], is_pure=False)
 
 
-def group_multiply(sums: Sequence[Value], a: Index, b: Index, types: Sequence[DataType], transposes: Sequence[bool]) -> list[Value]:
+def group_multiply(
+    sums: Sequence[Value], a: Index, b: Index, types: Sequence[DataType], transposes: Sequence[bool]
+) -> list[Value]:
     """64 rows by `2 * len(sums)` columns, over 32 bytes of depth. A transposed operand's lines run across the depth."""
     count, total, (left, right) = len(sums), sums[0].dtype, (_TYPES[dtype] for dtype in types)
     describe = "".join(

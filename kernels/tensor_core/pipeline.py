@@ -9,7 +9,6 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.problem import POSITION
 from gpudnn.kernels.convolution.tiling import Corner, Tiling
 from gpudnn.kernels.language import Index, Truth, Value, barrier, constant, lane_id, select, vector, when
@@ -17,6 +16,8 @@ from gpudnn.kernels.tensor_core import instructions as ptx
 from gpudnn.kernels.tensor_core.feed import Feed, Part
 from gpudnn.kernels.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
 from gpudnn.kernels.view import Place
+
+from gpudnn.descriptors.types import DataType
 
 Sums = list[list[Value]]  # for each slab, four for every 8 columns: two neighbours, and the two 8 rows further down
 _BATCH_WORDS = 64  # registers for the epilogue's inputs that are loaded together
@@ -85,10 +86,16 @@ class Pipeline(NamedTuple):
         if not self.is_hopper:
             fetch()
             return self._multiply_by_warps(sums, left, right)
-        sums, (types, transposes) = list(map(ptx.pinned, sums)), zip(*((x.dtype, x.is_transposed) for x in self.feeds), strict=True)
+        sums, (types, transposes) = (
+            list(map(ptx.pinned, sums)),
+            zip(*((x.dtype, x.is_transposed) for x in self.feeds), strict=True),
+        )
         ptx.begin_multiplies()
         for quarter in range(4):
-            a, b = (first + quarter * (16 * LINE_BYTES if flip else 32) for first, flip in zip((left, right), transposes, strict=True))
+            a, b = (
+                first + quarter * (16 * LINE_BYTES if flip else 32)
+                for first, flip in zip((left, right), transposes, strict=True)
+            )
             sums = [ptx.group_multiply(slab, a + i * SLAB_BYTES, b, types, transposes) for i, slab in enumerate(sums)]
         ptx.commit_multiplies()
         fetch()
@@ -98,7 +105,9 @@ class Pipeline(NamedTuple):
     def _multiply_by_warps(self, sums: Sums, left: Index, right: Index) -> Sums:
         lane, types, sums = lane_id() % 32, [feed.dtype for feed in self.feeds], [list(slab) for slab in sums]
 
-        def blocks(feed: Feed, memory: Index, outer: Index, quarter: int, outer_half: Index, depth_half: Index) -> list[Value]:
+        def blocks(
+            feed: Feed, memory: Index, outer: Index, quarter: int, outer_half: Index, depth_half: Index
+        ) -> list[Value]:
             """16 outer indices by a quarter of the step. The halves say which block this lane addresses."""
             if feed.is_transposed:
                 line, chunk = outer // 64 * 64 + 16 * quarter + 8 * depth_half + lane % 8, outer % 64 // 8 + outer_half
@@ -113,7 +122,9 @@ class Pipeline(NamedTuple):
                 b = blocks(self.feeds[1], right, column, quarter, lane // 16, lane // 8 % 2)
                 for slab, a in zip(sums, lefts, strict=True):
                     for half, first in enumerate((column // 2, column // 2 + 4)):
-                        slab[first : first + 4] = ptx.warp_multiply(slab[first : first + 4], a, b[2 * half : 2 * half + 2], types)
+                        slab[first : first + 4] = ptx.warp_multiply(
+                            slab[first : first + 4], a, b[2 * half : 2 * half + 2], types
+                        )
         return sums
 
     def _vectors(self) -> list[tuple[int, int, int]]:
@@ -153,7 +164,10 @@ class Pipeline(NamedTuple):
         count = max(2, _BATCH_WORDS // max(words, 8) & -2)
         for first in range(0, len(spots), count):
             batch = spots[first : first + count]
-            places, values = [self._place(work, *spot) for spot in batch], [self._neighbours(sums, *spot) for spot in batch]
+            places, values = (
+                [self._place(work, *spot) for spot in batch],
+                [self._neighbours(sums, *spot) for spot in batch],
+            )
             self.tiling.store(places, values, early[first : first + count])
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.convolution.patches import Patches
 from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.convolution.tiling import Depth, make_tiling
@@ -18,6 +16,9 @@ from gpudnn.kernels.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, SWI
 from gpudnn.kernels.tensor_core.pipeline import Pipeline, tensor_core
 from gpudnn.kernels.tensor_core.tuning import Shape, Workload
 from gpudnn.kernels.view import Vectors
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.window import Window
 
 
 def chunk(operand: Operand) -> int:
@@ -53,7 +54,9 @@ class Operands(NamedTuple):
         """Left and right, with their sizes still to be chosen."""
         gemm, flat = self.gemm, self.gemm.flat_weights()
         # The weights are patches too: of one window that covers all taps, with an image for each output channel.
-        weights = replace(gemm, src=flat.arranged(GROUP, IC, OC, TAP), windows=(Window(gemm.taps, gemm.taps),) * (gemm.taps > 1))
+        weights = replace(
+            gemm, src=flat.arranged(GROUP, IC, OC, TAP), windows=(Window(gemm.taps, gemm.taps),) * (gemm.taps > 1)
+        )
         sides = [(self.forward or gemm, self.forward is not None, source_axis(self.forward or gemm, device) == IMAGE)]
         sides.append((weights, False, weights_axis(gemm, device) == OC))
         feeds = []

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution.problem import Gemm
 from gpudnn.kernels.convolution.tiling import split_counts
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.tensor_core.instructions import LINE_BYTES
+
+from gpudnn.descriptors.device import Device
 
 
 class Workload(NamedTuple):
@@ -82,7 +83,8 @@ def candidate_shapes(work: Workload, device: Device) -> list[Shape]:
     fitting = [
         shape._replace(splits=splits)
         for shape in SHAPES
-        if shape.shared_bytes(shape.stages) + 2048 <= device.group_memory and (shape.columns >= 64 or not work.has_transposed_columns)
+        if shape.shared_bytes(shape.stages) + 2048 <= device.group_memory
+        and (shape.columns >= 64 or not work.has_transposed_columns)
         for splits in split_counts(work.gemm, work.steps)
     ]
     return sorted(fitting, key=lambda shape: microseconds(work, shape, device))

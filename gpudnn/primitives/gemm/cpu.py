@@ -14,11 +14,9 @@ from gpudnn.kernels.convolution.cpu_tuning import choose_tile
 from gpudnn.kernels.convolution.panel import Packed
 from gpudnn.kernels.convolution.patches import has_plain_windows
 from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
-from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
 from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
-
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -66,10 +64,15 @@ def plan_split(plan: Plan, gemm: Gemm) -> None:
         _plan(plan, gemm)
         return
     src, weights = (x.split(axis, splits) for x, axis in zip((gemm.src, gemm.weights), axes, strict=True))
-    src, weights = (x.arranged((GROUP, axis), *(a for a in range(1, x.rank) if a != axis)) for x, axis in zip((src, weights), axes, strict=True))
+    src, weights = (
+        x.arranged((GROUP, axis), *(a for a in range(1, x.rank) if a != axis))
+        for x, axis in zip((src, weights), axes, strict=True)
+    )
     parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype))
     windows = tuple(Window(w.size // splits, w.size // splits) for w in gemm.windows)
-    _plan(plan, replace(gemm, src=src, weights=weights, windows=windows, output=Output(parts.arranged((0, 1), (), 2, 3))))
+    _plan(
+        plan, replace(gemm, src=src, weights=weights, windows=windows, output=Output(parts.arranged((0, 1), (), 2, 3)))
+    )
     plan.add(partial_sums.launch(parts, gemm, plan.device))
 
 
@@ -78,7 +81,9 @@ def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
     src = gemm.src.arranged(IMAGE, range(SPATIAL, gemm.src.rank), CHANNEL)
     weights, positions = gemm.flat_weights().arranged((), IC, OC), src.shape[1]
     is_plain = gemm.groups == 1 and gemm.zero_point is None and src.dtype is weights.dtype is gemm.dtype
-    if device.is_gpu or not (is_plain and gemm.stores_along_rows and src.is_plain(1) and src.stride(1) == weights.stride(1) == 1):
+    if device.is_gpu or not (
+        is_plain and gemm.stores_along_rows and src.is_plain(1) and src.stride(1) == weights.stride(1) == 1
+    ):
         return None
     if positions < 6 * device.vector_bytes or not all(map(weights.is_plain, range(3))) or not src.is_plain(2):
         return None  # too much of the last tile would be empty

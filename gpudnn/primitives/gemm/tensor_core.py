@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -12,7 +11,7 @@ from gpudnn.descriptors.types import DataType, bf16, f16, f32, holds, s32
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.convolution.patches import has_plain_windows
-from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, SPATIAL, TAP, Conv, Gemm, used_taps
+from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
 from gpudnn.kernels.epilogue import Input, Scaled, Step
 from gpudnn.kernels.gradients.problem import WeightsGradient
 from gpudnn.kernels.language import argument
@@ -36,7 +35,9 @@ def _types(gemm: Gemm) -> tuple[DataType, DataType] | None:
         return byte_type(stored[0]), byte_type(stored[1])
     if gemm.dtype is not f32 or gemm.zero_point is not None:
         return None
-    common = next((dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)), f32 if gemm.is_fast else None)
+    common = next(
+        (dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)), f32 if gemm.is_fast else None
+    )
     return common and (common, common)
 
 
@@ -60,14 +61,20 @@ def _is_stem(gemm: Gemm, device: Device) -> bool:
 
 
 def _pads_itself(gemm: Gemm, device: Device) -> bool:
-    return _is_stem(gemm, device) or (gemm.zero_point is not None and any(window.reads_padding for window in gemm.windows))
+    return _is_stem(gemm, device) or (
+        gemm.zero_point is not None and any(window.reads_padding for window in gemm.windows)
+    )
 
 
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
     if _pads_itself(gemm, device):
         return None
     dtype, multiple = _source_format(gemm, device)
-    if gemm.src.dtype is not dtype or not has_plain_windows(gemm) or setup.source_axis(gemm.flattened(), device) is None:
+    if (
+        gemm.src.dtype is not dtype
+        or not has_plain_windows(gemm)
+        or setup.source_axis(gemm.flattened(), device) is None
+    ):
         return f"it copies aligned runs of {multiple} {dtype} channels, which the source does not have"
     return None
 
@@ -98,7 +105,9 @@ def _stem_source(plan: Plan, gemm: Gemm) -> tuple[Gemm, int]:
 def _packed(plan: Plan, weights: Operand, dtype: DataType, *blocks: Block) -> tuple[Operand, Operand]:
     """Channels-last weights: as their descriptor has them, and with their padding counted in."""
     order = (GROUP, OC, *range(TAP, weights.rank), IC)
-    desc = Desc(weights.shape, dtype, Layout(order, tuple(block for block in blocks if weights.shape[block.axis] % block.size)))
+    desc = Desc(
+        weights.shape, dtype, Layout(order, tuple(block for block in blocks if weights.shape[block.axis] % block.size))
+    )
     if len(desc.blocks) < len(blocks) and desc.blocks and desc.blocks[0].axis != IC:
         desc = Desc(weights.shape, dtype, Layout(order, blocks))
     packed = elementwise.packed(plan, weights, desc)
@@ -116,12 +125,16 @@ def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
     zero_point = Input(len(output.inputs) + 1) if inputs[1:] else argument(gemm.zero_point, s32)  # type: ignore[arg-type]
     step = Step(OPS["sub"].function, s32, (Scaled(Input(len(output.inputs)), zero_point),))
     inputs = [x.broadcast(output.dst.shape) for x in inputs]
-    return replace(gemm, zero_point=None, output=replace(output, inputs=(*output.inputs, *inputs), steps=(step, *output.steps)))
+    return replace(
+        gemm, zero_point=None, output=replace(output, inputs=(*output.inputs, *inputs), steps=(step, *output.steps))
+    )
 
 
 def _add_launches(plan: Plan, operands: Operands) -> None:
     shape = plan.best(candidate_shapes(operands.workload(plan.device), plan.device))
-    add_split(plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, plan.device))
+    add_split(
+        plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, plan.device)
+    )
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
@@ -132,12 +145,18 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
         gemm, channels = _stem_source(plan, gemm)
         _, whole = _packed(plan, weights, dtype, Block(chunk // channels, last), Block(channels, IC))
         runs = whole.arranged(GROUP, OC, (last, IC), *range(TAP, last), ())
-        gemm = replace(gemm, weights=replace(runs, shape=(*runs.shape[:IC], gemm.src.shape[CHANNEL], *runs.shape[TAP:])), tap_ranges=())
+        gemm = replace(
+            gemm,
+            weights=replace(runs, shape=(*runs.shape[:IC], gemm.src.shape[CHANNEL], *runs.shape[TAP:])),
+            tap_ranges=(),
+        )
     else:
         if _pads_itself(gemm, plan.device):
             gemm = _padded_source(plan, gemm, ceil_div(gemm.channels, chunk) * chunk)
         if weights.name in plan.free or weights.dtype is not dtype or setup.weights_axis(gemm, plan.device) is None:
-            gemm = replace(gemm, weights=replace(_packed(plan, weights, dtype, Block(chunk, IC))[1], shape=weights.shape))
+            gemm = replace(
+                gemm, weights=replace(_packed(plan, weights, dtype, Block(chunk, IC))[1], shape=weights.shape)
+            )
     _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)))
 
 
@@ -157,7 +176,9 @@ def plan_gradient(plan: Plan, problem: WeightsGradient) -> None:
     forward, shape, channels = forward.subsampled() or forward, target.dst.shape, None
     if _is_stem(forward, device):
         forward, channels = _stem_source(plan, forward)
-        forward = replace(forward, weights=replace(weights, shape=(*shape[:IC], forward.src.shape[CHANNEL], *shape[TAP:])))
+        forward = replace(
+            forward, weights=replace(weights, shape=(*shape[:IC], forward.src.shape[CHANNEL], *shape[TAP:]))
+        )
     elif forward.src.dtype is not dtype or setup.contiguous_axis(forward.src, CHANNEL, None, device) is None:
         forward = stage_source(plan, forward, dtype, chunk)
     if product.weights.dtype is not dtype or setup.weights_axis(product, device) is None:
@@ -177,4 +198,6 @@ def plan_gradient(plan: Plan, problem: WeightsGradient) -> None:
     _add_launches(plan, Operands(replace(product, output=output), forward.flattened()))
     if channels:
         sums = sums.arranged(*range(sums.rank - 2), sums.rank - 1).split(sums.rank - 2, pitch // channels)
-    elementwise.apply(plan, target.reading(replace(sums.arranged(GROUP, OC, sums.rank - 1, *range(2, sums.rank - 1)), shape=shape)))
+    elementwise.apply(
+        plan, target.reading(replace(sums.arranged(GROUP, OC, sums.rank - 1, *range(2, sums.rank - 1)), shape=shape))
+    )
