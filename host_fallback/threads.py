@@ -17,7 +17,7 @@ from typing import Any
 from gpudnn.host_fallback.native import NativeCode
 from llvmlite import ir
 
-_SPINS = 10_000  # of about 20 ns each
+_SPINS = 25_000  # of about 20 ns each
 # The words of a team's board. The two counters have cache lines of their own.
 _FUNCTION, _ARGUMENTS, _GROUPS, _UNCLAIMED, _FINISHED, _BOARD_WORDS = 0, 1, 2, 16, 32, 48
 _Board = ctypes.c_int64 * _BOARD_WORDS
@@ -133,8 +133,9 @@ class Team:
         alarm.acquire()
         while True:
             self._serve(board, _SPINS)
-            self._asleep.append(alarm)
-            alarm.acquire()
+            if not self._busy.locked():  # a call that began while this thread waited for the GIL did not wake it
+                self._asleep.append(alarm)
+                alarm.acquire()
 
     def run(self, jobs: bytes, most_groups: int) -> None:
         """The GIL is released meanwhile. A caller that finds the helpers busy works alone."""
