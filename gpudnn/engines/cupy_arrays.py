@@ -10,6 +10,13 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.engines import cuda
 from gpudnn.engines.arrays import Library, strided_desc
 from gpudnn.engines.base import Data, new_data
+from gpudnn.engines.cuda_driver import Stream
+
+
+def _wrapped(stream: Stream) -> Any:
+    if hasattr(cupy.cuda.Stream, "from_external"):  # since CuPy 14, which warns of the other way
+        return cupy.cuda.Stream.from_external(stream)
+    return cupy.cuda.ExternalStream(stream.handle)
 
 
 class Cupy(Library):
@@ -17,8 +24,9 @@ class Cupy(Library):
         desc, memory = strided_desc(array.shape, array.strides, array.dtype, array.itemsize), array.data
         return new_data((desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self, True))
 
-    def current_stream(self, engine: Any) -> int:
-        return cupy.cuda.get_current_stream(engine.ordinal).ptr  # type: ignore[no-any-return]
+    def current_stream(self, engine: Any) -> Stream:
+        stream = cupy.cuda.get_current_stream(engine.ordinal)
+        return Stream(stream.ptr, stream)
 
     def _memory(self, engine: Any, size: int) -> Any:
         if cupy.cuda.runtime.getDevice() == engine.ordinal:
@@ -31,16 +39,17 @@ class Cupy(Library):
         strides = tuple([stride * dtype.itemsize for stride in desc.strides])
         return cupy.ndarray(desc.shape, dtype, self._memory(engine, desc.nbytes), strides)
 
-    def scratch(self, engine: Any, size: int, stream: int) -> tuple[int, Any]:
+    def scratch(self, engine: Any, size: int, stream: Stream) -> tuple[int, Any]:
         """An address, and its owner. The memory is free for work on `stream`."""
-        if stream == self.current_stream(engine):
+        if stream.handle == self.current_stream(engine).handle:
             memory = self._memory(engine, size)
         else:
-            with cupy.cuda.Device(engine.ordinal), cupy.cuda.Stream.from_external(engine):
+            with cupy.cuda.Device(engine.ordinal), _wrapped(stream):
                 memory = cupy.cuda.alloc(size)
         return memory.ptr, memory
 
-    copy = staticmethod(cuda.copy)  # type: ignore[assignment]
+    def copy(self, data: Data, to: int, source: int, size: int) -> None:
+        cuda.copy(data, to, source, size)
 
 
 LIBRARY = Cupy()

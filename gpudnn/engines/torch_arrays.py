@@ -10,14 +10,23 @@ import torch
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import ALL_TYPES, DataType
 from gpudnn.engines import cuda
-from gpudnn.engines.arrays import Library, strided_desc
+from gpudnn.engines.arrays import Library, bytes_desc, strided_desc
 from gpudnn.engines.base import Data, Engine, new_data
+from gpudnn.engines.cuda_driver import Stream
 
 _TORCH_TYPES = {
     t: getattr(torch, str(t.numpy_name)) for t in ALL_TYPES if t.bits > 4 and hasattr(torch, str(t.numpy_name))
 }
 _OUR_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _host = cache(lambda: Engine("host"))
+
+
+class _OutOfMemory(MemoryError, torch.cuda.OutOfMemoryError):  # type: ignore[misc]
+    """Code that was written for either library catches it."""
+
+
+def _wrapped(stream: Stream, ordinal: int) -> Any:
+    return torch.cuda.ExternalStream(stream.handle, ordinal) if stream.handle else torch.cuda.default_stream(ordinal)
 
 
 class Torch(Library):
@@ -41,20 +50,26 @@ class Torch(Library):
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return dtype in _TORCH_TYPES
 
-    def current_stream(self, engine: Any) -> int:
-        return torch._C._cuda_getCurrentRawStream(engine.ordinal)  # the public call takes several microseconds
+    def current_stream(self, engine: Any) -> Stream:
+        """torch never destroys its streams. Its public call takes several microseconds."""
+        return Stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
 
     def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
         device = getattr(engine, "ordinal", "cpu")
-        return torch.empty_strided(desc.shape, desc.strides, dtype=_TORCH_TYPES[desc.dtype], device=device)
+        try:
+            return torch.empty_strided(desc.shape, desc.strides, dtype=_TORCH_TYPES[desc.dtype], device=device)
+        except RuntimeError as error:
+            if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in str(error):
+                raise _OutOfMemory(str(error)) from error
+            raise
 
-    def scratch(self, engine: Any, size: int, stream: int) -> tuple[int, Any]:
+    def scratch(self, engine: Any, size: int, stream: Stream) -> tuple[int, Any]:
         """An address, and its owner. The memory is free for work on `stream`."""
-        if stream == self.current_stream(engine):
-            memory = torch.empty(size, dtype=torch.uint8, device=engine.ordinal)
+        if stream.handle == self.current_stream(engine).handle:
+            memory = self.allocate(engine, bytes_desc(size))
         else:
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream, engine.ordinal)):  # type: ignore[no-untyped-call]
-                memory = torch.empty(size, dtype=torch.uint8, device=engine.ordinal)
+            with torch.cuda.stream(_wrapped(stream, engine.ordinal)):
+                memory = self.allocate(engine, bytes_desc(size))
         return memory.data_ptr(), memory
 
     def as_bytes(self, tensor: torch.Tensor) -> torch.Tensor:

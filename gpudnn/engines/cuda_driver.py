@@ -1,0 +1,127 @@
+"""What gpudnn needs of CUDA's driver: errors, contexts, streams and events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from gpudnn.descriptors.errors import DeviceError
+
+INSTALL = "install gpudnn with its [cuda] extra"
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_PER_THREAD = 2  # the handle that means another stream in each thread
+
+
+@cache
+def driver() -> Any:
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise DeviceError(f"CUDA's Python packages are not installed; {INSTALL}") from error
+    try:
+        check(bindings.cuInit(0))
+    except Exception as error:
+        raise DeviceError("no NVIDIA GPU with a working driver was found; install the driver for CUDA 13") from error
+    return bindings
+
+
+def check(result: Sequence[Any]) -> Any:
+    """What a driver call returned, or the error that it reported."""
+    if result[0]:
+        raise (MemoryError if result[0] == _OUT_OF_MEMORY else DeviceError)(f"CUDA failed with {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+class Current:
+    """Makes a GPU's context the current one for a block, if it is not already."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._is_pushed = context, int(check(driver().cuCtxGetCurrent())) != int(context)
+
+    def __enter__(self) -> None:
+        if self._is_pushed:
+            check(driver().cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *error: object) -> None:
+        if self._is_pushed:
+            driver().cuCtxPopCurrent()
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """For calls that are no part of a graph. While any thread captures one, even a look at an event would spoil it."""
+    cu = driver()
+    before = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(before)
+
+
+class Stream(NamedTuple):
+    """Its methods need its context to be the current one."""
+
+    handle: int
+    owner: Any = None  # CuPy destroys a stream together with its object
+
+    @staticmethod
+    def of(owner: Any) -> Stream:
+        if hasattr(owner, "__cuda_stream__"):
+            return Stream(int(owner.__cuda_stream__()[1]), owner)
+        return Stream(int(owner.cuda_stream if hasattr(owner, "cuda_stream") else owner.ptr), owner)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def is_capturing(self) -> bool:
+        return bool(int(check(driver().cuStreamIsCapturing(self.handle))))
+
+    def follow(self, event: Any) -> None:
+        """Our own events, and those of cuda.core, torch and CuPy, are awaited by the GPU; any other by this thread."""
+        if isinstance(event, CudaEvent) and event.stream.handle == self.handle != _PER_THREAD:
+            return
+        handle = next((getattr(event, name) for name in ("handle", "cuda_event", "ptr") if hasattr(event, name)), None)
+        if handle is None:
+            event.wait()
+        elif int(handle):  # torch's is 0 until it is recorded
+            check(driver().cuStreamWaitEvent(self.handle, int(handle), 0))
+
+
+class CudaEvent:
+    """Marks a point on a stream. The mark is made when it is first needed, so a call that ignores it pays nothing."""
+
+    __slots__ = ("_context", "_mark", "stream")
+
+    def __init__(self, context: Any, stream: Stream) -> None:
+        self._context, self.stream = context, stream
+        self._mark: Any = None
+        if stream.handle == _PER_THREAD:
+            self.recorded()
+
+    def recorded(self) -> CudaEvent:
+        if self._mark is None:
+            with Current(self._context):
+                mark = check(driver().cuEventCreate(int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+                check(driver().cuEventRecord(mark, self.stream.handle))
+            self._mark = mark  # only now, or another thread could take it for done
+        return self
+
+    @property
+    def handle(self) -> Any:
+        return self.recorded()._mark
+
+    def wait(self) -> None:
+        with Current(self._context):
+            check(driver().cuEventSynchronize(self.handle))
+
+    def is_done(self) -> bool:
+        """Work that has failed is over too."""
+        with Current(self._context), outside_capture():
+            return bool(driver().cuEventQuery(self.handle)[0] != _NOT_READY)
+
+    def __del__(self) -> None:
+        if self._mark is not None:
+            with suppress(Exception):  # the interpreter is shutting down
+                driver().cuEventDestroy(self._mark)

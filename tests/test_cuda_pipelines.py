@@ -1,0 +1,287 @@
+"""gpudnn between the calls of CuPy and torch: streams, events, graphs and threads.
+
+A test of order first puts a long delay on the stream, so that wrongly ordered work runs too early and shows.
+"""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpudnn as dnn
+from gpudnn import reference
+
+RNG = np.random.default_rng(0)
+X = RNG.integers(-3, 4, (2, 32, 12, 12)).astype(np.float32)
+W = RNG.integers(-3, 4, (32, 32, 3, 3)).astype(np.float32)
+RELU = [dnn.post.relu()]
+DELAY = 100_000_000  # clock ticks
+
+
+def layer(x, w, library=dnn):
+    return library.conv(x, w, padding=1, post=RELU)
+
+
+def expected(x=X, w=W):
+    return layer(x, w, reference)
+
+
+def primitive(engine, x, w, **options):
+    return dnn.Convolution(engine, dnn.describe(x), dnn.describe(w), padding=1, post=RELU, **options)
+
+
+class Cupy:
+    def __init__(self):
+        self.module = cupy = pytest.importorskip("cupy")
+        self.array_type = cupy.ndarray
+        spin = "for (long long start = clock64(); clock64() - start < ticks;) {}"
+        self._spin = cupy.RawKernel(f'extern "C" __global__ void spin(long long ticks) {{ {spin} }}', "spin")
+
+    def array(self, values):
+        array = self.module.asarray(values)
+        self.module.cuda.Device().synchronize()
+        return array
+
+    def stream(self):
+        return self.module.cuda.Stream(non_blocking=True)
+
+    def using(self, stream):
+        return stream
+
+    def delay(self):
+        self._spin((1,), (1,), (np.int64(DELAY),))
+
+    def record(self):
+        return self.module.cuda.get_current_stream().record()
+
+    @contextmanager
+    def graph(self):
+        graphs = []
+        with self.stream() as stream:
+            stream.begin_capture()
+            yield lambda: graphs[0].launch()
+            graphs.append(stream.end_capture())
+
+
+class Torch:
+    def __init__(self):
+        self.module = torch = pytest.importorskip("torch")
+        self.array_type = torch.Tensor
+        if not torch.cuda.is_available():
+            pytest.skip("needs a build of torch for CUDA")
+
+    def array(self, values):
+        array = self.module.from_numpy(values).cuda()
+        self.module.cuda.synchronize()
+        return array
+
+    def stream(self):
+        return self.module.cuda.Stream()
+
+    def using(self, stream):
+        return self.module.cuda.stream(stream)
+
+    def delay(self):
+        self.module.cuda._sleep(DELAY)
+
+    def record(self):
+        return self.module.cuda.current_stream().record_event()
+
+    @contextmanager
+    def graph(self):
+        graph = self.module.cuda.CUDAGraph()
+        with self.module.cuda.graph(graph):
+            yield graph.replay
+
+
+@pytest.fixture(params=[Cupy, Torch])
+def lib(request, cuda):
+    yield request.param()
+    cuda.wait()
+
+
+@pytest.fixture
+def x(lib):
+    return lib.array(X)
+
+
+@pytest.fixture
+def w(lib, x):
+    """With the kernels loaded, since loading one waits for the GPU and would hide a race."""
+    w = lib.array(W)
+    dnn.to_numpy(layer(x * 2, w) + 1)
+    return w
+
+
+def test_a_result_is_the_same_kind_of_array(lib, x, w):
+    y = layer(x, w)
+    assert type(y) is lib.array_type
+    assert_array_equal(dnn.to_numpy(y), expected())
+
+
+def test_calls_are_in_order_with_the_current_stream(lib, x, w):
+    with lib.using(lib.stream()):
+        lib.delay()
+        assert_array_equal(dnn.to_numpy(layer(x * 2, w) + 1), expected(X * 2) + 1)
+
+
+def test_an_engine_of_a_stream_follows_the_library_and_keeps_dropped_inputs(lib, x, w):
+    stream, y = lib.stream(), lib.array(X)
+    conv = primitive(dnn.Engine(stream), x, w)
+    with lib.using(stream):
+        lib.delay()
+        lib.delay()
+    lib.delay()
+    event = conv(src=x * 2, weights=w, dst=y)
+    litter = [x * 0 for _ in range(4)]  # would take over the memory of `x * 2`
+    event.wait()
+    assert_array_equal(dnn.to_numpy(y), expected(X * 2))
+    del litter
+
+
+def test_our_events_order_two_streams(lib, x, w):
+    first, second, y, z = lib.stream(), lib.stream(), lib.array(X), lib.array(X)
+    with lib.using(first):
+        lib.delay()
+    event = primitive(dnn.Engine(first), x, w)(src=x, weights=w, dst=y)
+    primitive(dnn.Engine(second), x, w)(src=y, weights=w, dst=z, depends=[event]).wait()
+    assert_array_equal(dnn.to_numpy(z), expected(expected()))
+
+
+def test_the_library_s_events_are_awaited(cuda, lib, x, w):
+    y = lib.array(X)
+    with lib.using(lib.stream()):
+        lib.delay()
+        x *= 2
+        event = lib.record()
+    primitive(cuda, x, w)(src=x, weights=w, dst=y, depends=[event])
+    assert_array_equal(dnn.to_numpy(y), expected(X * 2))
+
+
+def test_an_event_outlives_the_object_of_its_stream(cuda, lib, x, w):
+    y = lib.array(X)
+    with lib.using(lib.stream()):
+        lib.delay()
+        event = primitive(cuda, x, w)(src=x, weights=w, dst=y)
+    gc.collect()
+    event.wait()
+    assert_array_equal(dnn.to_numpy(y), expected())
+
+
+@pytest.mark.parametrize("way", ["function", "primitive", "captured"])
+def test_a_cuda_graph_replays_on_new_values(cuda, lib, x, w, way):
+    conv, y = primitive(cuda, x, w), lib.array(X)
+    captured = dnn.capture(lambda x: layer(x, w), x)
+    captured(x)
+    cuda.wait()
+    with lib.graph() as replay:
+        if way == "primitive":
+            conv(src=x, weights=w, dst=y)
+        else:
+            y = layer(x, w) if way == "function" else captured(x)
+    x *= 2
+    replay()
+    assert_array_equal(dnn.to_numpy(y), expected(X * 2))
+
+
+def test_work_in_flight_on_another_stream_does_not_spoil_a_graph(lib, x, w):
+    stream, y = lib.stream(), lib.array(X)
+    conv = primitive(dnn.Engine(stream), x, w)
+    with lib.using(stream):
+        lib.delay()
+    conv(src=x, weights=w, dst=y)
+    with lib.graph() as replay:
+        z = layer(x, w)
+        time.sleep(0.1)  # for the thread that releases finished work to look at its events
+    replay()
+    assert_array_equal(dnn.to_numpy(z), expected())
+
+
+def test_weights_that_change_in_place_are_read_again(x, w):
+    layer(x, w)
+    w *= -1
+    assert_array_equal(dnn.to_numpy(layer(x, w)), expected(w=-W))
+
+
+def test_misaligned_views_as_source_and_destination(lib, w):
+    flat = np.pad(X.reshape(-1), (1, 3))
+    x, y = lib.array(flat), lib.array(flat)
+    dnn.conv(x[1:-3].reshape(X.shape), w, padding=1, post=RELU, out=y[3:-1].reshape(X.shape))
+    flat[3:-1] = expected().reshape(-1)
+    assert_array_equal(dnn.to_numpy(y), flat)
+
+
+def test_a_convolution_in_place_on_an_engine_of_a_stream(lib, x, w):
+    primitive(dnn.Engine(lib.stream()), x, w)(src=x, weights=w, dst=x).wait()
+    assert_array_equal(dnn.to_numpy(x), expected())
+
+
+def test_a_captured_function_moves_between_streams(lib, x, w):
+    captured, results = dnn.capture(lambda x: layer(layer(x, w), w), x), {}
+    for factor in (1, 2, 3):
+        with lib.using(lib.stream()):
+            if factor == 1:
+                lib.delay()
+            results[factor] = captured(x * factor)
+    captured.engine.wait()
+    for factor, y in results.items():
+        assert_array_equal(dnn.to_numpy(y), expected(expected(X * factor)))
+
+
+def test_a_tuned_primitive_is_right(lib, x, w):
+    y = lib.array(X)
+    primitive(dnn.Engine(lib.stream()), x, w, tune=True)(src=x, weights=w, dst=y).wait()
+    assert_array_equal(dnn.to_numpy(y), expected())
+
+
+def test_threads_share_a_primitive_each_on_its_own_stream(cuda, lib, x, w):
+    conv = primitive(cuda, x, w)
+
+    def work(factor):
+        with lib.using(lib.stream()):
+            src, dst = x * factor, x * 0
+            for _ in range(50):
+                conv(src=src, weights=w, dst=dst)
+            return dnn.to_numpy(dst)
+
+    with ThreadPoolExecutor(4) as threads:
+        for factor, y in enumerate(threads.map(work, range(4))):
+            assert_array_equal(y, expected(X * factor))
+
+
+def test_a_thread_that_has_no_context_yet(x, w):
+    with ThreadPoolExecutor(1) as thread:
+        assert_array_equal(thread.submit(lambda: dnn.to_numpy(layer(x, w))).result(), expected())
+
+
+def test_a_failed_allocation_leaves_the_engine_usable(lib, x, w):
+    huge = lib.module.broadcast_to(x[0, 0, 0, :1], (1 << 20, 1 << 20))
+    with pytest.raises(MemoryError):
+        dnn.binary("add", huge, 1)
+    assert_array_equal(dnn.to_numpy(layer(x, w)), expected())
+
+
+def test_arrays_of_the_host_are_refused(w):
+    with pytest.raises(TypeError, match="move them to one"):
+        layer(X, w)
+
+
+def test_cupy_and_torch_mix_only_on_one_stream(cuda):
+    cupy, torch = Cupy(), Torch()
+    x, w = cupy.array(X), torch.array(W)
+    assert_array_equal(dnn.to_numpy(layer(x, w)), expected())
+    with cupy.stream(), pytest.raises(TypeError, match="current streams differ"):
+        layer(x, w)
+
+
+@pytest.mark.parametrize("protocol", [("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)])
+def test_arrays_of_other_libraries_come_in_without_a_copy(cuda, protocol):
+    cupy = Cupy()
+    x, w = cupy.array(X), cupy.array(W)
+    foreign = type("Foreign", (), {name: property(lambda _, name=name: getattr(x, name)) for name in protocol})()
+    dnn.conv(foreign, w, padding=1, post=RELU, out=foreign)
+    assert_array_equal(dnn.to_numpy(x), expected())
