@@ -12,7 +12,7 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.limits import MAX_POST_OPS
 from gpudnn.engines.arrays import Tensor, inspect, lowest_address, read_bytes
-from gpudnn.engines.base import Data
+from gpudnn.engines.base import Data, Engine
 from gpudnn.engines.toolchain import Recent
 from gpudnn.primitives.base import Primitive, describe_numbers
 from gpudnn.primitives.runner import RECORDER
@@ -55,7 +55,7 @@ def _described_post(post: Any, arrays: dict[str, Data]) -> Any:
     described = []
     for position, op in enumerate(post):
         if type(op) is PostOp and len(op.operands) == 1 and not isinstance(op.operands[0], int | float):
-            op = PostOp(op.name, (_described(f"post[{position}]", op.operands[0], arrays),))
+            op = PostOp(op.name, (_described(f"post[{position}]", op.operands[0], arrays),), op.formula)
         described.append(op)
     return described
 
@@ -83,12 +83,8 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
             return (out, *results[1:]) if isinstance(results, tuple) else out
     first = _leader(arrays)
 
-    key = kind, first.engine, *[value if type(value) in _ATOMS else _frozen(value) for value in keywords.values()]
-    try:
-        primitive = _PRIMITIVES.find(key) or _PRIMITIVES.get(key, lambda: kind(first.engine, **keywords))
-    except CannotCompile as error:
-        _warn_once(f"gpudnn is computing on the host, since {error}")
-        primitive = _PRIMITIVES.get((*key, "host"), lambda: kind("host", **keywords))
+    key = kind, first.engine, RECORDER.get() is None, *[value if type(value) in _ATOMS else _frozen(value) for value in keywords.values()]
+    primitive = _PRIMITIVES.find(key) or _primitive(key, kind, first.engine, keywords)
     if out is None and primitive.reads_dst:
         raise ValueError("the sum post-op adds to what out= holds, so it needs one")
 
@@ -101,6 +97,16 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
     else:
         _run_on_host(primitive, arrays)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _primitive(key: tuple[Any, ...], kind: type[Primitive], engine: Engine, keywords: dict[str, Any]) -> Primitive:
+    """A new one for `engine`, or the host's if that cannot compile it."""
+    if not _PRIMITIVES.find((*key, "host")) or RECORDER.get():
+        try:
+            return _PRIMITIVES.get(key, lambda: kind(engine, **keywords))
+        except CannotCompile as error:
+            _warn_once(f"gpudnn is computing on the host, since {error}")
+    return _PRIMITIVES.get((*key, "host"), lambda: kind("host", **keywords))
 
 
 def _leader(arrays: dict[str, Data]) -> Data:
@@ -119,8 +125,8 @@ def _leader(arrays: dict[str, Data]) -> Data:
 
 def _warn_once(message: str) -> None:
     if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        _warned.add(message)  # not before, so that a warning that was made an error is raised every time
 
 
 def _run_on_host(primitive: Primitive, arrays: dict[str, Data]) -> None:

@@ -172,7 +172,7 @@ def schedule(
 
 def cpu_groups(device: Device, work: int) -> int:
     """Into how many pieces to cut `work` vector operations: several for each thread, so that a late one is no loss."""
-    return 1 if device.units == 1 else max(1, min(work // _THREAD_WORK, 8 * device.units))
+    return 1 if device.units == 1 else max(1, min(work // _THREAD_WORK, 16 * device.units))
 
 
 def _stretches(rows: int, columns: int, groups: int) -> tuple[Stretches, int]:

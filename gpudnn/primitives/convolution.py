@@ -22,6 +22,7 @@ from gpudnn.primitives import gemm
 from gpudnn.primitives.contraction import Contraction, check_math, relabelled
 from gpudnn.primitives.elementwise import packed, padded, unblocked
 from gpudnn.primitives.selection import Implementation
+from gpudnn.primitives.winograd import WINOGRAD
 
 
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
@@ -90,6 +91,7 @@ def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Oper
 
 IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
+    WINOGRAD,
     *map(_as_gemm, (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
 )
 

@@ -65,6 +65,7 @@ class AlongColumns(NamedTuple):
     epilogue: Epilogue
     buffer: Buffer
     column_step: Index
+    has_whole_vectors: bool
 
     def new_square(self) -> Pointer:
         return private_memory(self.buffer.dtype, self.buffer.width)
@@ -94,6 +95,7 @@ class AlongColumns(NamedTuple):
         self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index
     ) -> Lines:
         square.store(0, self.buffer.load(sums, job, row, strip))
+        lanes = Lanes(self.buffer.width, None if self.has_whole_vectors else job.column_stop - column - strip)
         return Lines(
             square,
             Place(
@@ -161,4 +163,4 @@ def choose_drain(gemm: Gemm, tile: Tile, device: Device, has_offset: bool) -> Al
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, buffer.width, multiple=1))
         return AlongRows(epilogue, buffer, step, argument(gemm.output.dst.shape[POSITION]))
-    return AlongColumns(gemm.by_rows().epilogue(gemm.vectors(device, COLUMN, buffer.width)), buffer, step)
+    return AlongColumns(gemm.by_rows().epilogue(gemm.vectors(device, COLUMN, buffer.width)), buffer, step, gemm.has_fixed_channels and gemm.columns % buffer.width == 0)

@@ -69,6 +69,7 @@ class InRegisters(NamedTuple):
     source: int
     read: Side
     write: Side
+    has_short_rows: bool  # whether the source runs along its channels
 
     def new_tile(self) -> Pointer:
         return private_memory(self.epilogue.inputs[self.source].dtype, self.read.tile**2)
@@ -76,8 +77,9 @@ class InRegisters(NamedTuple):
     def fill(self, tile: Pointer, corner: Place) -> None:
         view, width = self.epilogue.inputs[self.source], self.read.tile
         rows = [view.load(_place(corner, self.read, self.write, 0, line)) for line in range(width)]
+        ahead = self.write.axis if self.has_short_rows else self.read.axis
         for line in range(width):
-            view.prefetch(corner.moved(self.write.axis, line).moved(self.read.axis, 2 * width))
+            view.prefetch(corner.moved(self.write.axis, line).moved(ahead, 2 * width))
         for line, row in enumerate(transposed(rows)):
             tile.store(line * width, row)
 
@@ -190,15 +192,18 @@ def launch(output: Output, device: Device) -> Launch:
     inputs[source] = Vectors(device, 0, read.width).view(src)
     epilogue = epilogue._replace(inputs=tuple(inputs))
 
-    # Going along the shorter side first finishes the lines of both tensors while they are still in the cache.
-    order = [0, 1] if dst.shape[0] < dst.shape[1] and device.is_gpu else [1, 0]
+    # Channels are usually the shorter side, and going along it first finishes every line while it is still in the cache.
+    # A blocked side is no longer than a tile, so there the other goes first.
+    inner = 0 if 1 in runs[0] else 1
+    inner = 1 - inner if (src, dst)[inner].block(inner) else inner
+    order = [inner, 1 - inner]
     flat = replace(dst, axes=tuple(axis[-1:] for axis in dst.axes))
     work = 4 * read.tile * (1 + len(output.steps))
     plan = schedule(
         flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)]
     )
     fields = plan.sweep, epilogue, source, read, write
-    return plan.launch(transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields))
+    return plan.launch(transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields, 1 in runs[0]))
 
 
 def _tile_shape(src: Operand, dst: Operand) -> list[int]:
