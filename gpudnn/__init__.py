@@ -3,8 +3,11 @@
 Import it before making the first dpnp array, so that dpnp finds the CPU device.
 """
 
+import os as _os
+
 from gpudnn import math, post
 from gpudnn.capturing import Captured, capture
+from gpudnn.comparing import Comparison, compare
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import DeviceError, Unsupported
@@ -65,6 +68,20 @@ from gpudnn.primitives.reorder import Reorder, ZeroPad
 from gpudnn.primitives.softmax import Softmax
 from gpudnn.primitives.transposed import ConvolutionBackwardData, ConvolutionTranspose
 
-__all__ = ["AvgPool", "AvgPoolBackward", "Binary", "Captured", "Convolution", "ConvolutionBackwardData", "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError", "Eltwise", "EltwiseBackward", "Engine", "Matmul", "MaxPool", "MaxPoolBackward", "PostOp", "Quant", "Reorder", "Softmax", "Tensor", "Unsupported", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean", "capture", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0", "eltwise", "eltwise_backward", "f4_e2m1", "f4_e3m0", "f8_e4m3", "f8_e5m2", "f16", "f32", "f64", "math", "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s4", "s8", "s16", "s32", "s64", "softmax", "to_numpy", "u4", "u8", "u16", "u32", "u64", "zero_pad"]  # fmt: skip
+__all__ = [
+    "AvgPool", "AvgPoolBackward", "Binary", "Captured", "Comparison", "Convolution", "ConvolutionBackwardData",
+    "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError", "Eltwise",
+    "EltwiseBackward", "Engine", "Matmul", "MaxPool", "MaxPoolBackward", "PostOp", "Quant", "Reorder", "Softmax",
+    "Tensor", "Unsupported", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean", "capture",
+    "compare", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0",
+    "eltwise", "eltwise_backward", "f4_e2m1", "f4_e3m0", "f8_e4m3", "f8_e5m2", "f16", "f32", "f64", "math",
+    "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s4", "s8", "s16", "s32", "s64", "softmax",
+    "to_numpy", "u4", "u8", "u16", "u32", "u64", "zero_pad",
+]  # fmt: skip
 
 _opencl.register_cpu_runtime()
+
+if _os.environ.get("GPUDNN_VERBOSE", "0") not in ("", "0"):
+    from gpudnn import verbose as _verbose
+
+    _verbose.enable()

@@ -9,32 +9,50 @@ from typing import Any
 from gpudnn.engines.arrays import inspect
 from gpudnn.engines.base import Event
 from gpudnn.functions import Array, reorder
-from gpudnn.primitives.recording import Placeholder, Recording
+from gpudnn.primitives.base import Primitive
+from gpudnn.primitives.observers import IS_COMPARING, Call, observing, setting
+from gpudnn.primitives.recording import Recording
 from gpudnn.primitives.runner import RECORDER
 
 
 class Captured:
-    """Call it as you would the function. `inputs`, `replay` and `outputs` do the same without copies, for one thread."""
+    """Call it as you would the function. `inputs`, `replay` and `outputs` do that without copies, for one thread.
+
+    `calls` holds the primitive of each recorded call, and `nbytes` is the memory that their results share.
+    """
 
     def __init__(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> None:
         if not arrays or RECORDER.get() is not None:
             raise ValueError("capture needs an example of at least one argument, and cannot be nested")
+        _refuse_comparison()
+        self.calls: list[Primitive] = []
         self.inputs = tuple(reorder(array) for array in arrays)
         recording = Recording([inspect(array) for array in self.inputs])
-        token = RECORDER.set(recording)
-        try:
-            returned = function(*recording.arguments)
+        with setting(RECORDER, recording):
+            with observing(self._note):
+                returned = function(*recording.arguments)
             self._is_single = not isinstance(returned, tuple | list)
             results = [_own(result, recording) for result in ([returned] if self._is_single else returned)]
-        finally:
-            RECORDER.reset(token)
         self.engine, self._lock = recording.engine, threading.Lock()
         self._last_copy: Event | None = None
         self._replay, outputs, self.nbytes = recording.finish(results)
         self.outputs = outputs[0] if self._is_single else tuple(outputs)
 
+    def _note(self, call: Call) -> Event:
+        self.calls.append(call.primitive)
+        return call.run()
+
+    def explain(self) -> str:
+        """A line for each recorded call, with its implementation and its tensors."""
+        lines = [f"{len(self.calls)} calls on {self.engine.name}; shared memory: {self.nbytes} bytes"]
+        lines += [f"  {number}: {primitive.impl}: {primitive}" for number, primitive in enumerate(self.calls)]
+        return "\n".join(lines)
+
     def replay(self) -> Event:
         """Run again on what `inputs` hold now, and overwrite `outputs`."""
+        if RECORDER.get() is not None:
+            raise ValueError("a captured function cannot be replayed inside another capture; call the function itself")
+        _refuse_comparison()
         return self._replay()
 
     def __call__(self, *arrays: Array) -> Any:
@@ -44,9 +62,8 @@ class Captured:
             given, wanted = inspect(array).desc, inspect(own).desc
             if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
                 error = ValueError if given.dtype is wanted.dtype else TypeError
-                raise error(
-                    f"argument {position} was captured as {wanted.dtype} {wanted.shape}, got {given.dtype} {given.shape}"
-                )
+                expected = f"{wanted.dtype} {wanted.shape}"
+                raise error(f"argument {position} was captured as {expected}, got {given.dtype} {given.shape}")
         with self._lock:
             if self._last_copy is not None:  # which may be on another stream
                 self.engine.follow(self._last_copy, inspect(self.inputs[0]))
@@ -58,11 +75,16 @@ class Captured:
             return results
 
 
-def _own(result: Any, recording: Recording) -> Placeholder:
+def _refuse_comparison() -> None:
+    if IS_COMPARING.get():
+        raise ValueError("dnn.compare cannot see the calls inside a captured function; give it the function itself")
+
+
+def _own(result: Any, recording: Recording) -> Any:
     """The result, or a copy if it is an argument, a constant or only a view."""
     if result is None:
         raise TypeError("a captured function must return an array or a tuple of arrays, not None")
-    return result if recording.is_whole(result) else reorder(result)  # type: ignore[no-any-return]
+    return result if recording.is_whole(result) else reorder(result)
 
 
 def capture(function: Callable[..., Any], *arrays: Array) -> Captured:

@@ -15,6 +15,7 @@ from gpudnn.engines.arrays import Tensor, inspect, lowest_address, read_bytes
 from gpudnn.engines.base import Data, Engine
 from gpudnn.engines.toolchain import Recent
 from gpudnn.primitives.base import Primitive, describe_numbers
+from gpudnn.primitives.observers import IS_COMPARING
 from gpudnn.primitives.runner import RECORDER
 
 _PRIMITIVES = Recent(1024)
@@ -105,6 +106,8 @@ def _primitive(key: tuple[Any, ...], kind: type[Primitive], engine: Engine, keyw
         try:
             return _PRIMITIVES.get(key, lambda: kind(engine, **keywords))
         except CannotCompile as error:
+        if IS_COMPARING.get():
+            raise
             _warn_once(f"gpudnn is computing on the host, since {error}")
     return _PRIMITIVES.get((*key, "host"), lambda: kind("host", **keywords))
 
@@ -132,7 +135,7 @@ def _warn_once(message: str) -> None:
 def _run_on_host(primitive: Primitive, arrays: dict[str, Data]) -> None:
     contents = {name: read_bytes(data) for name, data in arrays.items()}
     copies = {name: inspect(Tensor(arrays[name].desc, content)) for name, content in contents.items()}
-    primitive.run({name: copy._replace(is_writable=arrays[name].is_writable) for name, copy in copies.items()})
+    primitive.execute({name: copy._replace(is_writable=arrays[name].is_writable) for name, copy in copies.items()})
     for name in primitive.run.outputs:
         if size := contents[name].size:
             arrays[name].library.copy(arrays[name], lowest_address(arrays[name]), contents[name].ctypes.data, size)

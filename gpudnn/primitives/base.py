@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
+from inspect import signature
+from time import perf_counter
 from typing import Any, ClassVar
 
 from gpudnn.descriptors.attributes import Number, PostOp, Quant, plain
 from gpudnn.descriptors.desc import Desc, Shape, broadcast_shapes
 from gpudnn.descriptors.limits import MAX_POST_OPS
 from gpudnn.descriptors.tags import Layout
+from gpudnn.descriptors.types import DataType
 from gpudnn.engines.arrays import inspect
 from gpudnn.engines.base import Data, Engine, Event
 from gpudnn.engines.toolchain import Recent
@@ -22,13 +24,12 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.scalar.custom import Custom
 from gpudnn.kernels.scalar.ops import OPS, Op
 from gpudnn.primitives import results
+from gpudnn.primitives.observers import OBSERVERS, Call
 from gpudnn.primitives.runner import Runner
 from gpudnn.primitives.selection import Choice, Implementation, choose, named
 from gpudnn.primitives.tuning import fastest_plan
 
 QUANT_FIELDS = tuple(field.name for field in fields(Quant))
-# Each is called in place of a primitive's run, with the primitive, its arrays, and the run for it to make.
-OBSERVERS: ContextVar[tuple[Callable[..., Event], ...]] = ContextVar("observers", default=())
 
 
 class Primitive:
@@ -41,12 +42,15 @@ class Primitive:
     engine: Engine
     descs: dict[str, Desc]  # of every tensor that a call supplies
     dst: Desc
+    inferred_type: DataType  # that `dst` has unless the caller names one
     impl: str
     plan: Plan
+    compile_seconds: float  # spent planning its kernels, and compiling or loading them
+    _recipe: tuple[Any, dict[str, Any]]
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         self = super().__new__(cls)
-        self._recipe = arguments, keywords
+        self._recipe = _snapshot(arguments), {name: _snapshot(value) for name, value in keywords.items()}
         return self
 
     def __init__(self, engine: Any, tune: bool = False) -> None:
@@ -55,12 +59,11 @@ class Primitive:
         self._operand_names: list[str] = []
         self._pointwise: set[str] = set()  # inputs that are read only where, and just before, dst is written
 
-    _recipe: tuple[Any, Any]
-
     def __getattr__(self, name: str) -> Desc:
         """`primitive.src`, `primitive.weights` and so on are the descriptors that its calls must match."""
         try:
-            return vars(self)["descs"][name]  # type: ignore[no-any-return]
+            descs: dict[str, Desc] = vars(self)["descs"]
+            return descs[name]
         except KeyError:
             raise AttributeError(f"{type(self).__name__} has no {name!r}") from None
 
@@ -75,6 +78,19 @@ class Primitive:
         lines += [f"  tile: {tuning}" for tuning in self.plan.tunings]
         kernels = ", ".join(launch.kernel.body.__name__ for launch in self.plan.launches) or "none"
         return "\n".join([*lines, f"  kernels: {kernels}; scratch memory: {sum(self.plan.scratch.values())} bytes"])
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """What it was made with, by name, defaults included."""
+        arguments, keywords = self._recipe
+        bound = signature(type(self).__init__).bind(self, *arguments, **keywords)
+        bound.apply_defaults()
+        return {name: value for name, value in bound.arguments.items() if name not in ("self", "engine")}
+
+    def remade(self, engine: Engine, **changes: Any) -> Primitive:
+        """A primitive for the very same tensors, with those of the `changes` that its class has keywords for."""
+        changes = {**self.descs, "dtype": None, "layout": None, **changes}
+        return type(self)(engine, **{name: changes.get(name, value) for name, value in self.arguments.items()})
 
     # Planning, for subclasses.
 
@@ -105,10 +121,10 @@ class Primitive:
     def _post_links(self, post: Sequence[PostOp], shape: Shape) -> list[Link | PostOp]:
         """A sum stays a `PostOp` until the destination is settled."""
         post = [post] if isinstance(post, PostOp) else post
-        if not isinstance(post, Sequence) or len(post) > MAX_POST_OPS:
-            if isinstance(post, Sequence):
-                raise ValueError(f"a chain has at most {MAX_POST_OPS} post-ops, got {len(post)}")
+        if not isinstance(post, Sequence) or isinstance(post, str):
             raise TypeError(f"post must be a list like [dnn.post.relu()], got {post!r}")
+        if len(post) > MAX_POST_OPS:
+            raise ValueError(f"a chain has at most {MAX_POST_OPS} post-ops, got {len(post)}")
         links: list[Link | PostOp] = []
         for position, op in enumerate(post):
             if not isinstance(op, PostOp):
@@ -132,8 +148,8 @@ class Primitive:
     ) -> Output:
         """Settle `dst` from the `request`, which is the caller's (dtype, layout, dst), and plan the chain into it."""
         has_f64 = self.engine.device.has_f64
-        inferred = Chain(first, tuple(link for link in links if isinstance(link, Link)), has_f64).dtype
-        self.dst = self.descs["dst"] = results.settle(shape, inferred, usual, *request)
+        self.inferred_type = Chain(first, tuple(link for link in links if isinstance(link, Link)), has_f64).dtype
+        self.dst = self.descs["dst"] = results.settle(shape, self.inferred_type, usual, *request)
         dst, self.reads_dst = Operand.of("dst", self.dst), any(isinstance(link, PostOp) for link in links)
         settled = (link if isinstance(link, Link) else Link(OPS["sum"], (dst, *link.operands)) for link in links)
         output = Chain(first, tuple(settled), has_f64).output(dst)
@@ -149,10 +165,12 @@ class Primitive:
                 plan.add(*(zero_pad.launches(name, self.descs[name], plan.device) if name in self.descs else ()))
             return plan
 
+        start = perf_counter()
         pick = fastest_plan(self.engine, planned, lambda plan: self.descs | plan.chosen) if self._tunes else 0
         self.plan = plan = planned(pick)
         self._settle_free(plan.chosen)
         self.run = Runner(self.engine, plan, self.descs, self.outputs, self._pointwise, self.reads_dst)
+        self.compile_seconds = perf_counter() - start
 
     def _plan_problem(self, plan: Plan, problem: Any, impl: str | None) -> Choice:
         choice = choose(self.implementations, problem, plan.device, impl)
@@ -196,7 +214,7 @@ class Primitive:
             return self.run(arrays, depends, is_fresh)
         run = partial(self.run, arrays, depends, is_fresh)
         for observer in observers:
-            run = partial(observer, self, arrays, run)
+            run = partial(observer, Call(self, arrays, depends, run))
         return run()
 
     def _mismatch(self, name: str, data: Data, desc: Desc | None) -> Exception:
@@ -217,17 +235,18 @@ class Primitive:
         arrays.update(found)
         if repr(described) == repr(planned):
             return self
-        arguments, keywords = self._recipe
-        settled = {name: self.descs[name] for name in keywords if name in self.descs}
-
-        def sibling() -> Primitive:
-            return type(self)(*arguments, **{**keywords, **settled, keyword: described, "dst": self.dst})
-
-        return self._siblings.get(repr(described), sibling)  # type: ignore[no-any-return]
+        remake = partial(self.remade, self.engine, **{keyword: described})
+        sibling: Primitive = self._siblings.get(repr(described), remake)
+        return sibling
 
     @cached_property
     def _siblings(self) -> Recent:
         return Recent(64)
+
+
+def _snapshot(value: Any) -> Any:
+    """Lists as tuples, so that the caller may go on to change them."""
+    return tuple(map(_snapshot, value)) if type(value) in (list, tuple) else value
 
 
 def describe_numbers(keyword: str, given: Any, arrays: dict[str, Any]) -> Any:

@@ -41,7 +41,7 @@ def error(got: Any, want: Any, dtype: DataType, *, exact: bool | None = None, sc
     if exact is None:
         exact = dtype is boolean or (not dtype.is_float and all(map(_is_whole, wants)))
     if scale is None:
-        scale = _typical_magnitude(rights)
+        scale = typical_magnitude(rights)
 
     worst = 0.0
     for stored, unrounded, right in zip(gots, wants, rights, strict=True):
@@ -61,7 +61,7 @@ def _is_whole(values: Array) -> bool:
     return is_integer(values) or np.array_equal(values, np.rint(values), equal_nan=True)
 
 
-def _typical_magnitude(pieces: list[Array]) -> float:
+def typical_magnitude(pieces: list[Array]) -> float:
     """The ninth decile of the finite, non-zero magnitudes. Unlike a mean, it lets no outlier excuse the rest."""
     sizes = (np.abs(real(piece)) for piece in pieces)
     telling = np.concatenate([size[(size > 0) & (size < np.inf)] for size in sizes])
