@@ -159,11 +159,11 @@ class ConvolutionTranspose(_Transposing):
         self._tensor("src", src, channels_last(getattr(src, "rank", 0)))
         self._tensor("weights", weights)
         grouped = grouped_shape(src.shape, weights.shape, groups)
-        windows = _transposed_windows(src.shape[2:], grouped[3:], stride, padding, output_padding, dilation)
+        windows = transposed_windows(src.shape[2:], grouped[3:], stride, padding, output_padding, dilation)
         self._plan("src", windows, grouped, bias, post, math, (dtype, layout, dst), impl)
 
 
-def _transposed_windows(
+def transposed_windows(
     sizes: Shape, kernel: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
 ) -> tuple[Window, ...]:
     """The windows that take the result back to `sizes`. With "same" padding, each axis grows by its stride."""
