@@ -102,12 +102,12 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
 
 def _primitive(key: tuple[Any, ...], kind: type[Primitive], engine: Engine, keywords: dict[str, Any]) -> Primitive:
     """A new one for `engine`, or the host's if that cannot compile it."""
-    if not _PRIMITIVES.find((*key, "host")) or RECORDER.get():
+    if not _PRIMITIVES.find((*key, "host")) or RECORDER.get() or IS_COMPARING.get():
         try:
             return _PRIMITIVES.get(key, lambda: kind(engine, **keywords))
         except CannotCompile as error:
-        if IS_COMPARING.get():
-            raise
+            if IS_COMPARING.get():
+                raise
             _warn_once(f"gpudnn is computing on the host, since {error}")
     return _PRIMITIVES.get((*key, "host"), lambda: kind("host", **keywords))
 
