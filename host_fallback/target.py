@@ -70,9 +70,9 @@ class CpuInstructions(Target):
     def _instruction(self, name: str, like: Value, *operands: Value) -> Value:
         return like.like(self.call(f"llvm.x86.{name}", like.ir.type, [x.spread(like.width).ir for x in operands]))
 
-    def prefetch(self, pointer: Pointer) -> None:
-        line, reads, into_l2, data = pointer.view(u8).ir, 0, 2, 1
-        hints = [ir.IntType(32)(hint) for hint in (reads, into_l2, data)]
+    def prefetch(self, pointer: Pointer, level: int = 1) -> None:
+        line, reads, locality, data = pointer.view(u8).ir, 0, 4 - level, 1
+        hints = [ir.IntType(32)(hint) for hint in (reads, locality, data)]
         self.call(f"llvm.prefetch.p{line.type.addrspace}i8", ir.VoidType(), [line, *hints])
 
     def _converts_f16(self) -> bool:

@@ -33,7 +33,10 @@ def _objection(conv: Conv, device: Device) -> str | None:
         return "it is less exact, so it needs math='fast'"
     if device.is_gpu or conv.dtype is not f32 or conv.zero_point is not None or not conv.src.size:
         return "it is for CPUs, and for sums in f32"
-    if conv.groups > 1 or [(window.kernel, window.stride, window.dilation) for window in conv.windows] != [(3, 1, 1)] * 2:
+    if (
+        conv.groups > 1
+        or [(window.kernel, window.stride, window.dilation) for window in conv.windows] != [(3, 1, 1)] * 2
+    ):
         return "it needs a dense 3x3 window with stride 1, and one group"
     return None
 

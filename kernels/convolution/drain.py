@@ -1,4 +1,4 @@
-"""Takes a CPU job's sums through the epilogue, in vectors that run the way the destination does."""
+"""Takes a batch of a CPU job's sums through the epilogue, in vectors that run the way the destination does."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.cpu_tuning import Tile
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.elementwise.transpose import transposed
@@ -19,22 +21,24 @@ from gpudnn.kernels.language import (
     argument,
     maximum,
     minimum,
-    prefetch,
     private_memory,
     when,
 )
 from gpudnn.kernels.view import Place, Vectors, View
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
+_MOST_UNROLLED_STEPS = 4  # of a chain that is copied for every vector of a row
 
 
-class Job(NamedTuple):
+class Batch(NamedTuple):
+    """Finished sums: the problem's rows from `first` up to `stop`, and its columns from `column` on."""
+
+    sums: Pointer  # where row 0 would be
+    offsets: Pointer | None  # a row to take off all the others
     group: Index
-    row: Index
-    rows: Index
+    first: Index
+    stop: Index
     column: Index
-    column_stop: Index
+    columns: Index  # that the problem has left
 
 
 class Lines(NamedTuple):
@@ -45,122 +49,98 @@ class Lines(NamedTuple):
     count: Index  # type: ignore[assignment]
 
 
-class Buffer(NamedTuple):
-    """How a job's sums lie: `pitch` to a row. With `has_offset`, the row after the last is to be taken off the others."""
-
-    dtype: DataType
-    pitch: int
-    width: int
-    has_offset: bool
-    tile_rows: int
-
-    def load(self, sums: Pointer, job: Job, row: Index, strip: Index) -> Value:
-        value = sums.load(row * self.pitch + strip, self.width)
-        return value - sums.load(job.rows * self.pitch + strip, self.width) if self.has_offset else value
-
-
 class AlongColumns(NamedTuple):
-    """Channels-last and blocked destinations take the sums as they lie."""
+    """Channels-last and blocked destinations take the sums as they lie, a tile at a time, while they are in L1."""
 
     epilogue: Epilogue
-    buffer: Buffer
+    dtype: DataType
+    pitch: int  # of a row of sums
+    width: int
+    batch_rows: int
     column_step: Index
-    has_whole_vectors: bool
+    strip: int  # columns that one call of `fetch` covers
+    has_whole_strips: bool
+    plane: Index = 0
 
-    def new_square(self) -> Pointer:
-        return private_memory(self.buffer.dtype, self.buffer.width)
+    def _load(self, batch: Batch, row: Index, column: Index) -> Value:
+        value = batch.sums.load(row * self.pitch + column, self.width)
+        return value - batch.offsets.load(column, self.width) if batch.offsets else value
 
-    def prefetch(self, job: Job, row: Index, column: Index) -> None:
+    def _at(self, batch: Batch, image: Index, position: Index, column: Index) -> tuple[Index, ...]:
+        return batch.group, image, position, batch.group * self.column_step + batch.column + column
+
+    def prefetch(self, batch: Batch, row: Index, tile_rows: int) -> None:
         """Ask for the lines that a tile will write, and for a residual's, so that they arrive while it multiplies."""
         for view in (self.epilogue.dst, *self.epilogue.inputs):
-            if view.access == "vector" and len(view.axes[POSITION]) == 1 and isinstance(view.along(POSITION, 1), Value):
-                for i, strip in product(
-                    range(self.buffer.tile_rows), range(0, self.buffer.pitch, 512 // view.dtype.bits)
-                ):
-                    prefetch(view.data + view.offset(self._at(job, row + i, column + strip)))
-
-    def _at(self, job: Job, row: Index, column: Index) -> tuple[Index, ...]:
-        return job.group, 0, job.row + row, job.group * self.column_step + column
-
-    def images(self, job: Job) -> Span:
-        return Span(0, 1)
-
-    def rows(self, job: Job, image: Index) -> Span:
-        return Span(0, job.rows)
-
-    def strips(self, job: Job, column: Index) -> Span:
-        return Span(0, minimum(self.buffer.pitch, job.column_stop - column), self.buffer.width)
-
-    def fetch(
-        self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index
-    ) -> Lines:
-        square.store(0, self.buffer.load(sums, job, row, strip))
-        lanes = Lanes(self.buffer.width, None if self.has_whole_vectors else job.column_stop - column - strip)
-        return Lines(
-            square,
-            Place(
-                self._at(job, row, column + strip), COLUMN, Lanes(self.buffer.width, job.column_stop - column - strip)
-            ),
-            1,
-        )
-
-    def store(self, lines: Lines, line: Index) -> None:
-        self.epilogue.store(
-            lines.place.moved(COLUMN, line), lines.sums.load(line * self.buffer.width, self.buffer.width)
-        )
-
-
-class AlongRows(NamedTuple):
-    """Channels-first destinations take them transposed, a square at a time, so no reorder has to follow."""
-
-    epilogue: Epilogue
-    buffer: Buffer
-    column_step: Index
-    plane: Index
+            if len(view.axes[POSITION]) == 1 and isinstance(view.along(POSITION, 1), Value):
+                for i, column in product(range(tile_rows), range(0, self.pitch, 512 // view.dtype.bits)):
+                    view.prefetch(Place(self._at(batch, 0, row + i, column)))
 
     def new_square(self) -> Pointer:
-        return private_memory(self.buffer.dtype, self.buffer.width**2)
+        return private_memory(self.dtype, self.width**2)
 
-    def prefetch(self, job: Job, row: Index, column: Index) -> None:
+    def images(self, batch: Batch) -> Span:
+        return Span(0, 1)
+
+    def rows(self, batch: Batch, image: Index) -> Span:
+        return Span(batch.first, batch.stop)
+
+    def strips(self, batch: Batch) -> Span:
+        is_all = self.has_whole_strips and self.strip == self.pitch
+        return Span(0, self.pitch if is_all else minimum(self.pitch, batch.columns), self.strip)
+
+    def fetch(self, batch: Batch, square: Pointer, image: Index, row: Index, strip: Index) -> Lines:
+        """These sums need no rearranging, so they are stored at once, and no lines are left."""
+        for column in (strip + i for i in range(0, self.strip, self.width)):
+            lanes = Lanes(self.width, None if self.has_whole_strips else batch.columns - column)
+            place = Place(self._at(batch, 0, row, column), COLUMN, lanes)
+            self.epilogue.store(place, self._load(batch, row, column))
+        return Lines(square, place, 0)
+
+    def store(self, lines: Lines, line: Index) -> None:
+        pass
+
+
+class AlongRows(AlongColumns):
+    """Channels-first destinations take them transposed, a square at a time, so no reorder has to follow."""
+
+    def prefetch(self, batch: Batch, row: Index, tile_rows: int) -> None:
         """Ask for one line of each column whenever the tiles have moved on by that much."""
-        image, position = divmod(job.row + row, self.plane)
+        first = Place(self._at(batch, *divmod(row, self.plane), 0))
 
         def ask(view: View) -> None:
-            first = job.group, image, position, job.group * self.column_step + column
-            for line in range(self.buffer.pitch):
-                prefetch(view.data + view.offset(Place(first).moved(COLUMN, line).at))
+            for column in range(self.pitch):
+                view.prefetch(first.moved(COLUMN, column))
 
         for view in (self.epilogue.dst, *self.epilogue.inputs):
-            if view.access == "vector":
-                when(row % (512 // view.dtype.bits) < self.buffer.tile_rows, partial(ask, view))
+            when(view.access == "vector" and row % (512 // view.dtype.bits) < tile_rows, partial(ask, view))
 
-    def images(self, job: Job) -> Span:
-        return Span(job.row // self.plane, (job.row + job.rows - 1) // self.plane + 1)
+    def images(self, batch: Batch) -> Span:
+        return Span(batch.first // self.plane, (batch.stop - 1) // self.plane + 1)
 
-    def rows(self, job: Job, image: Index) -> Span:
-        first = image * self.plane - job.row
-        return Span(maximum(first, 0), minimum(first + self.plane, job.rows), self.buffer.width)
+    def rows(self, batch: Batch, image: Index) -> Span:
+        return Span(maximum(image * self.plane, batch.first), minimum((image + 1) * self.plane, batch.stop), self.width)
 
-    def fetch(
-        self, sums: Pointer, square: Pointer, job: Job, image: Index, row: Index, column: Index, strip: Index
-    ) -> Lines:
-        width = self.buffer.width
-        for line, value in enumerate(transposed([self.buffer.load(sums, job, row + i, strip) for i in range(width)])):
-            square.store(line * width, value)
-        at = job.group, image, job.row + row - image * self.plane, job.group * self.column_step + column + strip
-        place = Place(at, POSITION, Lanes(width, self.rows(job, image).stop - row))
-        return Lines(square, place, minimum(width, job.column_stop - column - strip))
+    def fetch(self, batch: Batch, square: Pointer, image: Index, row: Index, strip: Index) -> Lines:
+        for line, value in enumerate(transposed([self._load(batch, row + i, strip) for i in range(self.width)])):
+            square.store(line * self.width, value)
+        lanes = Lanes(self.width, self.rows(batch, image).stop - row)
+        place = Place(self._at(batch, image, row - image * self.plane, strip), POSITION, lanes)
+        return Lines(square, place, minimum(self.width, batch.columns - strip))
 
-    strips, store = AlongColumns.strips, AlongColumns.store
+    def store(self, lines: Lines, line: Index) -> None:
+        self.epilogue.store(lines.place.moved(COLUMN, line), lines.sums.load(line * self.width, self.width))
 
 
-def choose_drain(gemm: Gemm, tile: Tile, device: Device, has_offset: bool) -> AlongColumns | AlongRows:
-    step = argument(gemm.column_step) if gemm.column_step else 0
-    block = gemm.output.dst.block(COLUMN)
-    buffer = Buffer(
-        gemm.dtype, tile.columns, min(tile.width, block) if block in (4, 8) else tile.width, has_offset, tile.rows
-    )
+def choose_drain(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
+    step, block = argument(gemm.column_step) if gemm.column_step else 0, gemm.output.dst.block(COLUMN)
+    width = min(tile.width, block) if block in (4, 8) else tile.width
     if gemm.stores_along_rows:
-        epilogue = gemm.output.epilogue(Vectors(device, POSITION, buffer.width, multiple=1))
-        return AlongRows(epilogue, buffer, step, argument(gemm.output.dst.shape[POSITION]))
-    return AlongColumns(gemm.by_rows().epilogue(gemm.vectors(device, COLUMN, buffer.width)), buffer, step, gemm.has_fixed_channels and gemm.columns % buffer.width == 0)
+        epilogue = gemm.output.epilogue(Vectors(device, POSITION, width, multiple=1))
+        plane = argument(gemm.output.dst.shape[POSITION])
+        return AlongRows(epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, plane)
+    epilogue = gemm.by_rows().epilogue(gemm.vectors(device, COLUMN, width))
+    is_small = len(epilogue.steps) <= _MOST_UNROLLED_STEPS and epilogue.dst.access == "vector"
+    strip = tile.columns if is_small and gemm.has_fixed_channels and gemm.columns % tile.columns == 0 else width
+    is_whole = gemm.has_fixed_channels and gemm.columns % strip == 0
+    return AlongColumns(epilogue, gemm.dtype, tile.columns, width, tile.rows, step, strip, is_whole)

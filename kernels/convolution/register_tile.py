@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpudnn.kernels.convolution.cpu_tuning import PART_STEPS, Grid, Tile, choose_grid, part_segments
-from gpudnn.kernels.convolution.drain import AlongColumns, AlongRows, Job, choose_drain
+from gpudnn.kernels.convolution.drain import AlongColumns, Batch, choose_drain
 from gpudnn.kernels.convolution.panel import Copied, Packed, Slice, Transposed
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
 from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, Gemm
@@ -27,6 +27,7 @@ from gpudnn.kernels.language import (
     either,
     group_id,
     index,
+    maximum,
     minimum,
     prefetch,
     private_memory,
@@ -40,6 +41,16 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import INDEX, s32
 
 Sums = list[list[Value]]
+
+
+class Job(NamedTuple):
+    """If the product has an offset, the job's first row is not the problem's, but the one that measures it."""
+
+    group: Index
+    row: Index
+    rows: Index
+    column: Index
+    column_stop: Index
 
 
 class Workspace(NamedTuple):
@@ -66,14 +77,15 @@ class RegisterTile(NamedTuple):
     product: Product
     tile: Tile
     grid: Grid
-    drain: AlongColumns | AlongRows
+    drain: AlongColumns
 
     def job(self) -> Job:
         rest, row_job = divmod(group_id(), self.grid.row_jobs)
         group, column_job = divmod(rest, self.grid.column_jobs)
         row, column = row_job * self.grid.rows, column_job * self.grid.columns
         stop = minimum(column + self.grid.columns, self.panel.columns)
-        return Job(group, row, minimum(self.grid.rows, self.patches.rows - row), column, stop)
+        spare = int(self.product.has_offset)
+        return Job(group, row - spare, minimum(self.grid.rows, self.patches.rows - row) + spare, column, stop)
 
     def workspace(self) -> Workspace:
         tile, words = self.tile, ceil_div(self.tile.run * self.tile.joined * self.product.src_type.bits, 512) * 16
@@ -84,15 +96,46 @@ class RegisterTile(NamedTuple):
         origins = private_memory(INDEX, tile.job_rows * (1 + len(self.patches.slides)))
         return Workspace(sums, origins, padding.view(self.product.src_type), self.panel.new_memory())
 
-    def tile_starts(self, job: Job) -> Span:
-        return Span(0, job.rows + self.product.has_offset, self.tile.rows)
-
     def tiled_rows(self, job: Job) -> Span:
-        return Span(0, ceil_div(self.tile_starts(job).stop, self.tile.rows) * self.tile.rows)
+        return Span(0, ceil_div(job.rows, self.tile.rows) * self.tile.rows)
+
+    def batch_starts(self, job: Job) -> Span:
+        return Span(0, job.rows, self.drain.batch_rows)
+
+    def tile_starts(self, job: Job, start: Index) -> Span:
+        return Span(start, minimum(start + self.drain.batch_rows, job.rows), self.tile.rows)
+
+    def batch(self, space: Workspace, job: Job, column: Index, start: Index) -> Batch:
+        """Sums that are done after one part need not be kept, so every batch of them can use the same memory."""
+        has_offset = self.product.has_offset
+        origin = job.row + start if self._has_one_part and not has_offset else job.row
+        first, stop = job.row + maximum(start, int(has_offset)), job.row + self.tile_starts(job, start).stop
+        sums, offsets = space.sums + -origin * self.tile.columns, space.sums if has_offset else None
+        return Batch(sums, offsets, job.group, first, stop, column, job.column_stop - column)
+
+    @property
+    def stretches(self) -> int:
+        """A matmul's inner loop is cut up, with a row's prefetches before each piece. All at once, they would stall it."""
+        return 1 if self.patches.slides else self.tile.rows
+
+    def trips(self, segment: Segment, stretch: Index) -> Span:
+        return Span(stretch * segment.trips // self.stretches, (stretch + 1) * segment.trips // self.stretches)
+
+    def prefetch_output(self, batch: Batch, job: Job, first_row: Index, stretch: Index) -> None:
+        count = self.tile.rows // self.stretches
+        self.drain.prefetch(batch, maximum(job.row + first_row + stretch * count, 0), count)
+
+    def prefetch_source(self, space: Workspace, job: Job, first_row: Index, piece: Slice, stretch: Index) -> None:
+        """A row of the next tile, in a matmul. Windows overlap, so their source is mostly in the cache already."""
+        if self.stretches > 1 and isinstance(self.patches.channels, int):
+            offset = space.origins.load(minimum(first_row + self.tile.rows + stretch, job.rows - 1))
+            row = self.patches.src.data + (offset + self.patches.shift(0, piece.at[IC]).offset)
+            for channel in range(0, self.tile.run, 512 // row.dtype.bits):
+                prefetch(row + channel)
 
     def note_origin(self, space: Workspace, job: Job, row: Index) -> None:
         """Rows past the job's end repeat its last."""
-        origin = self.patches.origin(job.group, job.row + minimum(row, job.rows - 1))
+        origin = self.patches.origin(job.group, maximum(job.row + minimum(row, job.rows - 1), 0))
         for field, value in enumerate([origin.offset, *origin.positions]):
             space.origins.store(field * self.tile.job_rows + row, index(value))
 
@@ -107,8 +150,13 @@ class RegisterTile(NamedTuple):
     def _runs(self) -> Index:
         return ceil_div(self.patches.channels, self.tile.run)  # type: ignore[no-any-return]
 
-    def parts(self) -> Span:
-        return Span(0, ceil_div(self.taps * self._runs(), self.part_segments))
+    @property
+    def parts(self) -> Index:
+        return ceil_div(self.taps * self._runs(), self.part_segments)  # type: ignore[no-any-return]
+
+    @property
+    def _has_one_part(self) -> bool:
+        return isinstance(self.parts, int) and self.parts == 1
 
     def segment_range(self, part: Index) -> tuple[Index, Index]:
         return part * self.part_segments, minimum((part + 1) * self.part_segments, self.taps * self._runs())
@@ -135,7 +183,7 @@ class RegisterTile(NamedTuple):
         (_, _, channel, tap), tile, rows = piece.at, self.tile, []
         shift = self.patches.shift(tap, channel)
         for i, origin in enumerate(self._origins(space, first_row)):
-            is_real = not self.product.has_offset or first_row + i < job.rows
+            is_real = not self.product.has_offset or i > 0 or first_row > 0
             row = self.patches.src.data + (origin.offset + shift.offset)
             rows.append(select(all_of([self.patches.is_inside(origin, shift), is_real]), row, space.padding))
         weights, ahead = self.panel.words(piece), None
@@ -158,20 +206,19 @@ class RegisterTile(NamedTuple):
                 for row, x in zip(sums, sources, strict=True)
             ]
             if segment.ahead:
-                prefetch(segment.ahead + step * tile.columns)
+                prefetch(segment.ahead + step * tile.columns, 2)
         return sums
 
-    def keep(self, space: Workspace, sums: Sums, first_row: Index, part: Index) -> None:
+    def keep(self, batch: Batch, job: Job, sums: Sums, first_row: Index, part: Index) -> None:
         """Adding part to part, and not term to term, also keeps very long sums accurate."""
-        first, values = space.sums + first_row * self.tile.columns, [value for row in sums for value in row]
+        first, values = batch.sums + (job.row + first_row) * self.tile.columns, [value for row in sums for value in row]
 
         def store(adds: bool) -> None:
             for position, value in enumerate(values):
                 offset = position * self.tile.width
                 first.store(offset, value + first.load(offset, value.width) if adds else value)
 
-        parts = self.parts().stop
-        either((isinstance(parts, int) and parts == 1) or part == 0, lambda: store(False), lambda: store(True))
+        either(self._has_one_part or part == 0, lambda: store(False), lambda: store(True))
 
 
 def register_tile(p: RegisterTile) -> None:
@@ -179,29 +226,38 @@ def register_tile(p: RegisterTile) -> None:
     for row in p.tiled_rows(job):
         p.note_origin(space, job, row)
     for column in p.blocks(job):
-        for part in p.parts():
-            first, stop = p.segment_range(part)
+        for part in range(p.parts):
+            (first, stop), is_last = p.segment_range(part), part == p.parts - 1
             for number in range(first, stop):
                 piece = p.slice(space, job, column, part, number)
                 for strip in p.panel.strips():
                     for step in p.panel.chunks(piece):
                         p.panel.fill(piece, strip, step)
-            for row in p.tile_starts(job):
-                if part == 0:
-                    p.drain.prefetch(job, row, column)
-                sums, number, joined = p.zeros(), first, p.joined(space, row)
-                while number < stop:
-                    segment = p.locate(space, job, row, p.slice(space, job, column, part, number), joined)
-                    for trip in range(segment.trips):
-                        sums = p.multiply(sums, segment, trip)
-                    number += joined
-                p.keep(space, sums, row, part)
-        for image in p.drain.images(job):
-            for row in p.drain.rows(job, image):
-                for strip in p.drain.strips(job, column):
-                    lines = p.drain.fetch(space.sums, square, job, image, row, column, strip)
-                    for line in range(lines.count):
-                        p.drain.store(lines, line)
+
+            for start in p.batch_starts(job):
+                batch = p.batch(space, job, column, start)
+                for row in p.tile_starts(job, start):
+                    sums, number, joined = p.zeros(), first, p.joined(space, row)
+                    while number < stop:
+                        piece = p.slice(space, job, column, part, number)
+                        segment = p.locate(space, job, row, piece, joined)
+                        for stretch in range(p.stretches):
+                            if is_last and number == first:
+                                p.prefetch_output(batch, job, row, stretch)
+                            if column == job.column:
+                                p.prefetch_source(space, job, row, piece, stretch)
+                            for trip in p.trips(segment, stretch):
+                                sums = p.multiply(sums, segment, trip)
+                        number += joined
+                    p.keep(batch, job, sums, row, part)
+
+                if is_last:
+                    for image in p.drain.images(batch):
+                        for row in p.drain.rows(batch, image):
+                            for strip in p.drain.strips(batch):
+                                lines = p.drain.fetch(batch, square, image, row, strip)
+                                for line in range(lines.count):
+                                    p.drain.store(lines, line)
 
 
 def panel_kind(gemm: Gemm, tile: Tile) -> type[Packed] | None:
@@ -225,7 +281,7 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     grid, jobs = choose_grid(gemm, tile, device, product.has_offset, kind is Packed)
     panel = kind(scalars.view(weights), product, argument(gemm.columns), tile.columns, tile.width, PART_STEPS)
     sizes = (size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile)))
-    drain = choose_drain(gemm, tile, device, product.has_offset)
+    drain = choose_drain(gemm, tile, device)
     return Launch.of(
         register_tile, RegisterTile(Patches.of(gemm, scalars), panel, *sizes, product, tile, grid, drain), jobs
     )

@@ -47,7 +47,9 @@ _BYTES_AHEAD = 512
 def _times(matrix: Sequence[Sequence[float]], column: Sequence[Value]) -> list[Value]:
     results = []
     for row in matrix:
-        (factor, x), *rest = sorted(((f, x) for f, x in zip(row, column, strict=True) if f), key=lambda term: term[0] != 1)
+        (factor, x), *rest = sorted(
+            ((f, x) for f, x in zip(row, column, strict=True) if f), key=lambda term: term[0] != 1
+        )
         total = x * factor
         for factor, x in rest:
             total = total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
@@ -177,4 +179,6 @@ def launch_weights(weights: Operand, points: Operand, device: Device) -> Launch:
 def launch_output(points: Operand, output: Output, device: Device) -> Launch:
     vectors, plan = _along_channels(points, 1, device)
     height, width = map(argument, output.dst.shape[2:])
-    return plan.launch(winograd_output, Products(plan.sweep, vectors.view(points), (height, width), output.epilogue(vectors)))
+    return plan.launch(
+        winograd_output, Products(plan.sweep, vectors.view(points), (height, width), output.epilogue(vectors))
+    )

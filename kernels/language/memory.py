@@ -150,8 +150,8 @@ def stream_vector(pointer: Pointer, value: Value) -> None:
 
 
 @shortcut
-def prefetch(pointer: Pointer) -> None:
-    """A hint to bring a line near. It may point anywhere, and a target may ignore it."""
+def prefetch(pointer: Pointer, level: int = 1) -> None:
+    """A hint to bring a line into this level of cache. It may point anywhere, and a target may ignore it."""
 
 
 def pointer_type(dtype: DataType, space: Space, width: int = 1) -> ir.Type:
