@@ -51,7 +51,7 @@ class Draw:
             count = self.kind.randint(0, 3)
             blocks = tuple(Block(self.kind.choice([2, 3, 4, 8]), self.kind.randrange(rank)) for _ in range(count))
             return dnn.Desc(shape, dtype, Layout(order, blocks))
-        roomy = dnn.Desc([2 * size + self.kind.choice([0, 0, 1]) for size in shape], dtype, usual or Layout(order))
+        roomy = dnn.Desc([2 * size + self.kind.choice([0, 0, 1]) for size in shape], dtype, Layout(usual.order if usual else order))
         factors = [1, 1, 2] + [-1] * (dtype.bits > 4) + [0] * is_input
         return dnn.Desc(shape, dtype, strides=[stride * self.kind.choice(factors) for stride in roomy.strides])
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpudnn.kernels.tensor_core import tuning
 from harness import Stored, make_call, stored
+from ptx import InterpretedGpu
 
 import gpudnn as dnn
 from gpudnn import post
@@ -81,19 +82,60 @@ def gpu(request, cuda, monkeypatch):
     return engine
 
 
+@pytest.fixture
+def interpret(host, monkeypatch):
+    """Makes the functions send NumPy arrays to an interpreter of PTX for this compute capability."""
+    pytest.importorskip("numba_cuda")
+
+    def use(capability):
+        monkeypatch.setattr(host.library, "_engine", engine := InterpretedGpu(capability))
+        return engine
+
+    return use
+
+
+def check(call, engine):
+    assert any(x.kernel.body.__name__ == "tensor_core" for x in call.primitive(engine).plan.launches)
+    call.check(engine)
+
+
+def force(shape, monkeypatch):
+    monkeypatch.setattr("gpudnn.primitives.gemm.tensor_core.candidate_shapes", lambda *_: [shape])
+
+
+def tile_id(shape):
+    return "x".join(map(str, shape[:4]))
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_operands_of_every_kind(gpu, name):
-    call = CALLS[name]
-    assert any(x.kernel.body.__name__ == "tensor_core" for x in call.primitive(gpu).plan.launches)
-    call.check(gpu)
+    check(CALLS[name], gpu)
 
 
-@pytest.mark.parametrize("shape", tuning.SHAPES, ids=lambda shape: "x".join(map(str, shape[:4])))
+@pytest.mark.parametrize("shape", tuning.SHAPES, ids=tile_id)
 @pytest.mark.parametrize(("name", "splits"), [("bf16", 1), ("backward weights", 2), ("int8", 3)])
 def test_every_tile(gpu, shape, name, splits, monkeypatch):
     if shape.columns < 64 and name == "backward weights":
         pytest.skip("a transposed operand comes in slabs of 64")
-    monkeypatch.setattr(
-        "gpudnn.primitives.gemm.tensor_core.candidate_shapes", lambda *_: [shape._replace(splits=splits)]
-    )
-    CALLS[name].check(gpu)
+    force(shape._replace(splits=splits), monkeypatch)
+    check(CALLS[name], gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        *((name, 90) for name in ("bf16", "tf32", "int8 stem", "odd channels", "channels-first pointwise")),
+        *((name, 90) for name in ("backward data", "backward weights odd", "backward weights stem")),
+        *((name, 80) for name in ("groups", "int8 stem", "matmul acb abc")),
+    ],
+)
+def test_interpreted(interpret, name, capability):
+    check(CALLS[name], interpret(capability))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [tuning.SHAPES[-1], tuning.SHAPES[len(tuning.SHAPES) // 2]], ids=tile_id)
+def test_interpreted_tiles(interpret, shape, monkeypatch):
+    force(shape._replace(splits=2), monkeypatch)
+    check(CALLS["f16 dilated"], interpret(90))
