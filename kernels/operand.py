@@ -8,6 +8,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 
@@ -43,7 +44,8 @@ class Operand:
         for size, axis in reversed(desc.blocks):
             axes[axis].append(Digit(size, stride, True))
             stride *= size
-        digits = tuple((*blocks, Digit(*outer)) for blocks, *outer in zip(axes, desc.tiles, desc.strides, strict=True))
+        outermost = map(Digit, desc.tiles, desc.strides)
+        digits = tuple((*blocks, outer) for blocks, outer in zip(axes, outermost, strict=True))
         return Operand(name, desc.dtype, desc.shape, digits, desc.span[1] - desc.span[0])
 
     @property
@@ -70,8 +72,17 @@ class Operand:
     def order(self) -> list[int]:
         """The axes from fastest to slowest. Those along which nothing moves come last."""
         return sorted(
-            reversed(range(self.rank)), key=lambda a: (self.shape[a] == 1 or not self.stride(a), abs(self.stride(a)))
+            range(self.rank - 1, -1, -1), key=lambda a: (self.shape[a] == 1 or not self.stride(a), abs(self.stride(a)))
         )
+
+    @property
+    def layout(self) -> Layout:
+        """A dense layout with the axes in the same order."""
+        return Layout(tuple(reversed(self.order())))
+
+    @property
+    def is_broadcast(self) -> bool:
+        return any(size > 1 and not self.stride(axis) for axis, size in enumerate(self.shape))
 
     def alignment(self, axis: int) -> int:
         """A number that divides the offset of every run of neighbours along `axis`; 0 if there is only one run."""

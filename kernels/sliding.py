@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from gpudnn.kernels.language import (
 )
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sweep import ceil_div, power_of_two_above, unravel, widest
+from gpudnn.kernels.sweep import Schedule, ceil_div, power_of_two_above, schedule, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
@@ -57,7 +58,7 @@ class Slide(NamedTuple):
 
     def taps_below(self, first: Index, limit: Index) -> Index:
         """How many taps of the window that starts at `first` lie below `limit`."""
-        return minimum(ceil_div(maximum(limit - first, 0), self.dilation), self.kernel)  # type: ignore[no-any-return]
+        return minimum(ceil_div(maximum(limit - first, 0), self.dilation), self.kernel)
 
 
 def ravel(entries: Sequence[Index], sizes: Sequence[Index]) -> Index:
@@ -92,7 +93,7 @@ class Sliding(NamedTuple):
 
     @property
     def tap_count(self) -> Index:
-        return prod(slide.kernel for slide in self.slides)  # type: ignore[arg-type,no-any-return]
+        return prod(slide.kernel for slide in self.slides)
 
     def is_interior(self, place: Place) -> Truth:
         """Whether every window of this place lies wholly inside the source."""
@@ -146,7 +147,7 @@ class Sliding(NamedTuple):
             if self._is_new(distances):
                 for part in range(step if isinstance(step, int) and step <= 4 else 1):
                     self.src.prefetch(source.moved(place.axis, part * lanes.width), _BYTES_AHEAD)
-            return select(has_lane, convert(loaded, self.dtype), self.fill)  # type: ignore[no-any-return]
+            return select(has_lane, convert(loaded, self.dtype), self.fill)
 
         value = either(is_inside, load, lambda: constant(self.fill, self.dtype, lanes.width))
         position = ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0
@@ -176,7 +177,7 @@ class Sliding(NamedTuple):
 
 
 def window_vectors(src: Operand, tensors: Sequence[Operand], device: Device) -> Vectors:
-    """Vectors along the source's fastest axis. On a GPU, windows along that axis are not aligned, so lanes go alone."""
+    """Vectors along the source's fastest axis; but on a GPU not along a spatial one, where windows are unaligned."""
     axis = src.order()[0]
     if axis >= FIRST_SPATIAL:
         is_vector = not device.is_gpu and src.is_plain(axis)
@@ -184,8 +185,17 @@ def window_vectors(src: Operand, tensors: Sequence[Operand], device: Device) -> 
     return widest(device, axis, [src, *tensors], min(power_of_two_above(src.shape[axis]), 8 if device.is_gpu else 16))
 
 
+def slide_over(src: Operand, dst: Operand, vectors: Vectors, runs: Sequence[int], work: int) -> Schedule:
+    """Visit the patches of `dst` in the order of the source's memory. Each output takes `work` vector operations."""
+    steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
+    like, has_channel_lanes = replace(src, shape=dst.shape), vectors.axis == 1
+    return schedule(
+        like, vectors, steps=steps, work=work * prod(runs), order=src.order(), is_size_fixed=has_channel_lanes
+    )
+
+
 def pixel_axes(operand: Operand) -> tuple[int, ...]:
-    """The last axis, if its stride follows from the channels alone. Compiled in, it makes a row's taps mere displacements."""
+    """The last axis, if its stride follows from the channels alone. Compiling it in saves a multiplication a tap."""
     last = operand.rank - 1
     return (last,) if operand.is_plain(last) and operand.stride(last) in (operand.shape[1], operand.block(1)) else ()
 

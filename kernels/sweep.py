@@ -184,9 +184,7 @@ def _stretches(rows: int, columns: int, groups: int) -> tuple[Stretches, int]:
 
 def widest(device: Device, axis: int, operands: Sequence[Operand], limit: int = 16) -> Vectors:
     """The widest useful vectors along `axis`. The first operand is the one whose layout the sweep follows."""
-    streams = [
-        x for x in operands if x.stride(axis) == 1 and all(x.stride(a) or x.shape[a] == 1 for a in range(x.rank))
-    ]
+    streams = [x for x in operands if x.stride(axis) == 1 and not x.is_broadcast]
     if not streams:
         return Vectors(device, axis, 1 if device.is_gpu else min(limit, 4))
     bits = [x.dtype.bits for x in streams]

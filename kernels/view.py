@@ -136,7 +136,7 @@ class View(NamedTuple):
         return _offset(position, self.axes[axis])
 
     def load(self, place: Place, step: Index = 1) -> Value:
-        """The stored values at `place`, whose lanes are `step` elements apart. Lanes that do not exist hold anything."""
+        """The stored values at `place`, whose lanes are `step` elements apart. Missing lanes hold anything."""
         lanes, offset = place.lanes, self.offset(place.at)
         if self.access == "splat":
             return Lanes(1, lanes.stop).gather(lambda _: self._element(offset), self.dtype).spread(lanes.width)
@@ -147,7 +147,7 @@ class View(NamedTuple):
             return self._element(self._lane_offset(place, offset, lane * step))
 
         every_lane = partial(Lanes(lanes.width).gather, load, self.dtype)
-        return either(lanes.is_whole(), every_lane, partial(lanes.gather, load, self.dtype))  # type: ignore[no-any-return]
+        return either(lanes.is_whole(), every_lane, partial(lanes.gather, load, self.dtype))
 
     def prefetch(self, place: Place, bytes_ahead: Index = 0) -> None:
         if self.access == "vector" and self.dtype.bits > 4 and not self.bypasses_cache:
@@ -176,14 +176,14 @@ class View(NamedTuple):
     def _lane_offset(self, place: Place, first: Index, distance: Index) -> Index:
         if self.access == "scattered":
             return self.offset(place.moved(place.axis, distance).at)
-        return first + distance * self.axes[place.axis][0][1]  # type: ignore[no-any-return]
+        return first + distance * self.axes[place.axis][0][1]
 
     def _element(self, offset: Index) -> Value:
         if self.dtype.bits > 4:
             return self.data.load(offset)
         byte = self.data.load(offset >> 1)
         topmost = select(index(offset) & 1 == 1, byte, byte << 4)
-        return (topmost.view(s8 if self.dtype.kind == "signed" else u8) >> 4).view(self.dtype)  # type: ignore[no-any-return]
+        return (topmost.view(s8 if self.dtype.kind == "signed" else u8) >> 4).view(self.dtype)
 
 
 def _load_every(first: Pointer, lanes: Lanes, step: int) -> Value:

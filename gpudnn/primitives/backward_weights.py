@@ -13,8 +13,7 @@ from gpudnn.descriptors.tags import Layout, channels_last
 from gpudnn.descriptors.types import DataType, f32, f64
 from gpudnn.descriptors.window import Padding, PerAxis
 from gpudnn.kernels.chain import Computed, Output
-from gpudnn.kernels.convolution import general
-from gpudnn.kernels.convolution.problem import GROUP, IC, TAP
+from gpudnn.kernels.convolution.problem import GROUP, IC, TAP, Gemm
 from gpudnn.kernels.gradients import depthwise_weights
 from gpudnn.kernels.gradients.problem import WeightsGradient
 from gpudnn.kernels.language import argument
@@ -24,9 +23,9 @@ from gpudnn.kernels.pooling.whole_plane import launch_sum
 from gpudnn.primitives import elementwise, gemm
 from gpudnn.primitives.contraction import Contraction, check_math
 from gpudnn.primitives.convolution import forward_geometry
-from gpudnn.primitives.elementwise import padded, staged, unblocked
-from gpudnn.primitives.gemm import cpu, gpu, tensor_core
-from gpudnn.primitives.selection import Implementation
+from gpudnn.primitives.elementwise import staged, unblocked, with_padding
+from gpudnn.primitives.gemm import cpu, tensor_core
+from gpudnn.primitives.selection import Implementation, named
 
 
 def _channels_last(plan: Plan, operand: Operand, dtype: DataType) -> Operand:
@@ -36,13 +35,10 @@ def _channels_last(plan: Plan, operand: Operand, dtype: DataType) -> Operand:
 
 
 def _with_padding(plan: Plan, problem: WeightsGradient, dtype: DataType) -> WeightsGradient:
-    src, windows = problem.src, problem.windows
-    if not any(window.reads_padding for window in windows):
+    if not any(window.reads_padding for window in problem.windows):
         return problem
-    shape = (*src.shape[:2], *(window.before + window.reach for window in windows))
-    desc = Desc(shape, dtype, channels_last(src.rank))
-    src = padded(plan, src, desc, (0, 0, *(window.before for window in windows)))
-    return replace(problem, src=src, windows=tuple(window.on_padded() for window in windows))
+    src, windows = with_padding(plan, problem.src, problem.windows, dtype, channels_last(problem.src.rank))
+    return replace(problem, src=src, windows=windows)
 
 
 def _not_depthwise(problem: WeightsGradient, device: Device) -> str | None:
@@ -74,43 +70,28 @@ def _plan_register_tile(plan: Plan, problem: WeightsGradient) -> None:
     cpu.plan_split(plan, next(x for x in options if x.src.is_plain(1) and x.weights.is_plain(IC)))
 
 
-def _unfolded(plan: Plan, problem: WeightsGradient) -> Any:
-    return _with_padding(plan, problem, problem.src.dtype if problem.src.dtype.bits > 4 else problem.dtype).as_gemm()
+def _unfolded(plan: Plan, problem: WeightsGradient) -> Gemm:
+    """A plain matmul, whose left matrix is the source read through overlapping strides."""
+    src = problem.src
+    if src.dtype.bits == 4:
+        problem = replace(problem, src=staged(plan, src, Desc(src.shape, problem.dtype, src.layout)))
+    return _with_padding(plan, problem, problem.src.dtype).as_gemm()
 
 
-def _asks(question: Callable[[Any, Device], str | None]) -> Callable[[WeightsGradient, Device], str | None]:
+def _asks(question: Callable[[Gemm, Device], str | None]) -> Callable[[WeightsGradient, Device], str | None]:
     return lambda problem, device: question(problem.as_gemm(), device)
 
 
-def _tiled_objection(problem: Any, device: Device) -> str | None:
-    return gpu.TILED.objection(problem, device) or gpu.TILED.wants_copy(problem, device)
-
-
-def _on_plain_axes(implementation: Implementation[WeightsGradient]) -> Implementation[WeightsGradient]:
-    def plan_plain(plan: Plan, problem: WeightsGradient) -> None:
-        src, diff_dst = (unblocked(plan, x, *range(x.rank)) for x in (problem.src, problem.diff_dst))
-        implementation.plan(plan, replace(problem, src=src, diff_dst=diff_dst))
-
-    def as_if_plain(question: Callable[[WeightsGradient, Device], str | None]) -> Any:
-        def ask(problem: WeightsGradient, device: Device) -> str | None:
-            src, diff_dst = (unblocked(Plan(device), x, *range(x.rank)) for x in (problem.src, problem.diff_dst))
-            return question(replace(problem, src=src, diff_dst=diff_dst), device)
-
-        return ask
-
-    return Implementation(
-        implementation.name, plan_plain, *map(as_if_plain, (implementation.objection, implementation.drawback))
-    )
+def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
+    src, diff_dst = (unblocked(plan, x, *range(x.rank)) for x in (problem.src, problem.diff_dst))
+    return replace(problem, src=src, diff_dst=diff_dst)
 
 
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
     Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(gemm.tiny)),
     Implementation("register_tile", _plan_register_tile, _asks(cpu.REGISTER_TILE.objection), _asks(gemm.tiny)),
-    Implementation(
-        "tiled", lambda plan, x: gpu.TILED.plan(plan, _unfolded(plan, x)), _asks(_tiled_objection), _asks(gemm.tiny)
-    ),
-    Implementation("general", lambda plan, problem: plan.add(general.launch(_unfolded(plan, problem), plan.device))),
+    *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),
 )
 
 
@@ -134,7 +115,7 @@ class ConvolutionBackwardWeights(Contraction):
     Call it with `src=`, `diff_dst=`, `dst=` for the weights' gradient and, unless `with_bias` is False, `diff_bias=`.
     """
 
-    implementations = tuple(map(_on_plain_axes, IMPLEMENTATIONS))
+    implementations = tuple(implementation.after(_on_plain_axes) for implementation in IMPLEMENTATIONS)
     outputs = ("dst", "diff_bias")
 
     def __init__(

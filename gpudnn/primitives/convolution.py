@@ -20,7 +20,7 @@ from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.primitives import gemm
 from gpudnn.primitives.contraction import Contraction, check_math, relabelled
-from gpudnn.primitives.elementwise import packed, padded, unblocked
+from gpudnn.primitives.elementwise import packed, unblocked, with_padding
 from gpudnn.primitives.selection import Implementation
 from gpudnn.primitives.winograd import WINOGRAD
 
@@ -43,44 +43,20 @@ def _plan_depthwise(plan: Plan, conv: Conv) -> None:
     plan.add(depthwise.launch(replace(conv, weights=weights), plan.device))
 
 
-def _as_gemm(implementation: Implementation[Gemm]) -> Implementation[Conv]:
-    def as_gemm(plan: Plan, conv: Conv) -> Gemm:
-        return replace(conv, src=unblocked(plan, conv.src, 1) if conv.groups > 1 else conv.src).as_gemm()
-
-    return Implementation(
-        implementation.name,
-        lambda plan, conv: implementation.plan(plan, as_gemm(plan, conv)),
-        lambda conv, device: implementation.objection(as_gemm(Plan(device), conv), device),
-        lambda conv, device: implementation.drawback(as_gemm(Plan(device), conv), device),
-    )
+def _as_gemm(plan: Plan, conv: Conv) -> Gemm:
+    return replace(conv, src=unblocked(plan, conv.src, 1) if conv.groups > 1 else conv.src).as_gemm()
 
 
-def _prepared(implementation: Implementation[Conv]) -> Implementation[tuple[Conv, int, str]]:
+def _prepared(plan: Plan, problem: tuple[Conv, int, str]) -> Conv:
     """Weights get an axis for their groups, and a source whose padding is not zeros gets a copy that holds it."""
-
-    def prepared(plan: Plan, problem: tuple[Conv, int, str]) -> Conv:
-        conv, groups, padding_mode = problem
-        conv = replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups))
-        src, windows = conv.src, conv.windows
-        if padding_mode == "zeros" or not any(window.reads_padding for window in windows):
-            return conv
-        sizes = [window.before + window.reach for window in windows]
-        layout = Layout(tuple(reversed(src.order()))) if conv.weights.shape[IC] == 1 else channels_last(src.rank)
-        src = padded(
-            plan,
-            src,
-            Desc((*src.shape[:2], *sizes), src.dtype, layout),
-            (0, 0, *(w.before for w in windows)),
-            padding_mode,
-        )
-        return replace(conv, src=src, windows=tuple(window.on_padded() for window in windows))
-
-    return Implementation(
-        implementation.name,
-        lambda plan, problem: implementation.plan(plan, prepared(plan, problem)),
-        lambda problem, device: implementation.objection(prepared(Plan(device), problem), device),
-        lambda problem, device: implementation.drawback(prepared(Plan(device), problem), device),
-    )
+    conv, groups, padding_mode = problem
+    conv = replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups))
+    if padding_mode == "zeros" or not any(window.reads_padding for window in conv.windows):
+        return conv
+    is_depthwise = conv.weights.shape[IC] == 1
+    layout = conv.src.layout if is_depthwise else channels_last(conv.src.rank)
+    src, windows = with_padding(plan, conv.src, conv.windows, conv.src.dtype, layout, padding_mode)
+    return replace(conv, src=src, windows=windows)
 
 
 def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Operand:
@@ -92,7 +68,7 @@ def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Oper
 IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
     WINOGRAD,
-    *map(_as_gemm, (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
+    *(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
 )
 
 
@@ -148,7 +124,7 @@ class Convolution(Contraction):
     With weights in the layout "any", its `weights` attribute says what to `dnn.reorder` them to, once.
     """
 
-    implementations = tuple(map(_prepared, IMPLEMENTATIONS))
+    implementations = tuple(implementation.after(_prepared) for implementation in IMPLEMENTATIONS)
 
     def __init__(
         self,

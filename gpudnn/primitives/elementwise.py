@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Chain, Link, Output
 from gpudnn.kernels.elementwise import pad, stream, transpose, zero_pad
 from gpudnn.kernels.operand import Operand
@@ -81,6 +83,15 @@ def padded(
     return copy
 
 
+def with_padding(
+    plan: Plan, src: Operand, windows: Sequence[Window], dtype: DataType, layout: Layout, mode: str = "zeros"
+) -> tuple[Operand, tuple[Window, ...]]:
+    """A copy of (batch, channel, *spatial) that holds all that the windows read, and the windows over that copy."""
+    inside = tuple(window.on_padded() for window in windows)
+    desc = Desc((*src.shape[:2], *(window.size for window in inside)), dtype, layout)
+    return padded(plan, src, desc, (0, 0, *(window.before for window in windows)), mode), inside
+
+
 def packed(plan: Plan, weights: Operand, desc: Desc) -> Operand:
     """The weights in the type and layout of `desc`: as they are, as the caller will supply them, or else as a copy."""
     wanted = Operand.of(weights.name, desc)
@@ -101,4 +112,4 @@ def unblocked(plan: Plan, operand: Operand, *axes: int) -> Operand:
     """The operand, or a dense copy if any of `axes` is not plain."""
     if all(map(operand.is_plain, axes)):
         return operand
-    return staged(plan, operand, Desc(operand.shape, operand.dtype, Layout(tuple(reversed(operand.order())))))
+    return staged(plan, operand, Desc(operand.shape, operand.dtype, operand.layout))

@@ -11,6 +11,7 @@ from gpudnn.descriptors.errors import Unsupported
 from gpudnn.kernels.plan import Plan
 
 Problem = TypeVar("Problem")
+Outer = TypeVar("Outer")
 
 
 def _never(problem: Any, device: Device) -> None:
@@ -19,12 +20,21 @@ def _never(problem: Any, device: Device) -> None:
 
 @dataclass(frozen=True)
 class Implementation(Generic[Problem]):
-    """`objection` says why it cannot take a problem. `drawback` says why a later one is faster, and `impl=` overrules it."""
+    """`objection` says why it cannot take a problem. `drawback` says why a later one is faster; `impl=` ignores it."""
 
     name: str
     plan: Callable[[Plan, Problem], None]
     objection: Callable[[Problem, Device], str | None] = _never
     drawback: Callable[[Problem, Device], str | None] = _never
+
+    def after(self, prepare: Callable[[Plan, Outer], Problem]) -> Implementation[Outer]:
+        """The same for problems that `prepare` turns into this one's. Its launches count only when planning."""
+        return Implementation(
+            self.name,
+            lambda plan, problem: self.plan(plan, prepare(plan, problem)),
+            lambda problem, device: self.objection(prepare(Plan(device), problem), device),
+            lambda problem, device: self.drawback(prepare(Plan(device), problem), device),
+        )
 
 
 class Choice(NamedTuple):
@@ -48,7 +58,7 @@ def choose(
         if reason := implementation.objection(problem, device):
             raise Unsupported(f"{forced} declines this problem: {reason}")
         return Choice(implementation, {})
-    declined = {}
+    declined: dict[str, str] = {}
     for implementation in implementations[:-1]:
         reason = implementation.objection(problem, device) or implementation.drawback(problem, device)
         if reason is None:

@@ -25,7 +25,8 @@ def fastest_plan(engine: Engine, make_plan: Callable[[int], Plan], descs: Callab
     first = make_plan(0)
     if len(first.candidates) < 2:
         return 0
-    key = f"winner; {engine.hardware}; {[(engine.toolchain.key(x.kernel), x.groups, x.arguments) for x in first.launches]}"
+    launches = [(engine.toolchain.key(x.kernel), x.groups, x.arguments) for x in first.launches]
+    key = f"winner; {engine.hardware}; {launches}"
     if (known := cache.read(key)) is None:
         plans = [first, *map(make_plan, range(1, min(len(first.candidates), _CANDIDATES)))]
         engine.toolchain.build_all(launch.kernel for plan in plans for launch in plan.launches)

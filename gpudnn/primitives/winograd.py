@@ -51,9 +51,9 @@ def _drawback(conv: Conv, device: Device) -> str | None:
     return "its transforms would cost more than it saves" if cost > 9 * inputs * dst.size else None
 
 
-def _points(plan: Plan, images: int, channels: int, patches: list[int]) -> Operand:
-    """(image, channel, *patches, point). The points' matrices lie an odd number of lines apart, to spread over the cache."""
-    dense = Desc((images, channels, *patches), f32, "nhwc")
+def _points(plan: Plan, like: Operand, patches: list[int]) -> Operand:
+    """(image, channel, *patches, point). Points lie an odd number of lines apart, to spread over the cache."""
+    dense = Desc((*like.shape[:2], *patches), f32, "nhwc")
     return plan.temporary(Desc((*dense.shape, POINTS), f32, strides=(*dense.strides, (-(-dense.size // 16) | 1) * 16)))
 
 
@@ -61,7 +61,7 @@ def _plan(plan: Plan, conv: Conv) -> None:
     src, device, patches = conv.src, plan.device, winograd.patch_counts(conv.windows)
     if src.stride(1) != 1:
         src = staged(plan, src, Desc(src.shape, src.dtype, "nhwc"))
-    sources, products = (_points(plan, *x.shape[:2], patches) for x in (src, conv.output.dst))
+    sources, products = (_points(plan, x, patches) for x in (src, conv.output.dst))
     rows = (0, 2, 3)
     gemm = Gemm(sources.arranged(4, 1, rows), conv.weights, (), Output(products.arranged(4, (), rows, 1)), f32)
     tile = choose_tile(gemm, device, 1)

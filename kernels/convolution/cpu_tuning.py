@@ -50,7 +50,7 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
 
     def cost(vectors: int) -> float:
         loads_per_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
-        return ceil_div(gemm.columns, vectors * width) * vectors * (1 + loads_per_product / 4)  # type: ignore[no-any-return]
+        return ceil_div(gemm.columns, vectors * width) * vectors * (1 + loads_per_product / 4)
 
     vectors = min(range(1, device.registers // 8 + 1), key=cost)
     steps, joined, unroll = _RUN_STEPS, 1, 1
@@ -73,7 +73,7 @@ def _joinable_taps(gemm: Gemm, steps: int, pack: int) -> int:
 
 def part_segments(gemm: Gemm, tile: Tile) -> int:
     steps = ceil_div(min(tile.run, gemm.channels), tile.pack)
-    return PART_STEPS // (steps * tile.joined) * tile.joined  # type: ignore[no-any-return]
+    return PART_STEPS // (steps * tile.joined) * tile.joined
 
 
 def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool, is_packed: bool) -> tuple[Grid, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_ta
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, window_vectors
-from gpudnn.kernels.sweep import Sweep, schedule
+from gpudnn.kernels.sliding import Slide, Sliding, choose_runs, pixel_axes, slide_over, window_vectors
+from gpudnn.kernels.sweep import Sweep
 from gpudnn.kernels.view import Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
@@ -81,10 +80,7 @@ def launch(conv: Conv, device: Device) -> Launch:
         if conv.zero_point is None or isinstance(conv.zero_point, int)
         else conv.zero_point.arranged((), 0, *spatial)
     )
-    steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
-    work = weights.shape[-2] * weights.shape[-1] * len(sliding.patch)
-    like = replace(src, shape=conv.output.dst.shape)
-    plan = schedule(like, vectors, steps=steps, work=work, order=src.order(), is_size_fixed=vectors.axis == 1)
+    plan = slide_over(src, conv.output.dst, vectors, runs, weights.shape[-2] * weights.shape[-1])
     record = Depthwise(
         plan.sweep,
         sliding,

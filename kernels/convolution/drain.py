@@ -6,8 +6,6 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.convolution.cpu_tuning import Tile
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.elementwise.transpose import transposed
@@ -25,6 +23,9 @@ from gpudnn.kernels.language import (
     when,
 )
 from gpudnn.kernels.view import Place, Vectors, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 
 _MOST_UNROLLED_STEPS = 4  # of a chain that is copied for every vector of a row
 
@@ -106,7 +107,8 @@ class AlongRows(AlongColumns):
 
     def prefetch(self, batch: Batch, row: Index, tile_rows: int) -> None:
         """Ask for one line of each column whenever the tiles have moved on by that much."""
-        first = Place(self._at(batch, *divmod(row, self.plane), 0))
+        image, position = divmod(row, self.plane)
+        first = Place(self._at(batch, image, position, 0))
 
         def ask(view: View) -> None:
             for column in range(self.pitch):

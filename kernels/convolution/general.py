@@ -43,7 +43,7 @@ class General(NamedTuple):
 
         def product() -> Value:
             x = either(is_inside, lambda: self.zero_point.centred(patches.src.load(source), source), zero)
-            return x * convert(self.weights.load(Place((group, column, channel, tap))), dtype)  # type: ignore[no-any-return]
+            return x * convert(self.weights.load(Place((group, column, channel, tap))), dtype)
 
         zero = partial(constant, 0, dtype)
         return total.plus(either(is_between, zero, product))

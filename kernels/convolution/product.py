@@ -39,7 +39,7 @@ class Product(NamedTuple):
     def padding(self) -> Value:
         """What a word of source holds in the padding."""
         zero_point = self.zero_point.load(Place((0, 0))) if self.zero_point.stored is not None else constant(0, s32)
-        return (zero_point & 0xFF) * 0x01010101  # type: ignore[no-any-return]
+        return (zero_point & 0xFF) * 0x01010101
 
     def source(self, row: Pointer, word: Index) -> Value:
         return row.view(self.word).load(word) ^ _SIGN_BITS if self.flips_source else row.view(self.word).load(word)
@@ -51,4 +51,4 @@ class Product(NamedTuple):
     def add(self, total: Value, x: Value, w: Value) -> Value:
         if self.pack == 4:
             return dot_bytes(total, x, w, (self.src_type is s8 and not self.flips_source, self.weights_type is s8))
-        return dot_pairs(total, x, w) if self.pack == 2 else fma(x, w, total)  # type: ignore[no-any-return]
+        return dot_pairs(total, x, w) if self.pack == 2 else fma(x, w, total)

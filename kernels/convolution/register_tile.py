@@ -61,7 +61,7 @@ class Workspace(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Where each row's values and the weights start, how many trips they take, and which weights to ask for meanwhile."""
+    """Where each row's values and the weights start, how many trips they take, and which weights to prefetch."""
 
     rows: list[Pointer]
     weights: Pointer
@@ -115,7 +115,7 @@ class RegisterTile(NamedTuple):
 
     @property
     def stretches(self) -> int:
-        """A matmul's inner loop is cut up, with a row's prefetches before each piece. All at once, they would stall it."""
+        """A matmul's inner loop is cut up, with one row's prefetches before each piece. A burst would stall it."""
         return 1 if self.patches.slides else self.tile.rows
 
     def trips(self, segment: Segment, stretch: Index) -> Span:
@@ -148,11 +148,11 @@ class RegisterTile(NamedTuple):
         return Span(job.column, job.column_stop, self.tile.columns)
 
     def _runs(self) -> Index:
-        return ceil_div(self.patches.channels, self.tile.run)  # type: ignore[no-any-return]
+        return ceil_div(self.patches.channels, self.tile.run)
 
     @property
     def parts(self) -> Index:
-        return ceil_div(self.taps * self._runs(), self.part_segments)  # type: ignore[no-any-return]
+        return ceil_div(self.taps * self._runs(), self.part_segments)
 
     @property
     def _has_one_part(self) -> bool:
@@ -177,7 +177,7 @@ class RegisterTile(NamedTuple):
             return self.tile.joined
         room = self.patches.slides[-1].size - (self.tile.joined - 1)
         fits = all_of([room > 0, *(within(origin.positions[-1], room) for origin in self._origins(space, first_row))])
-        return select(fits, self.tile.joined, 1)  # type: ignore[no-any-return]
+        return select(fits, self.tile.joined, 1)
 
     def locate(self, space: Workspace, job: Job, first_row: Index, piece: Slice, joined: Index) -> Segment:
         (_, _, channel, tap), tile, rows = piece.at, self.tile, []
@@ -228,8 +228,8 @@ def register_tile(p: RegisterTile) -> None:
     for column in p.blocks(job):
         for part in range(p.parts):
             (first, stop), is_last = p.segment_range(part), part == p.parts - 1
-            for number in range(first, stop):
-                piece = p.slice(space, job, column, part, number)
+            for copied in range(first, stop):
+                piece = p.slice(space, job, column, part, copied)
                 for strip in p.panel.strips():
                     for step in p.panel.chunks(piece):
                         p.panel.fill(piece, strip, step)
@@ -280,8 +280,10 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     product = Product(gemm.dtype, tile.pack, gemm.src.dtype, weights.dtype, zero_point)
     grid, jobs = choose_grid(gemm, tile, device, product.has_offset, kind is Packed)
     panel = kind(scalars.view(weights), product, argument(gemm.columns), tile.columns, tile.width, PART_STEPS)
-    sizes = (size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile)))
+    taps, segments = (
+        size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
+    )
     drain = choose_drain(gemm, tile, device)
     return Launch.of(
-        register_tile, RegisterTile(Patches.of(gemm, scalars), panel, *sizes, product, tile, grid, drain), jobs
+        register_tile, RegisterTile(Patches.of(gemm, scalars), panel, taps, segments, product, tile, grid, drain), jobs
     )

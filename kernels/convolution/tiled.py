@@ -57,7 +57,7 @@ class Stage(NamedTuple):
     def spots(self) -> list[tuple[Index, Index]]:
         """The position in a line, and the line, of each vector of this lane."""
         per_line = (self.depth if self.runs_along_depth else self.size) // self.width
-        spots = []
+        spots: list[tuple[Index, Index]] = []
         for first in range(0, self.size * self.depth // self.width, self.lanes):
             slow = lane_id() // per_line + first // per_line
             fast = (lane_id() % per_line + first % per_line) * self.width
@@ -96,7 +96,7 @@ class Tiled(NamedTuple):
         return [self.patches.origin(corner.group, row) for row in rows]
 
     def _guarded(self, condition: Truth, width: int, load: Callable[[], Value]) -> Value:
-        return either(condition, load, partial(constant, 0, self.dtype, width))  # type: ignore[no-any-return]
+        return either(condition, load, partial(constant, 0, self.dtype, width))
 
     def _fetch_source(self, corner: Corner, origin: Spot, step: Index, line: Index) -> Value:
         patches, width = self.patches, self.stages[0].width

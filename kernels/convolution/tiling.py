@@ -47,7 +47,7 @@ class Depth(NamedTuple):
     pitch: Index
 
     def locate(self, first: Index, within: Index, span: int) -> tuple[Index, Index, Truth]:
-        """The tap and channel of `first + within`, and whether it exists. `span` divides the one and bounds the other."""
+        """The tap and channel of `first + within`, and whether they exist. `span` divides the first term."""
         if isinstance(self.pitch, int) and self.pitch % span == 0:
             tap, channel = divmod(first, self.pitch) if self.taps > 1 else (0, first)
             return tap, channel + within, True
@@ -83,7 +83,7 @@ class Tiling(NamedTuple):
         return (isinstance(self.columns, int) and self.columns % self.tile[1] == 0) or column < self.columns
 
     def place(self, corner: Corner, row: Index, column: Index) -> tuple[Place, Truth]:
-        """The vector at this spot of the tile, and whether it exists. One that does not is safe to load, but not to store."""
+        """The vector at this spot of the tile, and whether it exists. If not, it may be loaded but not stored."""
         row, column = corner.row + row, corner.column + column
         has_row, has_column = row < self.rows, self.has_column(column)
         row, column = select(has_row, row, 0), select(has_column, column, 0)
@@ -103,7 +103,7 @@ class Tiling(NamedTuple):
 def make_tiling(
     gemm: Gemm, tile: tuple[int, int, int], splits: int, width: int, device: Device, pitch: int | None = None
 ) -> tuple[Tiling, int]:
-    """The tiling and its work-groups. The reduction takes `pitch` channels for each tap, by default as many as there are."""
+    """The tiling and its work-groups. The reduction takes `pitch` channels for each tap, if they are padded."""
 
     def size(number: int) -> Index:
         return number if gemm.has_fixed_channels else argument(number)

@@ -10,9 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import f32
-from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Launch, Pointer, Value, argument, fma, minimum, private_memory
@@ -21,6 +18,10 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.sliding import Slide, Sliding, pixel_axes
 from gpudnn.kernels.sweep import Sweep, ceil_div, schedule, widest
 from gpudnn.kernels.view import Place, View
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import f32
+from gpudnn.descriptors.window import Window
 
 PATCH, SIDE = 4, 6
 POINTS = SIDE * SIDE

@@ -41,10 +41,10 @@ class Border(NamedTuple):
         if mode == "zeros":
             return position
         if mode == "replicate":
-            return minimum(maximum(position, 0), self.size - 1)  # type: ignore[no-any-return]
+            return minimum(maximum(position, 0), self.size - 1)
         period = self.size if mode == "circular" else maximum(2 * self.size - 2, 1)
         phase = (position + period - self.before % period + self.before) % period
-        return phase if mode == "circular" else minimum(phase, period - phase)  # type: ignore[no-any-return]
+        return phase if mode == "circular" else minimum(phase, period - phase)
 
 
 class Pad(NamedTuple):
@@ -68,7 +68,7 @@ class Pad(NamedTuple):
         def load() -> Value:
             return convert(self.src.load(place._replace(at=tuple(at))), self.dst.dtype)
 
-        return either(is_inside, load, lambda: self._fill().spread(place.lanes.width))  # type: ignore[no-any-return]
+        return either(is_inside, load, lambda: self._fill().spread(place.lanes.width))
 
     def copy(self, place: Place) -> None:
         source, width = place, place.lanes.width

@@ -45,7 +45,7 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 
 
 class Side(NamedTuple):
-    """One of a tile's two axes: the tensor's size and the tile's along it, and the width of vectors that run that way."""
+    """One of a tile's two axes: the tensor's size, the tile's, and the width of vectors that run that way."""
 
     axis: int
     size: Index
@@ -192,7 +192,7 @@ def launch(output: Output, device: Device) -> Launch:
     inputs[source] = Vectors(device, 0, read.width).view(src)
     epilogue = epilogue._replace(inputs=tuple(inputs))
 
-    # Channels are usually the shorter side, and going along it first finishes every line while it is still in the cache.
+    # Channels are usually the shorter side, and going along it first finishes each line while it is in the cache.
     # A blocked side is no longer than a tile, so there the other goes first.
     inner = 0 if 1 in runs[0] else 1
     inner = 1 - inner if (src, dst)[inner].block(inner) else inner
@@ -203,7 +203,9 @@ def launch(output: Output, device: Device) -> Launch:
         flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)]
     )
     fields = plan.sweep, epilogue, source, read, write
-    return plan.launch(transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields, 1 in runs[0]))
+    return plan.launch(
+        transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
+    )
 
 
 def _tile_shape(src: Operand, dst: Operand) -> list[int]:

@@ -82,7 +82,7 @@ def stretches(problem: WeightsGradient, device: Device) -> int:
     vectors, _, counts = _layout(problem, device)
     patches, lanes = problem.src.shape[0] * prod(counts), device.units * (512 if device.is_gpu else 8)
     each = min(max(patches * ceil_div(problem.src.shape[1], vectors.width) // lanes, 4), _LONGEST_STRETCH)
-    return ceil_div(patches, each)  # type: ignore[no-any-return]
+    return ceil_div(patches, each)
 
 
 def launch(problem: WeightsGradient, parts: Operand, device: Device) -> Launch:

@@ -88,7 +88,7 @@ class Gather(NamedTuple):
     def _share(self, offer: Offer, inputs: Sequence[Index], is_covered: Any) -> Value:
         has_won = offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(s64)
         is_uncropped = all_of(i < slide.size for i, slide in zip(inputs, self.slides, strict=True))
-        return select(all_of([is_covered, is_uncropped, has_won]), offer.value, 0)  # type: ignore[no-any-return]
+        return select(all_of([is_covered, is_uncropped, has_won]), offer.value, 0)
 
     def gather_patch(self, place: Place) -> None:
         """The inputs from where one window starts up to where the next does. Which taps reach them is constant."""
@@ -125,7 +125,7 @@ class Gather(NamedTuple):
         return firsts, counts
 
     def window_count(self, place: Place) -> Index:
-        return prod(self._covering(place)[1])  # type: ignore[arg-type,no-any-return]
+        return prod(self._covering(place)[1])
 
     def add(self, total: Total, place: Place, number: Index) -> Total:
         (firsts, counts), inputs = self._covering(place), place.at[FIRST_SPATIAL:]
@@ -162,7 +162,7 @@ def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launc
     record = Gather(
         plan.sweep,
         vectors.view(problem.diff_dst),
-        problem.indices and vectors.view(problem.indices),
+        vectors.view(problem.indices) if problem.indices else None,
         tuple(Slide.of(window, is_unrolled) for window in windows),
         tuple(argument(window.size) for window in windows),
         None if problem.indices else counted_bounds(windows, problem.counts_padding),

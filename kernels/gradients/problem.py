@@ -14,7 +14,7 @@ from gpudnn.descriptors.window import Window
 
 @dataclass(frozen=True)
 class WeightsGradient:
-    """`src` and `diff_dst` are (batch, channel, *spatial), with plain axes. The output has the axes of `Gemm.weights`."""
+    """`src` and `diff_dst` are (batch, channel, *spatial), with plain axes. The output is like `Gemm.weights`."""
 
     src: Operand
     diff_dst: Operand
@@ -33,7 +33,7 @@ class WeightsGradient:
         return 0, *range(3, 3 + len(self.windows))
 
     def as_gemm(self, outer: int = 0) -> Gemm:
-        """Rows are taps and input channels. The source is read in place through overlapping strides, so it needs its padding.
+        """Rows are taps and input channels. The source is read through overlapping strides, padding included.
 
         The first `outer` axes of the positions count as the GEMM's taps, and the others as its channels.
         """

@@ -29,7 +29,7 @@ class Divisor(NamedTuple):
 def divisor(number: int, multiplies: bool) -> Value | Divisor:
     """An argument for `divmod` to divide by. The product is exact for every dividend below 2**31."""
     if not multiplies:
-        return argument(number)  # type: ignore[no-any-return]
+        return argument(number)
     shift = max(number - 1, 0).bit_length()
     multiplier = -(-(1 << 31 + shift) // max(number, 1))
     return Divisor(argument(number), argument(multiplier & u32.highest, u32), argument(shift, u32))

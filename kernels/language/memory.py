@@ -91,11 +91,11 @@ class Pointer:
 
         return self._access(
             lanes, partial(load_vector, start, width), masked, lambda: lanes.gather(start.load, self.dtype)
-        )  # type: ignore[no-any-return]
+        )
 
     def store(self, offset: Index, value: Value, lanes: Lanes | None = None, bypasses_cache: bool = False) -> None:
         lanes = lanes or Lanes(value.width)
-        start, width, value = self + offset, lanes.width, value.spread(lanes.width)
+        start, value = self + offset, value.spread(lanes.width)
 
         def masked() -> None:
             start._masked("store", lanes, value)

@@ -19,7 +19,7 @@ _LANE = ir.IntType(32)
 def _arithmetic(on_floats: str | None, on_integers: str | None, neutral: int | None = None) -> Callable[..., Value]:
     def apply(a: Any, b: Any) -> Value:
         if not isinstance(b, Value) and b == neutral:
-            return a  # type: ignore[no-any-return]
+            return a
         a, b = _alike(a, b)
         instruction = on_floats if a.dtype.is_float else on_integers
         if instruction is None:

@@ -87,7 +87,7 @@ def divisor(slides: Sequence[Slide], firsts: Sequence[Index], bounds: Any, dtype
     if bounds:
         edges = zip(slides, firsts, bounds, strict=True)
         counts = [slide.taps_below(first, high) - slide.taps_below(first, low) for slide, first, (low, high) in edges]
-    return index(maximum(math.prod(counts), 1)).cast(dtype)  # type: ignore[arg-type]
+    return index(maximum(math.prod(counts), 1)).cast(dtype)
 
 
 def counted_bounds(windows: Sequence[Window], counts_padding: bool) -> tuple[tuple[Index, Index], ...] | None:
@@ -117,4 +117,4 @@ class Pooling:
         if self.counts_padding is not None:
             return Mean(floating, epilogue, counted_bounds(self.windows, self.counts_padding), is_long)
         dtype = floating if dtype.is_float else u8 if dtype is boolean else dtype
-        return Max(dtype, epilogue, self.indices and vectors.target(self.indices))
+        return Max(dtype, epilogue, vectors.target(self.indices) if self.indices else None)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.language import Index, Launch, argument, when
 from gpudnn.kernels.pooling.reducers import Max, Mean, Pooling, State
-from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, window_vectors
-from gpudnn.kernels.sweep import Sweep, schedule
+from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, slide_over, window_vectors
+from gpudnn.kernels.sweep import Sweep
 from gpudnn.kernels.view import Place
 
 from gpudnn.descriptors.device import Device
@@ -80,8 +79,5 @@ def launch(problem: Pooling, device: Device, is_unrolled: bool) -> Launch:
         not device.is_gpu,
         plane,
     )
-    steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
-    like = replace(src, shape=dst.shape)
-    work = problem.taps * len(sliding.patch)
-    plan = schedule(like, vectors, steps=steps, work=work, order=src.order(), is_size_fixed=vectors.axis == 1)
+    plan = slide_over(src, dst, vectors, runs, problem.taps)
     return plan.launch(unrolled if is_unrolled else looped, Windowed(plan.sweep, sliding, reducer))

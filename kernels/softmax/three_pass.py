@@ -33,7 +33,7 @@ class Softmax(NamedTuple):
 
     def load(self, line: Place, position: Index) -> Value:
         value = convert(self.src.load(self.reduction.place(line, position)), self.dtype)
-        return select(self.reduction.lane_positions(position)[1], value, -math.inf)  # type: ignore[no-any-return]
+        return select(self.reduction.lane_positions(position)[1], value, -math.inf)
 
     def weight(self, line: Place, position: Index, top: Value) -> Value:
         return exp(self.load(line, position) - top)

@@ -64,7 +64,7 @@ class Feed(NamedTuple):
         channels, count = self.patches.channels, self.chunk
         if not (isinstance(channels, int) and channels == self.depth.pitch):
             exists = all_of([exists, channel < channels])
-            count = count if self.has_contiguous_rows else minimum(channels - channel, count)  # type: ignore[assignment]
+            count = count if self.has_contiguous_rows else minimum(channels - channel, count)
         return Part(self.patches.shift(tap, channel), select(exists, count, 0))
 
     def _spots(self) -> list[tuple[int, int]]:
@@ -99,7 +99,7 @@ class Feed(NamedTuple):
                     else self._along_depth(step * span, within, span)
                 )
             row, shift = (inner[line], outer[number]) if self.sums_rows else (outer[number], inner[line])
-            counts = [x for x in (row.count, shift.count) if not isinstance(x, int)] or [self.chunk]
+            counts: list[Index] = [x for x in (row.count, shift.count) if not isinstance(x, int)] or [self.chunk]
             count = minimum(*counts) if len(counts) > 1 else counts[0]
             size = select(self.patches.is_inside(row.spot, shift.spot), count * (self.dtype.bits // 8), 0)
             source = self.patches.src.data + (row.spot.offset + shift.spot.offset)

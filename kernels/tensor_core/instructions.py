@@ -44,7 +44,7 @@ def swizzled(line: Index, chunk: Index) -> Index:
 
 
 def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool) -> None:
-    """Start copying a chunk, of which only `size` bytes are read; the rest become zero. A reused one also goes to L1."""
+    """Start copying a chunk. Only `size` bytes are read, and the rest become zero. A reused one stays in L1."""
     text = f"cp.async.{'ca' if is_reused else 'cg'}.shared.global [$0], [$1], 16, $2;"
     ptx(text, [], _word(to), source.address(), _word(size), is_pure=False)
 
@@ -109,14 +109,15 @@ def group_multiply(
 ) -> list[Value]:
     """64 rows by `2 * len(sums)` columns, over 32 bytes of depth. A transposed operand's lines run across the depth."""
     count, total, (left, right) = len(sums), sums[0].dtype, (_TYPES[dtype] for dtype in types)
+    # A descriptor holds an address, the distance between slabs, that between groups of 8 lines, and the swizzle's code.
+    low, high = SLAB_BYTES // 16 << 16, SWIZZLE_BYTES // 16 | 1 << 30
     describe = "".join(
-        # The address, the distance between slabs, and then that between groups of 8 lines with the swizzle's code.
-        f"bfe.u32 low, ${count + i}, 4, 14; or.b32 low, low, {SLAB_BYTES // 16 << 16}; mov.b64 d{i}, {{low, 0x40000040}}; "
-        for i in range(2)
+        f"bfe.u32 at, ${count + i}, 4, 14; or.b32 at, at, {low}; mov.b64 d{i}, {{at, {high}}}; " for i in range(2)
     )
     options = {8: "", 32: ", 1, 1", 16: f", 1, 1, {int(transposes[0])}, {int(transposes[1])}"}[types[0].bits]
     shape = f"m64n{2 * count}k{256 // types[0].bits}.{total}.{left}.{right}"
-    text = f"{{.reg .b32 low; .reg .b64 d0, d1; {describe}wgmma.mma_async.sync.aligned.{shape} {_registers(0, count)}, d0, d1, 1{options};}}"
+    multiply = f"wgmma.mma_async.sync.aligned.{shape} {_registers(0, count)}, d0, d1, 1{options};"
+    text = f"{{.reg .b32 at; .reg .b64 d0, d1; {describe}{multiply}}}"
     return ptx(text, [], _word(a), _word(b), updates=sums, is_pure=False)
 
 

@@ -1,7 +1,7 @@
 """The tensor-core main loop: asynchronous copies fill a ring of stages, a few steps ahead of the multiplications.
 
 The right-hand operand is the one along which the destination is contiguous, so a channels-first result swaps the two.
-Each warp owns 16 rows of every slab of its warp group, across the whole tile. Hopper and Ampere differ only in `multiply`.
+Each warp owns 16 rows of every slab of its warp group, across the whole tile, on Hopper and Ampere alike.
 """
 
 from __future__ import annotations

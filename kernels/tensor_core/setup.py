@@ -27,7 +27,7 @@ def chunk(operand: Operand) -> int:
 
 def pitch(gemm: Gemm) -> int:
     """The channels of a tap, rounded up to whole chunks."""
-    return ceil_div(gemm.channels, chunk(gemm.src)) * chunk(gemm.src)  # type: ignore[no-any-return]
+    return ceil_div(gemm.channels, chunk(gemm.src)) * chunk(gemm.src)
 
 
 def contiguous_axis(operand: Operand, summed: int, outer: int | None, device: Device) -> int | None:
@@ -71,12 +71,8 @@ class Operands(NamedTuple):
         gemm, output = self.gemm, self.gemm.output
         sizes = (gemm.columns, gemm.rows) if gemm.stores_along_rows else (gemm.rows, gemm.columns)
         steps = ceil_div(gemm.taps * pitch(gemm), 8 * chunk(gemm.src))
-        element_bits = sum(x.dtype.bits for x in output.tensors if _streams(x))
+        element_bits = sum(x.dtype.bits for x in output.tensors if not x.is_broadcast)
         return Workload(gemm, *sizes, steps, element_bits // 8, self.feeds(device)[1].is_transposed)
-
-
-def _streams(operand: Operand) -> bool:
-    return all(size == 1 or operand.stride(axis) for axis, size in enumerate(operand.shape))
 
 
 def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
@@ -91,8 +87,10 @@ def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
     sizes = (shape.columns, shape.rows) if gemm.stores_along_rows else (shape.rows, shape.columns)
     tiling, groups = make_tiling(gemm, (*sizes, 8 * chunk(gemm.src)), shape.splits, width, device, pitch(gemm))
     steps = ceil_div(operands.workload(device).steps, shape.splits)
-    streamed = [_streams(x) for x in gemm.output.inputs]
-    loads_early = steps <= 4 and shape.sums <= 64 and sum(x.dtype.bits for x in gemm.output.inputs if _streams(x)) <= 16
+    streamed = [not x.is_broadcast for x in gemm.output.inputs]
+    loads_early = (
+        steps <= 4 and shape.sums <= 64 and sum(x.dtype.bits for x in gemm.output.inputs if not x.is_broadcast) <= 16
+    )
     early = tuple(loads_early and is_streamed for is_streamed in streamed)
     record = Pipeline(feeds, tiling, gemm.dtype, shape.slabs, shape.stages, "sm_90a" in device.features, early)
     memory = shape.shared_bytes(steps) + SWIZZLE_BYTES

@@ -75,7 +75,7 @@ def microseconds(work: Workload, shape: Shape, device: Device) -> float:
     waves = ceil_div(each, shape.residents(steps, device))
     cycles = max(each * (steps * step + store), waves * (2500 + steps * 300)) + waves * 1000
     merging = 2.5 + work.gemm.groups * work.rows * work.columns * (4 * shape.splits + work.output_bytes) / 3e6
-    return cycles / 1700 + (merging if shape.splits > 1 else 0)  # type: ignore[no-any-return]
+    return cycles / 1700 + (merging if shape.splits > 1 else 0)
 
 
 def candidate_shapes(work: Workload, device: Device) -> list[Shape]:

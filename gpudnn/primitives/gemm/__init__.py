@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.convolution import general
 from gpudnn.kernels.convolution.problem import Gemm
@@ -36,11 +38,11 @@ def _nothing_tuned(gemm: Gemm, device: Device) -> str | None:
     return None if _best_tuned(gemm, device) else _TUNED[-1].objection(gemm, device)
 
 
-def plan_tuned(plan: Plan, gemm: Gemm) -> None:
+def _plan_tuned(plan: Plan, gemm: Gemm, always_copies: bool = False) -> None:
     """The best tuned kernel, on a copy of the source if it needs one."""
     tuned = _best_tuned(gemm, plan.device)
     assert tuned is not None
-    if tuned.wants_copy(gemm, plan.device):
+    if always_copies or tuned.wants_copy(gemm, plan.device):
         gemm = stage_source(plan, gemm, *tuned.source_format(gemm, plan.device))
     tuned.plan(plan, gemm.flattened())
 
@@ -50,14 +52,8 @@ def _no_copy_needed(gemm: Gemm, device: Device) -> str | None:
     return tiny(gemm, device) or (None if tuned and tuned.wants_copy(gemm, device) else "the source is fit as it is")
 
 
-def _plan_via_reorder(plan: Plan, gemm: Gemm) -> None:
-    tuned = _best_tuned(gemm, plan.device)
-    assert tuned is not None
-    tuned.plan(plan, stage_source(plan, gemm, *tuned.source_format(gemm, plan.device)).flattened())
-
-
 IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (
-    Implementation("via_reorder", _plan_via_reorder, _nothing_tuned, _no_copy_needed),
+    Implementation("via_reorder", partial(_plan_tuned, always_copies=True), _nothing_tuned, _no_copy_needed),
     *map(_direct, _TUNED),
     Implementation("general", lambda plan, gemm: plan.add(general.launch(gemm, plan.device))),
 )
@@ -70,7 +66,7 @@ def _not_pointwise(gemm: Gemm, device: Device) -> str | None:
 def _plan_pointwise(plan: Plan, gemm: Gemm) -> None:
     subsampled = gemm.subsampled()
     assert subsampled is not None
-    plan_tuned(plan, cpu.weights_on_the_left(subsampled, plan.device) or subsampled)
+    _plan_tuned(plan, cpu.weights_on_the_left(subsampled, plan.device) or subsampled)
 
 
 POINTWISE = Implementation("matmul", _plan_pointwise, _not_pointwise, tiny)

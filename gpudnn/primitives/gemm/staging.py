@@ -52,7 +52,7 @@ def multiplies_bytes(gemm: Gemm) -> bool:
 
 
 def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm:
-    """The problem on a channels-last copy of its source. A copy in the type of the sums has the zero point taken off."""
+    """The problem on a channels-last copy of its source. A copy in the sums' type has the zero point taken off."""
     src, zero_point, links = gemm.src, gemm.zero_point, []
     if zero_point is not None and dtype is gemm.dtype:
         spread = zero_point.arranged(0, 1, *[()] * (src.rank - 2)) if isinstance(zero_point, Operand) else zero_point

@@ -38,7 +38,7 @@ def _types(gemm: Gemm) -> tuple[DataType, DataType] | None:
     common = next(
         (dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)), f32 if gemm.is_fast else None
     )
-    return common and (common, common)
+    return (common, common) if common else None
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
