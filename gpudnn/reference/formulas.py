@@ -101,7 +101,7 @@ _FRACTIONAL: Formulas = {
     "log": np.log,
     "tanh": np.tanh,
     "logistic": _logistic,
-    "soft_relu": lambda x, beta: _softplus(beta * x) / beta,
+    "soft_relu": lambda x, beta: np.where(beta * x == np.inf, x, _softplus(beta * x) / beta),
     "swish": lambda x, beta: _times(x, _logistic(_times(beta, x))),
     "mish": lambda x: _times(x, np.tanh(_softplus(x))),
     "gelu_erf": lambda x: _times(x, _normal_cdf(x)),

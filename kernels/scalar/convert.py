@@ -1,5 +1,8 @@
 """Conversion between any two types: round to nearest even, once, and saturate where there is no infinity."""
 
+# `select` and its kin take numbers too, so their results have no one type.
+# mypy: no-warn-return-any
+
 from __future__ import annotations
 
 import math
@@ -46,9 +49,9 @@ def _saturate(x: Value, dtype: DataType) -> Value:
 def round_to_integer(x: Value, dtype: DataType) -> Value:
     x = maximum(rint(select(x == x, x, 0)), dtype.lowest)
     if dtype.bits <= 16:
-        return minimum(x, dtype.highest).cast(s32).cast(dtype)  # type: ignore[no-any-return]
+        return minimum(x, dtype.highest).cast(s32).cast(dtype)
     too_high = x >= dtype.highest + 1  # the highest value itself may not be a float
-    return select(too_high, dtype.highest, select(too_high, 0, x).cast(dtype))  # type: ignore[no-any-return]
+    return select(too_high, dtype.highest, select(too_high, 0, x).cast(dtype))
 
 
 def _from_wide(x: Wide, dtype: DataType) -> Value:
@@ -58,7 +61,7 @@ def _from_wide(x: Wide, dtype: DataType) -> Value:
     if dtype is boolean:
         return convert(x.size, dtype)
     below = -minimum(x.size, -dtype.lowest)
-    return select(x.negative, below, minimum(x.size, dtype.highest)).view(s64).cast(dtype)  # type: ignore[no-any-return]
+    return select(x.negative, below, minimum(x.size, dtype.highest)).view(s64).cast(dtype)
 
 
 def _round_to_odd(x: Value) -> Value:
@@ -67,7 +70,7 @@ def _round_to_odd(x: Value) -> Value:
         nearest = x.cast(f32)
         back, bits = nearest.cast(f64), nearest.view(u32)
         towards_zero = select(abs(back) > abs(x), bits - 1, bits)
-        return select(back != x, towards_zero | 1, bits).view(f32)  # type: ignore[no-any-return]
+        return select(back != x, towards_zero | 1, bits).view(f32)
     if not x.dtype.is_float:
         size = abs(x).view(UNSIGNED[x.dtype.bits])
         for top in range(24, x.dtype.bits, 8):  # keep from 16 to 24 leading bits
@@ -77,7 +80,7 @@ def _round_to_odd(x: Value) -> Value:
 
 
 def _format(dtype: DataType) -> tuple[int, int, int]:
-    """The exponent's bias, the mask of all bits but the sign, and the code of infinity or else of the largest number."""
+    """The exponent's bias, the mask of all but the sign, and the code of infinity or else of the largest number."""
     ones = (1 << dtype.bits - 1) - 1
     top = {"ieee": ones >> dtype.mantissa << dtype.mantissa, "nan": ones - 1, "none": ones}[dtype.specials]
     return (1 << dtype.exponent - 1) - 1, ones, top
@@ -90,7 +93,7 @@ def widen_float(x: Value) -> Value:
     if dtype is bf16:
         return (code << 16).view(f32)
     if dtype is e8m0:
-        return select(code == 255, math.nan, maximum(code << 23, 1 << 22).view(f32))  # type: ignore[no-any-return]
+        return select(code == 255, math.nan, maximum(code << 23, 1 << 22).view(f32))
     bias, ones, top = _format(dtype)
     size = code & ones
     bits = (size << 23 - dtype.mantissa) + (127 - bias << 23)
@@ -98,16 +101,16 @@ def widen_float(x: Value) -> Value:
     bits = select(size >> dtype.mantissa == 0, subnormal.view(u32), bits)
     if dtype.specials != "none":
         bits = select(size >= top + (dtype.specials == "nan"), bits | _INFINITY, bits)
-    return (bits | code >> dtype.bits - 1 << 31).view(f32)  # type: ignore[no-any-return]
+    return (bits | code >> dtype.bits - 1 << 31).view(f32)
 
 
 @shortcut
 def narrow_float(x: Value, dtype: DataType) -> Value:
     """The bits of the narrow float that is nearest to an f32."""
     bits = x.view(u32)
-    if dtype is e8m0:  # as in ml_dtypes, ties go up, and so does everything between the two least values
-        code = select(bits > 1 << 22, minimum(bits + (1 << 22) >> 23, 254), 0)
-        return select(x == x, select(x > 0, code, 0), 255).cast(u8).view(dtype)  # type: ignore[no-any-return]
+    if dtype is e8m0:  # ties go up, as in ml_dtypes; the first of them is a subnormal f32
+        code = select(bits >= 3 << 21, minimum(bits + (1 << 22) >> 23, 254), 0)
+        return select(x == x, select(x > 0, code, 0), 255).cast(u8).view(dtype)
     bias, ones, top = _format(dtype)
     shift, size = 23 - dtype.mantissa, (bits & 0x7FFFFFFF) - (127 - bias << 23)
     code = size + ((1 << shift - 1) - 1) + (size >> shift & 1) >> shift
@@ -117,4 +120,4 @@ def narrow_float(x: Value, dtype: DataType) -> Value:
         subnormal = (abs(x) + magic).view(u32) - magic.view(u32)
         code = minimum(select(abs(x) < 2.0 ** (1 - bias), subnormal, code), top)
     code = select(x == x, code | bits >> 31 << dtype.bits - 1, 0 if dtype.specials == "none" else ones)
-    return code.cast(UNSIGNED[max(dtype.bits, 8)]).view(dtype)  # type: ignore[no-any-return]
+    return code.cast(UNSIGNED[max(dtype.bits, 8)]).view(dtype)

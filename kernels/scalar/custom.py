@@ -27,8 +27,8 @@ class Custom:
         def number(operand: Any) -> Value:
             return operand.cast(x.dtype) if isinstance(operand, Value) else x.filled(operand)
 
-        def truth(operand: Any) -> Value:
-            return operand if isinstance(operand, Value) and operand.dtype is MASK else number(operand) != 0  # type: ignore[no-any-return]
+        def truth(operand: Any) -> Any:
+            return operand if isinstance(operand, Value) and operand.dtype is MASK else number(operand) != 0
 
         def on(kind: Callable[[Any], Value], function: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *operands: function(*map(kind, operands))

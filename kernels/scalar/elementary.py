@@ -3,6 +3,9 @@
 A library's scalar functions, called lane by lane, would make GELU twenty times slower on a CPU.
 """
 
+# `select` and its kin take numbers too, so their results have no one type.
+# mypy: no-warn-return-any
+
 from __future__ import annotations
 
 import math
@@ -27,7 +30,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def _power_of_two(exponent: Value, dtype: DataType) -> Value:
@@ -45,13 +48,13 @@ def times_power_of_two(x: Value, exponent: Value) -> Value:
 def _limited(exponent: Value, unit: float) -> Value:
     """Clamped to where `2 ** (exponent / unit)` has become zero or infinite."""
     limit = (_bias(exponent.dtype) + exponent.dtype.mantissa + 3) * unit
-    return minimum(maximum(exponent, -limit), limit)  # type: ignore[no-any-return]
+    return minimum(maximum(exponent, -limit), limit)
 
 
 def _expm1_near_zero(r: Value) -> Value:
     """For `|r| <= ln(2) / 2`."""
     degree = 7 if r.dtype is f32 else 13
-    return fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)]), r)  # type: ignore[no-any-return]
+    return fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)]), r)
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
@@ -69,7 +72,7 @@ def exp(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     """`exp(x) - 1` without cancellation, for `x <= 0`."""
     q, n = _reduce(x)
-    return select(n == 0, q, times_power_of_two(q + 1, n) - 1)  # type: ignore[no-any-return]
+    return select(n == 0, q, times_power_of_two(q + 1, n) - 1)
 
 
 def _split_log(x: Value) -> tuple[Value, Value]:
@@ -87,7 +90,7 @@ def _split_log(x: Value) -> tuple[Value, Value]:
 def log(x: Value) -> Value:
     e, m = _split_log(x)
     finite = select(x < math.inf, fma(e, _LN2[0], fma(e, _LN2[1], m)), x)
-    return select(x > 0, finite, select(x == 0, -math.inf, x.filled(math.nan)))  # type: ignore[no-any-return]
+    return select(x > 0, finite, select(x == 0, -math.inf, x.filled(math.nan)))
 
 
 def log1p(x: Value) -> Value:
@@ -107,7 +110,7 @@ def pow(x: Value, y: Value | float) -> Value:
     result = select((size > 0) & (size < math.inf), result, select(y < 0, 1 / size, size))
     is_whole, is_even = rint(y) == y, rint(y * 0.5) * 2 == y
     result = select(is_whole & ~is_even, with_sign(result, x), result)
-    return select(y == 0, 1, select(~is_whole & (x < 0) & (size < math.inf), math.nan, result))  # type: ignore[no-any-return]
+    return select(y == 0, 1, select(~is_whole & (x < 0) & (size < math.inf), math.nan, result))
 
 
 def with_sign(size: Value, sign: Value) -> Value:
@@ -138,17 +141,20 @@ def _erfc_coefficients(degree: int) -> list[float]:
     def target(points: Any) -> Any:
         return np.array([_scaled_erfc((1 / t - 1) / 0.4) / t for t in (points + 1) / 2])
 
-    chebyshev = np.polynomial.chebyshev
-    return [float(c * 2**k) for k, c in enumerate(chebyshev.cheb2poly(chebyshev.chebinterpolate(target, degree)))]
+    chebyshev: Any = np.polynomial.chebyshev
+    series = chebyshev.chebinterpolate(target, degree)
+    # Its own rounding leaves that fit 60 steps of an f64 off, so what remains is fitted too.
+    series += chebyshev.chebinterpolate(lambda points: target(points) - chebyshev.chebval(points, series), degree)
+    return [float(c * 2**k) for k, c in enumerate(chebyshev.cheb2poly(series))]
 
 
 def erfc(z: Value) -> Value:
     """`1 - erf(z)` without cancellation, for `z >= 0`."""
     t = 1 / fma(z, 0.4, 1)
-    return exp(z * -z) * t * _polynomial(t - 0.5, _erfc_coefficients(9 if z.dtype is f32 else 22))  # type: ignore[no-any-return]
+    return exp(z * -z) * t * _polynomial(t - 0.5, _erfc_coefficients(9 if z.dtype is f32 else 22))
 
 
 def erf(x: Value) -> Value:
     terms = range(6 if x.dtype is f32 else 12)
     series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
-    return select(abs(x) < 0.5, x * _polynomial(x * x, series), with_sign(1 - erfc(abs(x)), x))  # type: ignore[no-any-return]
+    return select(abs(x) < 0.5, x * _polynomial(x * x, series), with_sign(1 - erfc(abs(x)), x))

@@ -49,9 +49,9 @@ def _op(bound: Callable[..., int] | None = None, constants: tuple[float, ...] = 
     return register
 
 
-def vanishing(x: Value, factor: Value) -> Value:
+def vanishing(x: Value, factor: Value) -> Any:
     """`x * factor`, where a factor that has decayed to zero outweighs an infinite `x`."""
-    return select(factor == 0, factor, x * factor)  # type: ignore[no-any-return]
+    return select(factor == 0, factor, x * factor)
 
 
 @_op(lambda x, old, scale, zero_point: x + scale * (old + zero_point), (0, 1))
