@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 from gpudnn.engines.arrays import inspect
@@ -33,6 +34,7 @@ class Captured:
                 returned = function(*recording.arguments)
             self._is_single = not isinstance(returned, tuple | list)
             results = [_own(result, recording) for result in ([returned] if self._is_single else returned)]
+        self._is_written = [recording.writes(argument) for argument in recording.arguments]
         self.engine, self._lock = recording.engine, threading.Lock()
         self._last_copy: Event | None = None
         self._replay, outputs, self.nbytes = recording.finish(results)
@@ -70,6 +72,8 @@ class Captured:
             for array, own in zip(arrays, self.inputs, strict=True):
                 reorder(array, out=own)
             self.replay()
+            for array, own in compress(zip(arrays, self.inputs, strict=True), self._is_written):
+                reorder(own, out=array)
             results = reorder(self.outputs) if self._is_single else tuple(map(reorder, self.outputs))
             self._last_copy = self.engine.mark(inspect(self.inputs[0]))
             return results

@@ -14,7 +14,7 @@ from gpudnn.engines.base import Data, Engine, Event
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer
 from gpudnn.kernels.plan import Plan
-from gpudnn.primitives.runner import Runner
+from gpudnn.primitives.runner import RECORDER, Runner
 
 _ALIGNMENT = 256
 _APART = 1 << 56  # between the made-up addresses of placeholders, which all lie above any real one
@@ -27,6 +27,10 @@ class Region:
     desc: Desc
     address: int
     home: Data | None = None
+
+
+def _no_values(*arguments: Any, **options: Any) -> NoReturn:
+    raise TypeError("inside dnn.capture an array has no values, and only gpudnn's functions take it")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +75,17 @@ class Placeholder:
         )
         return Placeholder(self.data._replace(desc=Desc(shadow.shape, desc.dtype, strides=shadow.strides)))
 
-    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError("inside dnn.capture an array has no values, and only gpudnn's functions take it")
-
-    __bool__ = __array__
+    __array__ = __bool__ = __getitem__ = __setitem__ = __neg__ = __matmul__ = _no_values
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_values
 
 
-register(Placeholder, lambda placeholder: placeholder.data)
+def _inspect(placeholder: Placeholder) -> Data:
+    if placeholder.data.library is not RECORDER.get():  # its address is made up, and must never reach a kernel
+        raise TypeError("an array from inside dnn.capture can be used only there, and in the same thread")
+    return placeholder.data
+
+
+register(Placeholder, _inspect)
 
 
 class _Use(NamedTuple):
@@ -96,11 +104,19 @@ class _Recorded:
         pass
 
 
+_Step = tuple[Launch, dict[str, _Use]]
+
+
 class Recording(Library):
+    """The library of placeholders, and the recorder that notes each launch on them."""
+
+    copy = _no_values
+
     def __init__(self, inputs: Sequence[Data]) -> None:
-        self.engine, self._library = inputs[0].engine, inputs[0].library
+        self._leader = inputs[0]  # as in a function, it decides the engine, the stream and the kind of result
+        self.engine, self._library = self._leader.engine, self._leader.library
         self._regions: list[Region] = []
-        self._steps: list[tuple[Launch, dict[str, _Use]]] = []
+        self._steps: list[_Step] = []
         self.arguments = [self.empty(data.engine, data.desc) for data in inputs]
         for region, data in zip(self._regions, inputs, strict=True):
             region.home = data
@@ -112,6 +128,10 @@ class Recording(Library):
     def is_whole(self, result: Any) -> bool:
         data = inspect(result)
         return isinstance(data.owner, Region) and data.owner.desc == data.desc and data.owner.home is None
+
+    def writes(self, placeholder: Placeholder) -> bool:
+        uses = (use for _, step in self._steps for use in step.values())
+        return any(use.is_written and use.region is placeholder.data.owner for use in uses)
 
     def __call__(self, runner: Runner, arrays: Mapping[str, Data]) -> Event:
         if runner.engine.memory != self.engine.memory:
@@ -125,7 +145,7 @@ class Recording(Library):
         return _Recorded()
 
     def finish(self, results: Sequence[Placeholder]) -> tuple[Callable[[], Event], list[Any], int]:
-        """Compile, and run what depends on constants alone. Returns the replay, its results, and the memory it shares."""
+        """Compile, and run what depends on constants alone. Returns the replay, its results, and its shared bytes."""
         engine, constants, outputs = self.engine, self._constant_regions(), {}
         for result in results:
             region = result.data.owner
@@ -135,7 +155,8 @@ class Recording(Library):
         size = self._share_memory(constants)
         engine.toolchain.build_all(launch.kernel for launch, _ in self._steps)
 
-        once, always = [], []
+        once: list[_Step] = []
+        always: list[_Step] = []
         for step in self._steps:
             is_constant = all(use.region in constants for use in step[1].values() if use.is_written)
             (once if is_constant else always).append(step)
@@ -170,10 +191,10 @@ class Recording(Library):
                 lives[region] = (0, len(self._steps)) if region in constants else (lives.get(region, (time,))[0], time)
         places: dict[Region, tuple[int, int]] = {}
         for region in sorted(lives, key=lambda region: -region.desc.nbytes):
-            (born, dies), size, start = lives[region], -(-region.desc.nbytes // _ALIGNMENT) * _ALIGNMENT, 0
-            for low, high in sorted(
-                place for other, place in places.items() if lives[other][0] <= dies and born <= lives[other][1]
-            ):
+            born, dies = lives[region]
+            taken = [place for other, place in places.items() if lives[other][0] <= dies and born <= lives[other][1]]
+            start, size = 0, -(-region.desc.nbytes // _ALIGNMENT) * _ALIGNMENT
+            for low, high in sorted(taken):
                 if start + size > low:
                     start = max(start, high)
             places[region] = start, start + size
@@ -183,8 +204,8 @@ class Recording(Library):
             region.home = block._replace(address=block.address + -block.address % _ALIGNMENT + start)
         return size
 
-    def _joined(self, steps: Sequence[tuple[Launch, dict[str, _Use]]]) -> tuple[Plan, dict[str, Data]]:
-        plan, arrays = Plan(self.engine.device), {"dst": self._regions[0].home}
+    def _joined(self, steps: Sequence[_Step]) -> tuple[Plan, dict[str, Data]]:
+        plan, arrays = Plan(self.engine.device), {"dst": self._leader}
         for launch, step in steps:
             names = {}
             for name, use in step.items():
@@ -194,7 +215,7 @@ class Recording(Library):
                 names[name] = hex(data.address)
                 arrays[names[name]] = data
             plan.add(launch.renamed(names.__getitem__))
-        return plan, arrays  # type: ignore[return-value]
+        return plan, arrays
 
 
 def _bytes(data: Data) -> tuple[int, int]:
