@@ -110,7 +110,7 @@ def conv_transpose(
     out: Array = None,
     impl: str | None = None,
 ) -> Array:
-    """The transpose of `conv`. `weights` is (IC, OC/groups, *kernel). With "same" padding, each axis grows by its stride."""
+    """The transpose of `conv`, with `weights` of (IC, OC/groups, *kernel). With "same", an axis grows by its stride."""
     return call(ConvolutionTranspose, locals(), "src", "weights", "bias")
 
 

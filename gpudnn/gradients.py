@@ -68,7 +68,7 @@ def max_pool_backward(
     out: Array = None,
     impl: str | None = None,
 ) -> Array:
-    """The gradient of `max_pool`'s source, from the indices that it returned. An index outside its window is ignored."""
+    """The gradient of `max_pool`'s source, from the indices that it returned. One outside its window is ignored."""
     return call(MaxPoolBackward, locals(), "diff_dst", "indices")
 
 

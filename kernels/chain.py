@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -92,29 +93,26 @@ class Chain:
         """The type that each step would be stored in, were it not a comparison."""
         operands = [self.first, *_parts([x for link in self.links for x in link.operands])]
         may_be_f64 = self.has_f64 or any(getattr(x, "dtype", None) is f64 for x in operands)
-        dtype, numbers = getattr(self.first, "dtype", None), [self.first] if isinstance(self.first, Number) else []
-        for op, given, is_typed in self.links:
-            for operand in _parts(given):
-                if isinstance(operand, Number):
-                    numbers.append(operand)
-                elif is_typed:
-                    dtype = promote(dtype or operand.dtype, operand.dtype)
-                elif operand.dtype.is_float:
-                    numbers.append(0.5)
-            assert dtype is not None
-            if not dtype.is_float and (op.bound is None or any(map(_is_float, numbers))):
+        dtype = next((x.dtype for x in operands if not isinstance(x, Number)), f32)
+        for position, (op, given, is_typed) in enumerate(self.links):
+            parts = [*_parts(given)] if position else [self.first, *_parts(given)]
+            for part in parts:
+                if is_typed and not isinstance(part, Number):
+                    dtype = promote(dtype, part.dtype)
+            if not dtype.is_float and (op.bound is None or any(map(_is_float, parts))):
                 dtype = f32
-            elif dtype is boolean and not op.is_comparison and any(type(x) is int for x in numbers):
+            elif dtype is boolean and not op.is_comparison and any(type(x) is int for x in parts):
                 dtype = s64
-            dtype, numbers = f32 if dtype is f64 and not may_be_f64 else dtype, []
+            if dtype is f64 and not may_be_f64:
+                dtype = f32
             yield dtype
 
     @property
     def dtype(self) -> DataType:
         """The result's type, where the caller names none."""
-        if not self.links:
-            return self.first.dtype  # type: ignore[union-attr]
-        return boolean if self.links[-1].op.is_comparison else list(self._types())[-1]
+        if self.links and self.links[-1].op.is_comparison:
+            return boolean
+        return [getattr(self.first, "dtype", f32), *self._types()][-1]
 
     def output(self, dst: Operand) -> Output:
         inputs: list[Operand] = []
@@ -160,4 +158,6 @@ def _fitted(number: Number, dtype: DataType | None) -> Number:
     if dtype is None or not dtype.is_float:
         return int(number)
     largest = 2**128 - 2**103 if dtype is f32 else 2**1024 - 2**970
-    return float(number) if not abs(number) >= largest else float("inf") if number > 0 else float("-inf")
+    if abs(number) >= largest:
+        return math.inf if number > 0 else -math.inf
+    return float(number)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -50,14 +50,21 @@ class Quant:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            name, value = field.name, plain(getattr(self, field.name))
-            if not isinstance(value, Number):
-                if not hasattr(value, "shape"):
-                    raise TypeError(f"{name} must be a number or an array, got {type(value).__name__}")
-            elif not math.isfinite(value) or (name == "dst_scale" and value == 0):
-                raise ValueError(f"{name} must be finite{' and not 0' * (name == 'dst_scale')}, got {value}")
-            elif name.endswith("zero_point"):
-                if value != int(value) or abs(value) >= 2**31:
-                    raise ValueError(f"{name} must be a 32-bit integer, got {value}")
-                value = int(value)
-            vars(self)[name] = value
+            vars(self)[field.name] = _checked(field.name, plain(getattr(self, field.name)))
+
+
+def _checked(name: str, value: Any) -> Any:
+    """One field of a `Quant`."""
+    if not isinstance(value, Number):
+        if not hasattr(value, "shape"):
+            raise TypeError(f"{name} must be a number or an array, got {type(value).__name__}")
+        return value
+    if name.endswith("zero_point"):
+        if not -(2**31) <= value < 2**31 or value != int(value):
+            raise ValueError(f"{name} must be a 32-bit integer, got {value}")
+        return int(value)
+    if not abs(value) <= sys.float_info.max:
+        raise ValueError(f"{name} must be finite, got {value}")
+    if name == "dst_scale" and value == 0:
+        raise ValueError("dst_scale must not be 0")
+    return value

@@ -19,7 +19,7 @@ class Device:
     features: frozenset[str] = frozenset()  # instruction sets: LLVM's names on a CPU, "sm_80" and "sm_90a" on NVIDIA
 
     def as_gpu(self) -> Device:
-        """A CPU that has work-groups, planned for as if it were a GPU. That is how GPU kernels are tested without one."""
+        """A CPU that has work-groups, planned for as if it were a GPU. So GPU kernels are tested without one."""
         if self.is_gpu:
             return self
         return replace(self, is_gpu=True, vector_bytes=16, registers=255, features=frozenset())

@@ -75,6 +75,9 @@ class Term:
             raise TypeError(f"numpy.{function.__name__} cannot be fused")
         return self.apply("where", *operands)
 
+    def __pos__(self) -> Term:
+        return self
+
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "it branches on its argument, as `if`, `and`, `or`, min() and max() do; use select, &, |, minimum, maximum"
@@ -86,7 +89,10 @@ class Term:
 
 def _add_operators() -> None:
     def operator(word: str, is_reflected: bool = False) -> Callable[..., Term]:
-        return lambda self, *others: self.apply(word, *((*others, self) if is_reflected else (self, *others)))  # type: ignore[no-any-return]
+        def method(self: Term, *others: Any) -> Term:
+            return self.apply(word, *others, self) if is_reflected else self.apply(word, self, *others)
+
+        return method
 
     for word, name in (_UNARY | _BINARY | _COMPARISONS).items():
         setattr(Term, f"__{name}__", operator(word))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -97,10 +98,10 @@ def as_type(dtype: Any) -> DataType:
         return dtype
     if isinstance(dtype, str) and dtype in BY_NUMPY_NAME:
         return BY_NUMPY_NAME[dtype]
-    try:
-        return BY_NUMPY_NAME[np.dtype(dtype).name]
-    except (TypeError, KeyError):
-        raise TypeError(f"{dtype!r} is not a supported type: expected a real NumPy type or one like dnn.bf16") from None
+    with suppress(TypeError, KeyError):
+        if dtype is not None:  # which NumPy would take for float64
+            return BY_NUMPY_NAME[np.dtype(dtype).name]
+    raise TypeError(f"{dtype!r} is not a supported type: expected a real NumPy type or one like dnn.bf16")
 
 
 @cache

@@ -29,13 +29,14 @@ def _too_large(problem: PoolingGradient, device: Device) -> str | None:
     return None
 
 
+IMPLEMENTATIONS: tuple[Implementation[PoolingGradient], ...] = (
+    Implementation("vector", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, True)), _too_large),
+    Implementation("general", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, False))),
+)
+
+
 class _PoolBackward(Primitive):
-    implementations: Sequence[Implementation[PoolingGradient]] = (  # type: ignore[misc]
-        Implementation(
-            "vector", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, True)), _too_large
-        ),
-        Implementation("general", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, False))),
-    )
+    implementations = IMPLEMENTATIONS
 
     def _plan(
         self, diff_dst: Desc, src_shape: Sequence[int], geometry: Any, request: Any, impl: str | None, **kind: Any
@@ -47,9 +48,8 @@ class _PoolBackward(Primitive):
             if desc.shape != expected:
                 raise ValueError(f"pooling src {shape} gives {expected}, but {name} has shape {desc.shape}")
         first = Computed(diff_dst.dtype if diff_dst.dtype.is_float else f32)
-        self._select(
-            PoolingGradient(diff, self.windows, self._output(first, [], shape, diff_dst.layout, request), **kind), impl
-        )
+        output = self._output(first, [], shape, diff_dst.layout, request)
+        self._select(PoolingGradient(diff, self.windows, output, **kind), impl)
 
 
 class MaxPoolBackward(_PoolBackward):

@@ -33,7 +33,7 @@ QUANT_FIELDS = tuple(field.name for field in fields(Quant))
 
 
 class Primitive:
-    """Immutable once made, so threads may share it. A call takes the arrays by keyword, and returns an event at once."""
+    """Immutable once made, so threads may share it. A call takes arrays by keyword, and returns an event at once."""
 
     implementations: ClassVar[Sequence[Implementation[Any]]]
     outputs: ClassVar[tuple[str, ...]] = ("dst",)
@@ -105,10 +105,11 @@ class Primitive:
         """A number, or a tensor that broadcasts to `shape`."""
         if isinstance(given := plain(given), Number):
             return given
-        operand, axis = self._tensor(name, given), min(self.channel_axis, len(shape) - 1) % max(len(shape), 1)
+        operand = self._tensor(name, given)
         if is_per_channel and operand.size == 1:
             operand = operand.arranged()
         elif is_per_channel and operand.rank == 1 and shape:
+            axis = min(self.channel_axis, len(shape) - 1) % len(shape)
             if operand.size != shape[axis]:
                 raise ValueError(
                     f"{name} has {operand.size} values; expected 1, or one for each of {shape[axis]} channels"
@@ -130,12 +131,13 @@ class Primitive:
             if not isinstance(op, PostOp):
                 raise TypeError(f"post[{position}] must be made by a call like dnn.post.relu(), got {op!r}")
             name = f"post[{position}]"
+            if op.name not in OPS and not op.formula:
+                raise ValueError(f"{name} is {op.name!r}; expected one of {', '.join(OPS)}")
             operands = tuple(self._operand(name, x, shape, op.name == "prelu") for x in op.operands)
             if name in self.descs:
                 self._operand_names.append(name)
-            links.append(
-                op if op.name == "sum" else Link(Op(Custom(op.formula)) if op.formula else OPS[op.name], operands)
-            )
+            scalar = Op(Custom(op.formula)) if op.formula else OPS[op.name]
+            links.append(op if op.name == "sum" else Link(scalar, operands))
         return links
 
     def _output(

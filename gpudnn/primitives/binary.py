@@ -52,9 +52,8 @@ class Binary(Primitive):
             first, first_scale = first * first_scale, None
         links = [] if first_scale is None else [Link(OPS["mul"], (first_scale,))]
         links.append(Link(BINARY[op], (second if second_scale is None else Scaled(second, second_scale),)))
-        self._select(
-            self._output(first, [*links, *self._post_links(post, shape)], shape, usual, (dtype, layout, dst)), impl
-        )
+        output = self._output(first, [*links, *self._post_links(post, shape)], shape, usual, (dtype, layout, dst))
+        self._select(output, impl)
 
     def _scale(self, position: int, scale: Desc | Number | None) -> Any:
         if scale is None or isinstance(scale, Number):

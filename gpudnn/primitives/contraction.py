@@ -28,6 +28,15 @@ def check_math(math: str) -> bool:
     return math == "fast"
 
 
+def _largest_product(src: DataType, weights: DataType, zero_point: Operand | int | None) -> int:
+    """Zero points in an array are taken to lie in the range of `src`."""
+    if isinstance(zero_point, Operand):
+        centred = 255
+    else:
+        centred = max(abs(extreme - (zero_point or 0)) for extreme in (src.lowest, src.highest))
+    return centred * max(weights.highest, -weights.lowest)
+
+
 class Contraction(Quantized):
     def _float_type(self, a: DataType, b: DataType) -> DataType:
         promoted = promote(a, b)
@@ -57,20 +66,15 @@ class Contraction(Quantized):
         zero_point: Any = self._quant_value("src_zero_point", (channels,))
         if isinstance(zero_point, Operand):
             zero_point = zero_point.broadcast((channels,))
-        is_quantized, (src, weights) = self._numbers.get("quant") is not None, factors
+        quant = self._numbers.get("quant")
+        if quant and isinstance(scale := quant.src_scale, Desc) and scale.rank == 1 and scale.size != 1:
+            raise ValueError(f"src_scale has shape {scale.shape}; expected one value, since a sum spans the channels")
         if all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in factors):
-            reach = (
-                255
-                if isinstance(zero_point, Operand)
-                else max(abs(x - (zero_point or 0)) for x in (src.lowest, src.highest))
-            )
-            bound = depth * reach * max(weights.highest, -weights.lowest)
-            dtype, first = (
-                s32 if bound <= s32.highest else s64,
-                Computed(f32 if is_quantized else s32, max(bound, 2**30)),
-            )
+            bound = depth * _largest_product(*factors, zero_point)
+            dtype = s32 if bound <= s32.highest else s64
+            first = Computed(f32 if quant else s32, max(bound, 2**30))  # all but very deep sums share their kernels
         else:
-            stored = self._float_type(src, weights)
+            stored = self._float_type(*factors)
             dtype, first = f64 if stored is f64 else f32, Computed(stored)
         links: list[Link | PostOp] = [*self._quant_links(shape, src_scale="mul", weights_scale="mul")]
         if bias is not None:

@@ -46,9 +46,8 @@ class Reorder(Quantized):
         if quant is not None and dtype is None and dst is None and not src.dtype.is_float:
             dtype = f32
         shape = source.shape
-        links = self._quant_links(shape, src_zero_point="sub", src_scale="mul") + self._quantizing_links(
-            shape, dtype, dst
-        )
+        links = self._quant_links(shape, src_zero_point="sub", src_scale="mul")
+        links += self._quantizing_links(shape, dtype, dst)
         usual = src.layout if shape == src.shape else None
         self._select(self._output(source, links, shape, usual, (dtype, layout, dst)), impl)
 

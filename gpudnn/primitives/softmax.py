@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
@@ -40,6 +40,8 @@ class Softmax(Primitive):
     ) -> None:
         super().__init__(engine)
         source = self._tensor("src", src)
+        if not isinstance(axis, SupportsIndex):
+            raise TypeError(f"axis must be an integer, got {axis!r}")
         if not -src.rank <= operator.index(axis) < src.rank:
             raise ValueError(f"axis {axis} is out of range for src {src.shape}")
         first, links = Computed(src.dtype if src.dtype.is_float else f32), self._post_links(post, src.shape)
