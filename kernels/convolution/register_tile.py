@@ -197,10 +197,11 @@ class RegisterTile(NamedTuple):
 
     def multiply(self, sums: Sums, segment: Segment, trip: Index) -> Sums:
         tile, product = self.tile, self.product
+        apart = 1 if tile.joined > 1 else self.patches.src.along(CHANNEL, 1)  # a lone channel's stride means nothing
         for step in (trip * tile.unroll + i for i in range(tile.unroll)):
             line = segment.weights + step * tile.columns
             weights = [line.load(column, tile.width) for column in range(0, tile.columns, tile.width)]
-            sources = (product.source(row, step * self.patches.src.along(CHANNEL, 1)) for row in segment.rows)
+            sources = (product.source(row, step * apart) for row in segment.rows)
             sums = [
                 [product.add(s, x, w) for s, w in zip(row, weights, strict=True)]
                 for row, x in zip(sums, sources, strict=True)
