@@ -12,6 +12,7 @@ import numpy as np
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
+from gpudnn.engines.forks import COMPILING
 from gpudnn.engines.toolchain import Recent, Toolchain
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
@@ -87,7 +88,7 @@ class Engine(metaclass=_Opens):
         """Block until all work sent to this engine is done."""
 
     def mark(self, data: Data) -> Event | None:
-        """An event for the work so far where a call on `data` would run. None if all of the engine's work is in order."""
+        """An event for the work so far where calls on `data` run. None if the engine's work is all in order."""
         return None
 
     def follow(self, event: Event, data: Data) -> None:
@@ -102,7 +103,12 @@ class Engine(metaclass=_Opens):
         raise NotImplementedError
 
     def kernel(self, kernel: Kernel) -> Any:
-        return self._kernels.get((self._code_owner(), kernel), lambda: self._load(self.toolchain.build(kernel), kernel))
+        """Threads that want the same new kernel wait for the first of them to compile it."""
+        key = self._code_owner(), kernel
+        if (loaded := self._kernels.find(key)) is not None:
+            return loaded
+        with COMPILING:
+            return self._kernels.get(key, lambda: self._load(self.toolchain.build(kernel), kernel))
 
     def _code_owner(self) -> Any:
         """Engines with equal values share loaded kernels."""

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 
 from gpudnn.descriptors.errors import DeviceError
 
+# Held while a kernel is compiled or loaded. A fork waits for it, or the child would inherit the compilers' own locks
+# from a thread that is no longer there to release them.
+COMPILING = threading.RLock()
 _inherited: set[str] = set()
 
 
-def _note_runtimes() -> None:
+def _start_child() -> None:
+    COMPILING.release()
     _inherited.update(name for name in ("dpctl", "cuda.bindings") if name in sys.modules)
 
 
@@ -23,4 +28,4 @@ def refuse_after_fork(runtime: str) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_runtimes)
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=_start_child)

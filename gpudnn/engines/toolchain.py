@@ -10,14 +10,16 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.engines import cache
+from gpudnn.engines.forks import COMPILING
 from gpudnn.host_fallback.cpu import default_threads
 from gpudnn.kernels.language import Kernel
 
+T = TypeVar("T")
 _KERNELS_PER_PROCESS = 4  # a process takes as long to start as several kernels take to compile
 
 
@@ -42,7 +44,8 @@ class Toolchain:
         code = self.cached(kernel)
         if code is None:
             try:
-                code = importlib.import_module(self.compiler).compile_kernel(kernel, self.device)
+                with COMPILING:
+                    code = importlib.import_module(self.compiler).compile_kernel(kernel, self.device)
             except (DeviceError, MemoryError):
                 raise
             except Exception as error:
@@ -57,10 +60,10 @@ class Toolchain:
         command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!a}; import {__name__} as t; t.work()"]
         with ExitStack() as stack:
             for share in range(1, shares):
-                orders = stack.enter_context(tempfile.TemporaryFile())
-                pickle.dump((self, missing[share::shares]), orders)
-                orders.seek(0)
                 with suppress(OSError):
+                    orders = stack.enter_context(tempfile.TemporaryFile())
+                    pickle.dump((self, missing[share::shares]), orders)
+                    orders.seek(0)
                     stack.enter_context(subprocess.Popen(command, stdin=orders, stderr=subprocess.DEVNULL))
             for kernel in missing[::shares]:
                 self.build(kernel)
@@ -74,7 +77,7 @@ def work() -> None:
 
 
 class Recent:
-    """The cache in memory: the values most recently made, up to `capacity`. Threads may share it, and a hit takes no lock."""
+    """In memory, the values most recently made, up to `capacity`. Threads may share it; a hit takes no lock."""
 
     def __init__(self, capacity: float) -> None:
         self._values: dict[Any, Any] = {}
@@ -83,9 +86,9 @@ class Recent:
     def __len__(self) -> int:
         return len(self._values)
 
-    def get(self, key: Any, make: Callable[[], Any]) -> Any:
+    def get(self, key: Any, make: Callable[[], T]) -> T:
         """Two threads that miss at once both call `make`; neither waits for the other."""
-        value = self.find(key)
+        value: T | None = self.find(key)
         if value is None:
             value = self._values[key] = make()
             with suppress(KeyError, StopIteration, RuntimeError):  # another thread is evicting too

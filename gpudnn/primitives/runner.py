@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from gpudnn.descriptors.desc import Desc
@@ -38,12 +38,7 @@ class Runner:
         self.outputs = [name for name in outputs if name in descs]
         self._extents = {name: _extent(desc) for name, desc in descs.items()}
         self._pointwise, self.alignments = pointwise, list(plan.alignments().items())
-        if RECORDER.get() is None:
-            self.program  # noqa: B018
-
-    @cached_property
-    def program(self) -> Program:
-        return self.engine.program(self.plan)
+        self._program: Program | None = None if RECORDER.get() else engine.program(plan)
 
     def __call__(self, arrays: Mapping[str, Data], depends: Sequence[Any] = (), is_fresh: bool = False) -> Event:
         """`is_fresh` promises that the outputs were allocated for this call."""
@@ -55,7 +50,9 @@ class Runner:
             return self._through_copies(arrays, set(awkward), depends)
         if (recorder := RECORDER.get()) is not None:
             return recorder(self, arrays)  # type: ignore[no-any-return]
-        return self.program(arrays, depends)
+        if self._program is None:
+            self._program = self.engine.program(self.plan)
+        return self._program(arrays, depends)
 
     def _overlapping(self, arrays: Mapping[str, Data]) -> list[str]:
         found = []
