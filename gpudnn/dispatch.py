@@ -62,7 +62,7 @@ def _described_post(post: Any, arrays: dict[str, Data]) -> Any:
 
 
 def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
-    """`options` are a function's arguments. They are the primitive's keywords, but for `out` and the named `tensors`."""
+    """`options` are a function's arguments. All but `out` and the named `tensors` are the primitive's keywords."""
     arrays: dict[str, Data] = {}
     keywords = dict(options)
     out = keywords.pop("out")
@@ -84,12 +84,13 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
             return (out, *results[1:]) if isinstance(results, tuple) else out
     first = _leader(arrays)
 
-    key = kind, first.engine, RECORDER.get() is None, *[value if type(value) in _ATOMS else _frozen(value) for value in keywords.values()]
+    recorder = RECORDER.get()  # a primitive that was made for one has compiled nothing, and so has a key of its own
+    key = kind, first.engine, recorder is None, *[x if type(x) in _ATOMS else _frozen(x) for x in keywords.values()]
     primitive = _PRIMITIVES.find(key) or _primitive(key, kind, first.engine, keywords)
     if out is None and primitive.reads_dst:
         raise ValueError("the sum post-op adds to what out= holds, so it needs one")
 
-    results, library = [] if out is None else [out], RECORDER.get() or first.library
+    results, library = [] if out is None else [out], recorder or first.library
     for name in primitive.run.outputs[len(results) :]:
         results.append(library.empty(first.engine, primitive.descs[name], first))
         arrays[name] = inspect(results[-1])
@@ -102,7 +103,7 @@ def call(kind: type[Primitive], options: dict[str, Any], *tensors: str) -> Any:
 
 def _primitive(key: tuple[Any, ...], kind: type[Primitive], engine: Engine, keywords: dict[str, Any]) -> Primitive:
     """A new one for `engine`, or the host's if that cannot compile it."""
-    if not _PRIMITIVES.find((*key, "host")) or RECORDER.get() or IS_COMPARING.get():
+    if not _PRIMITIVES.find((*key, "host")) or IS_COMPARING.get():
         try:
             return _PRIMITIVES.get(key, lambda: kind(engine, **keywords))
         except CannotCompile as error:

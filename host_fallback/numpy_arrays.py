@@ -34,10 +34,9 @@ class _NumpyLease(Lease):
 @lru_cache(4096)
 def _desc(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Desc | None:
     """None where no `Desc` fits: swapped bytes, extended precision, or strides that split an element."""
-    if dtype.char == "g":
+    if dtype.char == "g" or not dtype.isnative or any(stride % (dtype.itemsize or 1) for stride in strides):
         return None
-    desc = strided_desc(shape, strides, dtype, dtype.itemsize)
-    return desc if dtype.isnative and not any(stride % dtype.itemsize for stride in strides) else None
+    return strided_desc(shape, strides, dtype, dtype.itemsize)
 
 
 # `array.ctypes.data` takes a tenth of a small call. NumPy's ABI puts the address first in an array's struct.

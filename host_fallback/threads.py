@@ -11,6 +11,7 @@ import ctypes
 import os
 import platform
 import threading
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -145,7 +146,8 @@ class Team:
         try:
             while self._unstarted:
                 self._unstarted -= 1
-                threading.Thread(target=self._help, args=(self._board,), name="gpudnn", daemon=True).start()
+                with suppress(RuntimeError):  # Python is exiting, or the system allows no more threads
+                    threading.Thread(target=self._help, args=(self._board,), name="gpudnn", daemon=True).start()
             for _ in range(min(len(self._asleep), most_groups - 1)):
                 self._asleep.pop().release()
             self._run(self._board, jobs)

@@ -36,7 +36,7 @@ class Library:
         return dtype.is_native
 
     def allocate(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
-        """An array for a `desc` that the library can express. Given an input to be `like`, it is a function's result."""
+        """An array for a `desc` that the library can express. With an input to be `like`, it is a function's result."""
         raise NotImplementedError
 
     def as_bytes(self, array: Any) -> Any:
@@ -95,12 +95,14 @@ def strided_desc(shape: Shape, strides: Shape, dtype: Any, stride_bytes: int = 0
     """The descriptor of an array whose strides count bytes, `stride_bytes` to an element; or else elements."""
     dtype = as_type(dtype)
     if stride_bytes:  # ml_dtypes keeps a 4-bit value in the low half of a byte of its own
+        if any(stride % stride_bytes for stride in strides):
+            raise ValueError(f"strides of {strides} bytes split the {dtype} elements; pass a copy")
         strides = tuple(stride // stride_bytes * (2 if dtype.bits == 4 else 1) for stride in strides)
     return Desc(shape, dtype, strides=strides)
 
 
 class Tensor:
-    """A tensor that a native array cannot express: a blocked layout, packed 4-bit values, or a type that its library lacks.
+    """What a native array cannot express: a blocked layout, packed 4-bit values, or a type that its library lacks.
 
     `Tensor(desc, buffer)` wraps a contiguous array of at least `desc.nbytes` bytes, without a copy.
     """
@@ -138,8 +140,8 @@ class Tensor:
 
 
 def _inspect_tensor(tensor: Tensor) -> Data:
-    desc, address, *rest = inspect(tensor.raw)
-    return Data(tensor.desc, address - tensor.desc.span[0] * tensor.desc.dtype.bits // 8, *rest)  # type: ignore[arg-type]
+    raw, desc = inspect(tensor.raw), tensor.desc
+    return raw._replace(desc=desc, address=raw.address - desc.span[0] * desc.dtype.bits // 8)
 
 
 def to_numpy(array: Any) -> np.ndarray[Any, Any]:

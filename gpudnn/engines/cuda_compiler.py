@@ -44,13 +44,16 @@ def compile_ptx(kernel: Kernel, device: Device) -> str:
 
 
 def compile_kernel(kernel: Kernel, device: Device) -> bytes:
+    return assemble(compile_ptx(kernel, device), device)
+
+
+def assemble(ptx: str, device: Device) -> bytes:
     """Machine code, since a driver refuses PTX from any toolkit that is newer than itself."""
     from cuda.bindings import nvjitlink
 
-    ptx = compile_ptx(kernel, device).encode()
     linker = nvjitlink.create(1, [f"-arch={architecture(device)}"])
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel.ptx")
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel.ptx")
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)

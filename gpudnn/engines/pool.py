@@ -18,10 +18,10 @@ class Block(NamedTuple):
 
 
 class Pool:
-    """Takes no lock, since a lease may end inside the garbage collector: each step is one atomic operation on a deque."""
+    """Takes no lock, since a lease may end inside the garbage collector: each step is atomic on a deque."""
 
-    def __init__(self, allocate: Callable[[int], Block]) -> None:
-        self._allocate = allocate
+    def __init__(self, allocate: Callable[[int], Block], most_idle_bytes: int = MOST_IDLE_BYTES) -> None:
+        self._allocate, self.most_idle_bytes = allocate, most_idle_bytes
         self._idle: deque[_Idle] = deque(maxlen=_MOST_IDLE_BLOCKS)
 
     def take(self, size: int) -> Block:
@@ -38,9 +38,11 @@ class Pool:
             return self._allocate(size)
 
     def give(self, block: Block) -> None:
+        if block.size > self.most_idle_bytes:  # it would push out all the others before it went itself
+            return
         self._idle.append(_Idle(block))
         with suppress(IndexError):
-            while self.idle_bytes() > MOST_IDLE_BYTES:
+            while self.idle_bytes() > self.most_idle_bytes:
                 self._idle.popleft()
 
     def idle_bytes(self) -> int:

@@ -18,7 +18,7 @@ from gpudnn.engines import arguments
 from gpudnn.engines.base import Data, Engine, Event, Program
 from gpudnn.engines.forks import refuse_after_fork
 from gpudnn.engines.in_flight import InFlight
-from gpudnn.engines.pool import Block, Lease, Pool
+from gpudnn.engines.pool import MOST_IDLE_BYTES, Block, Lease, Pool
 from gpudnn.engines.toolchain import Toolchain
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language import Kernel, Launch
@@ -100,11 +100,11 @@ class SyclEngine(Engine):
         self.device = _describe(queue.sycl_device)
         self.toolchain, self.library = toolchain(self.device), dpnp_arrays.LIBRARY
         self._in_flight = InFlight(lambda event: event.execution_status is dpctl.event_status_type.complete)
-        self.pool = Pool(self._allocate)
+        self.pool = Pool(self._allocate, min(MOST_IDLE_BYTES, queue.sycl_device.global_mem_size // 8))
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
 
     def plan_as_gpu(self) -> SyclEngine:
-        """From now on, give this queue the kernels that a GPU would get. It is for tests, before the queue's first use."""
+        """Give this queue the kernels that a GPU would get. It is for tests, before the queue's first use."""
         self.device = self.device.as_gpu()
         self.toolchain = toolchain(self.device)
         return self

@@ -56,7 +56,7 @@ class SpirvCpuTarget(CpuInstructions, SpirvTarget):
 
 
 class _BundledRecord(numba_types.RecordModel):
-    """A kernel takes its allocations, and then a word for every slot in a few vectors. A pointer's word is a byte offset.
+    """A kernel takes its allocations, then a word for every slot in a few vectors. A pointer's is a byte offset.
 
     dpctl spends over a microsecond on each argument, and an allocation is all that it can pass of a view.
     """
