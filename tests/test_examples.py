@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -24,13 +25,23 @@ downloads = pytest.mark.skipif(bool(WEIGHTS), reason="GPUDNN_TEST_WEIGHTS says t
 
 
 def launch(script, *arguments):
-    return subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True, timeout=600)
-
-
-def run(script, *arguments):
-    result = launch(script, *arguments)
+    """In a process of its own, for a script that starts others."""
+    result = subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example in this process, whose compilers have started already, and returns what it printed."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 def top_five(output):
@@ -100,37 +111,29 @@ class Unfolded:
         return self.classify(self.conv(x, "conv_head", "bn2").clamp(0, 6), "classifier").numpy()
 
 
-def test_resnet_finds_the_cat(example, engine):
+def test_resnet_finds_the_cat_as_torch_does_on_tuned_kernels(example, run, engine, monkeypatch):
+    resnet, captures, capture = example("resnet"), [], dnn.capture
+    monkeypatch.setattr(dnn, "capture", lambda *arguments: captures.append(capture(*arguments)) or captures[-1])
+
     assert top_five(run("examples/resnet.py", "--engine", engine.name, *WEIGHTS_OPTION))[0] == EGYPTIAN_CAT
 
-
-def test_resnet_matches_torch_on_tuned_kernels(example, engine, monkeypatch):
-    resnet = example("resnet")
-    images = cat(example, resnet.CROP)
-    expected = Unfolded(example("pretrained").read(resnet.MODELS["resnet50"], WEIGHTS)).resnet50(images)
-    implementations, plan = [], dnn.Convolution.__init__
-
-    def watched(self, *arguments, **keywords):
-        plan(self, *arguments, **keywords)
-        implementations.append(self.impl)
-
-    monkeypatch.setattr(dnn.Convolution, "__init__", watched)
-    net = resnet.capture(engine, resnet.load("resnet50", WEIGHTS), images, "f32")
-    logits = dnn.to_numpy(net(engine.array(images)))
-
-    np.testing.assert_allclose(logits[:, :, 0, 0], expected, rtol=0, atol=1e-3)
-    assert len(implementations) >= 20  # layers of the same shape share a primitive
+    (net,) = captures
+    torch_net = Unfolded(example("pretrained").read(resnet.MODELS["resnet50"], WEIGHTS))
+    expected = torch_net.resnet50(cat(example, resnet.CROP))
+    np.testing.assert_allclose(dnn.to_numpy(net.outputs)[:, :, 0, 0], expected, rtol=0, atol=1e-3)
+    implementations = re.findall(r"(\w+): Convolution", net.explain())
+    assert len(implementations) == 54
     assert "general" not in implementations
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "int8"])
-def test_resnet_finds_the_cat_in_narrow_types(example, one_engine, dtype):
+def test_resnet_finds_the_cat_in_narrow_types(example, run, one_engine, dtype):
     output = run("examples/resnet.py", "--engine", one_engine, "--dtype", dtype, *WEIGHTS_OPTION)
     assert top_five(output)[0] == EGYPTIAN_CAT
 
 
 @downloads
-def test_resnet18_names_the_class_of_a_given_photograph(example, one_engine):
+def test_resnet18_names_the_class_of_a_given_photograph(example, run, one_engine):
     photo = example("imagenet").sample("coffee.png")
     assert "espresso" in run("examples/resnet.py", photo, "--engine", one_engine, "--model", "resnet18").splitlines()[1]
 
@@ -145,10 +148,10 @@ def test_resnet18_names_the_class_of_a_given_photograph(example, one_engine):
     ],
     ids=["no photograph", "not a photograph", "no such engine", "not weights"],
 )
-def test_resnet_refuses_bad_input_in_one_line(example, arguments, message):
-    result = launch("examples/resnet.py", *arguments)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
+def test_resnet_refuses_bad_input_in_one_line(example, run, arguments, message):
+    with pytest.raises(SystemExit) as stop:
+        run("examples/resnet.py", *arguments)
+    (line,) = stop.value.code.splitlines()
     assert message in line
 
 
@@ -166,7 +169,7 @@ def test_preprocessing_follows_the_published_configs(example):
 
 
 @downloads
-def test_mobilenet_matches_torch(example, one_engine):
+def test_mobilenet_matches_torch(example, run, one_engine):
     mobilenet = example("mobilenet")
     logits = Unfolded(example("pretrained").read(mobilenet.MODEL)).mobilenet(cat(example, mobilenet.CROP))[0]
     best, odds = np.argsort(-logits)[:5], np.exp(logits)
@@ -181,11 +184,11 @@ def test_mobilenet_matches_torch(example, one_engine):
 def test_resnet_benchmark_checks_and_times_every_contender(example, host):
     pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
-    output = run("benchmarks/resnet.py", "--engine", "host", "--weights", "random", "--rounds", "1")
+    output = launch("benchmarks/resnet.py", "--engine", "host", "--weights", "random", "--rounds", "1")
     assert re.findall(r"^(ONNX Runtime|gpudnn) .* f32 ", output, re.MULTILINE) == ["ONNX Runtime", "gpudnn"]
 
 
-def test_filter_image_matches_scipy(sycl, tmp_path):
+def test_filter_image_matches_scipy(run, sycl, tmp_path):
     data, image, ndimage = map(pytest.importorskip, ("skimage.data", "PIL.Image", "scipy.ndimage"))
 
     run("examples/filter_image.py", "--folder", tmp_path, "--threshold", "8")
@@ -199,17 +202,17 @@ def test_filter_image_matches_scipy(sycl, tmp_path):
     np.testing.assert_array_equal(edges[is_clear], 255 * (slope > 8)[is_clear])
 
 
-def test_two_queues_agree_with_one(sycl):
+def test_two_queues_agree_with_one(run, sycl):
     assert "all 8 frames equal" in run("examples/two_queues.py")
 
 
 def test_dask_chunks_agree_with_the_whole_volume(host):
     pytest.importorskip("dask.array")
     pytest.importorskip("distributed")
-    assert "8 chunks of a (96, 128, 128) volume equal" in run("examples/dask_volume.py")
+    assert "8 chunks of a (96, 128, 128) volume equal" in launch("examples/dask_volume.py")
 
 
-def test_training_reaches_97_percent(engine):
+def test_training_reaches_97_percent(run, engine):
     pytest.importorskip("sklearn")
     accuracies = re.findall(r"([\d.]+)% of the held-out", run("examples/train_digits.py", "--engine", engine.name))
     assert float(accuracies[-1]) >= 97
