@@ -139,6 +139,8 @@ class Value:
         a, b = _alike(self, otherwise)
         if mask.width > 1:
             a, b = a.spread(mask.width), b.spread(mask.width)
+        elif current_target().device.is_gpu:  # before version 1.4, SPIR-V wants a condition for each lane
+            mask = mask.spread(a.width)
         return a.like(builder().select(mask.ir, a.ir, b.ir))
 
     def cast(self, dtype: DataType) -> Value:
