@@ -44,7 +44,8 @@ def candidate_blocks(gemm: Gemm, device: Device) -> list[Block]:
     for block, efficiency in _BLOCKS.items():
         registers = (block.lane_rows * block.lane_columns + 2 * (block.lane_rows + block.lane_columns)) * words + 32
         memory = 2 * block.depth * (block.rows + block.columns + 8) * 4 * words
-        if registers > device.registers or memory > device.group_memory or block.lanes > device.group_lanes:
+        spills = registers > device.registers and block.lane_rows > 4  # the smallest share has to do, even if it spills
+        if spills or memory > device.group_memory or block.lanes > device.group_lanes:
             continue
         tiles = gemm.groups * ceil_div(gemm.rows, block.rows) * ceil_div(gemm.columns, block.columns)
         for splits in split_counts(gemm, ceil_div(gemm.depth, block.depth)):
