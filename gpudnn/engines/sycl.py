@@ -39,6 +39,12 @@ def gpu_device(units: int, group_lanes: int, group_memory: int, has_f64: bool) -
     return Device(True, units, 16, 72, group_lanes, group_memory, has_f64)
 
 
+def build_options(kernel: Kernel, device: Device) -> str:
+    """Max GPUs, which have float64, can trade half of their threads for registers. Else the int8 tile spills there."""
+    wants_registers = kernel.residents > 0 and device.is_gpu and device.has_f64
+    return "-cl-fp32-correctly-rounded-divide-sqrt" + " -ze-opt-large-register-file" * wants_registers
+
+
 def _describe(device: Any) -> Device:
     limits = device.max_work_group_size, device.local_mem_size
     if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
@@ -134,7 +140,7 @@ class SyclEngine(Engine):
         import dpctl.program
 
         with _failures(f"build the {kernel.body.__name__} kernel"):
-            options = "-cl-fp32-correctly-rounded-divide-sqrt"
+            options = build_options(kernel, _describe(self.queue.sycl_device))  # not one that it only plans as
             return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
 
     def program(self, plan: Plan) -> Program:
