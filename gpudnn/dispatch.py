@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def _frozen(value: Any) -> Any:
         return kind, _frozen(tuple(vars(value).values()))
     if isinstance(value, tuple | list | np.ndarray):
         return kind, _frozen(value.tolist() if isinstance(value, np.ndarray) else tuple(value))
-    return kind, value if kind.__hash__ else repr(value)
+    return kind, value if isinstance(value, Hashable) else repr(value)
 
 
 def _described(name: str, value: Any, arrays: dict[str, Data]) -> Any:

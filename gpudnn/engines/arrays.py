@@ -107,6 +107,8 @@ class Tensor:
     `Tensor(desc, buffer)` wraps a contiguous array of at least `desc.nbytes` bytes, without a copy.
     """
 
+    raw: Any
+
     def __init__(self, desc: Desc, buffer: Any) -> None:
         if not isinstance(desc, Desc) or desc.is_any:
             raise TypeError(f"a Tensor takes a Desc with a settled layout and then a buffer, got {desc!r}")
@@ -151,8 +153,8 @@ def to_numpy(array: Any) -> np.ndarray[Any, Any]:
     if desc.dtype.bits == 4:
         content = np.stack([content & 15, content >> 4], axis=-1).reshape(-1)
     if desc.dtype.numpy_name is None:  # f4_e3m0: a sign, and then 0 or a power of two
-        sizes = np.array([0, *2.0 ** np.arange(-2, 5)], np.float32)
-        values = np.concatenate([sizes, -sizes])[content]
+        magnitudes = np.array([0, *2.0 ** np.arange(-2, 5)], np.float32)
+        values = np.concatenate([magnitudes, -magnitudes])[content]
     else:
         values = content.view(desc.dtype.dtype)
     # Give each inner block an axis of its own, next to its logical axis, and then merge the two.
@@ -163,7 +165,7 @@ def to_numpy(array: Any) -> np.ndarray[Any, Any]:
         step *= size
     byte_strides = [stride * values.itemsize for axis in strides for stride in axis]
     sizes = [size for axis in shape for size in axis]
-    tiled = np.ndarray(sizes, values.dtype, values, -desc.span[0] * values.itemsize, byte_strides)
+    tiled: Any = np.ndarray(sizes, values.dtype, values, -desc.span[0] * values.itemsize, byte_strides)
     return tiled.reshape(desc.padded_shape)[(*map(slice, desc.shape), ...)].copy(order="K")
 
 
