@@ -7,10 +7,12 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from surroundings import Foreign
 
 import gpudnn as dnn
 from gpudnn import reference
@@ -278,10 +280,10 @@ def test_cupy_and_torch_mix_only_on_one_stream(cuda):
         layer(x, w)
 
 
-@pytest.mark.parametrize("protocol", [("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)])
-def test_arrays_of_other_libraries_come_in_without_a_copy(cuda, protocol):
+@pytest.mark.parametrize("has_dlpack", [True, False])
+def test_arrays_of_other_libraries_come_in_without_a_copy(cuda, has_dlpack):
     cupy = Cupy()
     x, w = cupy.array(X), cupy.array(W)
-    foreign = type("Foreign", (), {name: property(lambda _, name=name: getattr(x, name)) for name in protocol})()
+    foreign = Foreign(x) if has_dlpack else SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
     dnn.conv(foreign, w, padding=1, post=RELU, out=foreign)
     assert_array_equal(dnn.to_numpy(x), expected())

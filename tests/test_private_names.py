@@ -1,0 +1,111 @@
+"""The private names of other libraries that gpudnn depends on. This is the one list of them: a test for each.
+
+`gpudnn bench` also calls some of torch's, to time it at its best; test_cli.py runs those.
+"""
+
+import ast
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from surroundings import python
+
+from gpudnn.engines.arrays import inspect
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_numpy_keeps_an_array_s_address_first_in_its_struct():
+    array = np.arange(10.0)[7::-2]
+    assert inspect(array).address == array.ctypes.data
+
+
+def test_dpctl_pointer_is_where_an_allocation_starts(sycl):
+    memory = sycl.array(np.zeros(8, np.float32)).get_array().usm_data
+    assert memory._pointer == memory.__sycl_usm_array_interface__["data"][0]
+
+
+def test_dpnp_pointer_is_where_a_view_starts(sycl):
+    view = sycl.array(np.zeros(8, np.float32))[5::-2].get_array()
+    assert view._pointer == view.usm_data._pointer + 20
+
+
+def test_dpnp_create_from_usm_ndarray_wraps_without_a_copy(sycl):
+    array = sycl.array(np.zeros(8, np.float32))
+    assert type(array)._create_from_usm_ndarray(array.get_array()).get_array() is array.get_array()
+
+
+def test_torch_cuda_getCurrentRawStream_is_the_current_stream(cuda):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a build of torch for CUDA")
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert torch._C._cuda_getCurrentRawStream(cuda.ordinal) == stream.cuda_stream
+
+
+@pytest.mark.parametrize("method", ["_insert_getattr_defn", "_insert_get_constant_defn"])
+def test_numba_contexts_take_lowerings_one_by_one(method):
+    from numba.core.base import BaseContext
+
+    assert getattr(BaseContext, method).__code__.co_argcount == 2
+
+
+@pytest.mark.parametrize("name", ["_optimize_functions", "_optimize_final_module", "_final_module"])
+def test_numba_libraries_have_the_steps_that_the_host_s_compiler_replaces(name):
+    from numba.core import codegen
+
+    assert hasattr(codegen.AOTCPUCodegen("test").create_library("test"), name)
+
+
+def test_numba_takes_an_object_s_type_from_numba_type():
+    import numba
+
+    assert numba.typeof(type("Typed", (), {"_numba_type_": numba.int8})()) == numba.int8
+
+
+def test_numba_dpex_s_adapter_replaces_only_what_is_there(sycl):
+    """It leaves out `_dpexrt_python` and three modules on dpnp's ufuncs, and patches these."""
+    patched = {
+        "kernel_api_impl/spirv/target.py": ["replace_dpnp_ufunc_with_ocl_intrinsics"],
+        "kernel_api_impl/spirv/codegen.py": ["_optimize_final_module"],
+        "kernel_api_impl/spirv/dispatcher.py": [
+            "_SPIRVKernelCompiler",
+            "check_queue_equivalence_of_args",
+            "_get_dispatcher_for_current_target",
+        ],
+    }
+    from gpudnn.engines import dpex_adapter
+
+    folder = Path(dpex_adapter.load().generator.__file__).parents[2]
+    assert [name for file, names in patched.items() for name in names if name not in (folder / file).read_text()] == []
+
+
+def test_numba_dpex_still_needs_its_adapter(sycl):
+    """Once this fails, the adapter can go."""
+    script = """
+        import warnings
+        warnings.simplefilter("ignore")
+        try:
+            import numba_dpex
+        except Exception:
+            print("cannot be imported")
+    """
+    assert python(script) == "cannot be imported"
+
+
+def test_no_other_private_name_is_in_use():
+    """Every private attribute that the sources name is either defined in them, or tested above."""
+    used, ours = set(), set()
+    for path in (path for folder in ("gpudnn", "kernels", "host_fallback") for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "peers" else ():
+            if isinstance(node, ast.Attribute):
+                is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+                (ours if is_own else used).add(node.attr)
+            elif isinstance(node, ast.FunctionDef | ast.Name):
+                ours.add(node.name if isinstance(node, ast.FunctionDef) else node.id)
+    of_named_tuples, listed = (
+        {"_replace", "_asdict", "_fields", "_make"},
+        re.findall(r"\w+", Path(__file__).read_text()),
+    )
+    assert {name for name in used if re.match("_[^_]", name)} - ours - of_named_tuples - set(listed) == set()
