@@ -98,7 +98,7 @@ def test_an_engine_is_not_compared_with_itself(engine):
 
 def test_a_function_does_not_fall_back_to_the_host(device, monkeypatch):
     def refuse(self, plan):
-        raise CannotCompile("this test has no compiler")
+        raise CannotCompile(f"this test has no compiler for {device.name}")
 
     monkeypatch.setattr(type(device), "program", refuse)
     x = device.array(np.ones((7, 13), np.float32))

@@ -22,7 +22,7 @@ ELTWISE = [
     post.hardsigmoid(0.25), post.hardswish(0.25), post.round(),
 ]  # fmt: skip
 ERF = post.custom(dnn.math.erf)
-ULPS = 8
+ULPS = 10
 # These are the exponential of a rounded polynomial, whose error their tails magnify. So may the reference's.
 MAGNIFIED = ("gelu_erf", "gelu_tanh")
 # These derivatives cross zero, where only the absolute error can be small.

@@ -29,6 +29,15 @@ class Region:
     home: Data | None = None
 
 
+def _reshaped_view(array: Any, shape: Shape) -> Any:
+    """Raises where NumPy would have to copy."""
+    if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
+        return array.reshape(shape, copy=False)
+    view = array.view()
+    view.shape = shape
+    return view
+
+
 def _no_values(*arguments: Any, **options: Any) -> NoReturn:
     raise TypeError("inside dnn.capture an array has no values, and only gpudnn's functions take it")
 
@@ -56,12 +65,11 @@ class Placeholder:
 
     def reshape(self, *shape: Any) -> Placeholder:
         def reshaped(shadow: Any) -> Any:
-            view = shadow.view()
+            wanted = np.broadcast_to(0, self.shape).reshape(*shape).shape  # checked, and with any -1 worked out
             try:
-                view.shape = shape[0] if len(shape) == 1 else shape
-            except AttributeError:
+                return _reshaped_view(shadow, wanted)
+            except (AttributeError, ValueError):
                 raise ValueError(f"reshaping {self.data.desc} needs a copy; call dnn.reorder first") from None
-            return view
 
         return self._view(reshaped)
 

@@ -20,6 +20,11 @@ def _times(a: Any, b: Any) -> Array:
     return np.where((a == 0) & np.isinf(b) | np.isinf(a) & (b == 0), 0.0, a * b)
 
 
+def _power(x: Any, exponent: Any) -> Any:
+    """C's pow, with any NaN made quiet. Newer NumPy's `power` takes 0.5 for the square root, which differs at -inf."""
+    return np.float_power(x * 1.0, exponent)
+
+
 def _clip(x: Any, low: Any, high: Any) -> Any:
     return np.minimum(np.maximum(x, low), high)
 
@@ -95,7 +100,7 @@ _WHOLE: Formulas = {
 _FRACTIONAL: Formulas = {
     "div": np.divide,
     "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
-    "pow": lambda x, exponent, scale: scale * np.power(x, exponent),
+    "pow": lambda x, exponent, scale: scale * _power(x, exponent),
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,
@@ -116,7 +121,7 @@ _DERIVATIVES: Formulas = {
     "linear": lambda x, scale, shift: scale,
     "clip": lambda x, low, high: (low < x) & (x <= high),
     "clip_v2": lambda x, low, high: (low < x) & (x < high),
-    "pow": lambda x, exponent, scale: scale * exponent * np.power(x, exponent - 1) if exponent else 0,
+    "pow": lambda x, exponent, scale: scale * exponent * _power(x, exponent - 1) if exponent else 0,
     "abs": np.sign,
     "square": lambda x: 2 * x,
     "sqrt": lambda x: 0.5 / np.sqrt(x),
