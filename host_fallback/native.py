@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import llvmlite.binding as llvm
 from gpudnn.host_fallback.cpu import feature_flags
+
+from gpudnn.engines.forks import COMPILING
 
 ENTRY = "gpudnn_kernel"
 
@@ -24,14 +28,16 @@ def target_machine() -> llvm.TargetMachine:
 class NativeCode:
     """Machine code that stays mapped for as long as this object lives."""
 
-    def __init__(self, source: bytes | str) -> None:
-        """`source` is an object file, or LLVM IR."""
-        module = llvm.parse_assembly(source if isinstance(source, str) else "")
-        self._jit = llvm.create_mcjit_compiler(module, target_machine())
-        if isinstance(source, bytes):
-            self._source = source  # LLVM reads it in place
-            self._jit.add_object_file(llvm.ObjectFileRef.from_data(source))
-        self._jit.finalize_object()
+    def __init__(self, source: bytes | str, names: Sequence[str] = (ENTRY,)) -> None:
+        """`source` is an object file, or LLVM IR. Every call into LLVM is made here, where no fork can interrupt it."""
+        with COMPILING:
+            module = llvm.parse_assembly(source if isinstance(source, str) else "")
+            self._jit = llvm.create_mcjit_compiler(module, target_machine())
+            if isinstance(source, bytes):
+                self._source = source  # LLVM reads it in place
+                self._jit.add_object_file(llvm.ObjectFileRef.from_data(source))
+            self._jit.finalize_object()
+            self._addresses = {name: int(self._jit.get_function_address(name)) for name in names}
 
     def address(self, name: str = ENTRY) -> int:
-        return int(self._jit.get_function_address(name))
+        return self._addresses[name]

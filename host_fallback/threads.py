@@ -111,7 +111,7 @@ def _define_run(module: ir.Module, serve: ir.Function) -> None:
 def _runtime() -> tuple[Any, Any, NativeCode]:
     module = ir.Module()
     _define_run(module, _define_serve(module))
-    code, word, pointer = NativeCode(str(module)), ctypes.c_int64, ctypes.c_void_p
+    code, word, pointer = NativeCode(str(module), ("serve", "run")), ctypes.c_int64, ctypes.c_void_p
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))  # helpers may still be spinning in it when Python exits
     serve = ctypes.CFUNCTYPE(None, pointer, word)(code.address("serve"))
     return ctypes.CFUNCTYPE(None, pointer, ctypes.c_char_p)(code.address("run")), serve, code

@@ -237,7 +237,7 @@ FORKS = """
 
     def total(x):
         try:
-            print(dnn.to_numpy(dnn.binary("add", x, 1)).sum(), flush=True)
+            print(float(dnn.to_numpy(dnn.binary("add", x, 1)).sum()), flush=True)
         except dnn.DeviceError as error:
             print(error, flush=True)
 
