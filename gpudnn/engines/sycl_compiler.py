@@ -13,9 +13,10 @@ from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.types import INDEX, u64
 from gpudnn.engines import dpex_adapter
-from gpudnn.engines.sycl import BUNDLE_WORDS, ENTRY
+from gpudnn.engines.sycl import BUNDLE_WORDS, ENTRY, missing_compiler
 from gpudnn.host_fallback.target import CpuInstructions
 from gpudnn.kernels.language import Kernel, Target, Value, numba_types
 from gpudnn.kernels.language.target import Space
@@ -98,6 +99,8 @@ def _integer_like(kind: ir.Type) -> ir.Type:
 
 @cache
 def _dpex() -> Any:
+    if reason := missing_compiler():
+        raise CannotCompile(reason)
     dpex = dpex_adapter.load()
     numba_types.install(dpex.target.typing_context, dpex.target.target_context)
     dpex.target.target_context.data_model_manager.register(numba_types.Record, _BundledRecord)
