@@ -165,7 +165,8 @@ def to_numpy(array: Any) -> np.ndarray[Any, Any]:
         step *= size
     byte_strides = [stride * values.itemsize for axis in strides for stride in axis]
     sizes = [size for axis in shape for size in axis]
-    tiled: Any = np.ndarray(sizes, values.dtype, values, -desc.span[0] * values.itemsize, byte_strides)
+    tiled: np.ndarray[Any, Any]
+    tiled = np.ndarray(sizes, values.dtype, values, -desc.span[0] * values.itemsize, byte_strides)
     return tiled.reshape(desc.padded_shape)[(*map(slice, desc.shape), ...)].copy(order="K")
 
 
