@@ -13,6 +13,8 @@ from collections import Counter
 from typing import Any
 from unittest import mock
 
+from gpudnn.kernels.plan import Plan
+
 import gpudnn as dnn
 from gpudnn.cli.cases import Case, read_cases
 from gpudnn.cli.options import parse
@@ -23,9 +25,8 @@ ROTATED_BYTES = 150e6  # well past the L2 cache
 
 
 def planned(case: Case, engine: dnn.Engine, pick: int) -> Any:
-    settings = case.settings | ({"tune": True} if pick else {})
-    with mock.patch("gpudnn.primitives.base.fastest_plan", lambda *_: pick):
-        return Case(**{**vars(case), "settings": settings}).primitive(OfflineEngine(engine.toolchain))
+    with mock.patch("gpudnn.primitives.base.Plan", lambda device, free, _: Plan(device, free, pick)):
+        return case.primitive(OfflineEngine(engine.toolchain))
 
 
 def contenders(case: Case, engine: dnn.Engine, splits: int) -> list[Any]:
@@ -33,8 +34,9 @@ def contenders(case: Case, engine: dnn.Engine, splits: int) -> list[Any]:
     first, seen = planned(case, engine, 0), Counter[Any]()
     picks = []
     for pick, tile in enumerate(first.plan.candidates):
-        seen[tile[:-1]] += 1
-        picks += [pick] * (pick > 0 and seen[tile[:-1]] <= splits)
+        kind = tile._replace(splits=1) if hasattr(tile, "splits") else tile
+        seen[kind] += 1
+        picks += [pick] * (pick > 0 and seen[kind] <= splits)
     return [first, *(planned(case, engine, pick) for pick in picks)]
 
 

@@ -25,7 +25,7 @@ class CpuInstructions(Target):
         return x.like(self.call("llvm.x86.avx512.mask.scalef.ps.512", x.ir.type, operands))
 
     def _extreme(self, name: str, a: Any, b: Any) -> Value | None:
-        """x86 answers with its second operand if either is NaN. LLVM would fold the portable form into four instructions."""
+        """x86 gives its second operand if either is NaN. The portable form would take four instructions."""
         if not (isinstance(a, Value) and isinstance(b, Value) and a.dtype is f32 and a.width == b.width):
             return None
         if a.width == 16 and "avx512f" in self.device.features:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,18 +21,18 @@ from gpudnn.kernels.language import (
     maximum,
     minimum,
     select,
+    vector,
     within,
 )
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sweep import Schedule, ceil_div, power_of_two_above, schedule, unravel, widest
-from gpudnn.kernels.view import Place, Vectors, View
+from gpudnn.kernels.scalar.convert import convert, is_narrow_float
+from gpudnn.kernels.sweep import ceil_div, unravel
+from gpudnn.kernels.view import Place, View
 
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, e8m0
 from gpudnn.descriptors.window import Window
 
 _BYTES_AHEAD = 4096
+Loaded = dict[tuple[Any, ...], tuple[Value, Any]]
 FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
 
 
@@ -113,45 +113,67 @@ class Sliding(NamedTuple):
         for (output, shift), (tap, steps) in itertools.product(enumerate(self.patch), enumerate(window)):
             distances = (o * s.stride + k * s.dilation for s, o, k in zip(self.slides, shift, steps, strict=True))
             readers.setdefault(tuple(distances), []).append((output, tap))
+        loaded: Loaded = {}
         for distances_from_first in sorted(readers):
-            read = self.read(place, distances_from_first, is_interior)
+            read = self._read(place, distances_from_first, is_interior, loaded)
             for output, tap in readers[distances_from_first]:
                 yield output, tap, read
 
     def tap(self, place: Place, number: Index) -> Tap:
         """For any window: what the tap of this number reads for the place's first output."""
         steps = unravel(number, [slide.kernel for slide in self.slides])
-        return self.read(place, [k * slide.dilation for slide, k in zip(self.slides, steps, strict=True)], False)
+        return self._read(place, [k * slide.dilation for slide, k in zip(self.slides, steps, strict=True)], False, {})
 
-    def read(self, place: Place, distances: Sequence[Index], is_interior: bool) -> Tap:
+    def _read(self, place: Place, distances: Sequence[Index], is_interior: bool, loaded: Loaded) -> Tap:
         firsts = [s.position(o) + d for s, o, d in zip(self.slides, place.at[FIRST_SPATIAL:], distances, strict=True)]
-        lanes, checks = (
-            place.lanes,
-            [within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)],
-        )
-        step: Index = 1
-        if (
-            place.axis >= FIRST_SPATIAL and lanes.width > 1
-        ):  # the lanes are outputs along a row, each with its own window
-            along = place.axis - FIRST_SPATIAL
-            slide, first, checks[along] = self.slides[along], firsts[along], True
-            step = slide.stride
-            start, stop = (ceil_div(maximum(edge - first, 0), step) for edge in (0, slide.size))
-            lanes = Lanes(lanes.width) if is_interior else Lanes(lanes.width, stop, start)
-        is_inside = is_interior or all_of(checks)
-        has_lane = lanes.mask() if lanes.start is not None else True
+        source = place._replace(at=(*place.at[:FIRST_SPATIAL], *firsts))
+        checks = [is_interior or within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)]
+        if place.axis < FIRST_SPATIAL or place.lanes.width == 1:
+            value, is_inside = self._load(source, all_of(checks), self._is_new(distances)), all_of(checks)
+        elif self.tests_interior:
+            value, is_inside = self._pick_from_row(source, checks, is_interior, self._is_new(distances))
+        else:
+            value, is_inside = self._pick_from_chunks(source, checks, distances, loaded)
+        return Tap(value, ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0, is_inside)
+
+    def _load(self, source: Place, is_inside: Truth, is_new: bool, step: Index = 1) -> Value:
+        """Only the load is guarded. Were its conversion too, a GPU would finish each load before it began the next."""
 
         def load() -> Value:
-            source = Place((*place.at[:FIRST_SPATIAL], *firsts), place.axis, lanes)
-            loaded = self.src.load(source, step)
-            if self._is_new(distances):
-                for part in range(step if isinstance(step, int) and step <= 4 else 1):
-                    self.src.prefetch(source.moved(place.axis, part * lanes.width), _BYTES_AHEAD)
-            return select(has_lane, convert(loaded, self.dtype), self.fill)
+            for part in range(step if isinstance(step, int) and step <= 4 else 1) if is_new else ():
+                self.src.prefetch(source.moved(source.axis, part * source.lanes.width), _BYTES_AHEAD)
+            return self.src.load(source, step)
 
-        value = either(is_inside, load, lambda: constant(self.fill, self.dtype, lanes.width))
-        position = ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0
-        return Tap(value, position, all_of([is_inside, has_lane]))
+        code = _stored_form(self.fill, self.src.dtype)
+        stored = either(is_inside, load, partial(constant, code or 0, self.src.dtype, source.lanes.width))
+        return select(code is not None or is_inside, convert(stored, self.dtype), self.fill)
+
+    def _pick_from_row(
+        self, source: Place, checks: list[Truth], is_interior: bool, is_new: bool
+    ) -> tuple[Value, Truth]:
+        """On a CPU, for lanes that are outputs along a row. Masks keep each lane's window within the row."""
+        along, width = source.axis - FIRST_SPATIAL, source.lanes.width
+        slide, checks[along] = self.slides[along], True
+        start, stop = (ceil_div(maximum(edge - source.at[source.axis], 0), slide.stride) for edge in (0, slide.size))
+        lanes = Lanes(width) if is_interior else Lanes(width, stop, start)
+        value = self._load(source._replace(lanes=lanes), all_of(checks), is_new, slide.stride)
+        return select(lanes.mask(), value, self.fill), all_of([*checks, lanes.mask()])
+
+    def _pick_from_chunks(
+        self, source: Place, checks: list[Truth], distances: Sequence[Any], loaded: Loaded
+    ) -> tuple[Value, Truth]:
+        """The same on a GPU, which loads only aligned vectors. Those tile the row, so each is in it or out of it."""
+        width, slide, values, flags = source.lanes.width, self.slides[-1], [], []
+        skew = distances[-1] - slide.before
+        for lane in range(width):
+            chunk, position = divmod(skew + lane * slide.stride, width)
+            if (key := (*distances[:-1], chunk)) not in loaded:
+                aligned = source.moved(source.axis, chunk * width - skew)._replace(lanes=Lanes(width))
+                is_inside = all_of([*checks[:-1], within(aligned.at[-1], slide.size)])
+                loaded[key] = self._load(aligned, is_inside, False), is_inside
+            values.append(loaded[key][0][position])
+            flags.append(loaded[key][1])
+        return vector(values), vector(flags)
 
     def _is_new(self, distances: Sequence[Index]) -> bool:
         """Whether no earlier patch has read this far from a patch's first tap, so that it comes from memory."""
@@ -168,7 +190,7 @@ class Sliding(NamedTuple):
         ]
 
     def outputs(self, place: Place) -> Iterator[tuple[Place, Truth]]:
-        """The place of each output in the patch, and whether it exists. One that does not repeats the last that does."""
+        """The place of each output in the patch, and whether it exists. If not, it repeats the last that does."""
         for shift in self.patch:
             axes = list(zip(place.at[FIRST_SPATIAL:], shift, self.slides, strict=True))
             at = (minimum(o + by, slide.outputs - 1) if by else o for o, by, slide in axes)
@@ -176,36 +198,10 @@ class Sliding(NamedTuple):
             yield place._replace(at=(*place.at[:FIRST_SPATIAL], *at)), exists
 
 
-def window_vectors(src: Operand, tensors: Sequence[Operand], device: Device) -> Vectors:
-    """Vectors along the source's fastest axis; but on a GPU not along a spatial one, where windows are unaligned."""
-    axis = src.order()[0]
-    if axis >= FIRST_SPATIAL:
-        is_vector = not device.is_gpu and src.is_plain(axis)
-        return widest(device, axis, [src]) if is_vector else Vectors(device, axis)
-    return widest(device, axis, [src, *tensors], min(power_of_two_above(src.shape[axis]), 8 if device.is_gpu else 16))
-
-
-def slide_over(src: Operand, dst: Operand, vectors: Vectors, runs: Sequence[int], work: int) -> Schedule:
-    """Visit the patches of `dst` in the order of the source's memory. Each output takes `work` vector operations."""
-    steps = {axis: run for axis, run in enumerate(runs, FIRST_SPATIAL) if run > 1}
-    like, has_channel_lanes = replace(src, shape=dst.shape), vectors.axis == 1
-    return schedule(
-        like, vectors, steps=steps, work=work * prod(runs), order=src.order(), is_size_fixed=has_channel_lanes
-    )
-
-
-def pixel_axes(operand: Operand) -> tuple[int, ...]:
-    """The last axis, if its stride follows from the channels alone. Compiling it in saves a multiplication a tap."""
-    last = operand.rank - 1
-    return (last,) if operand.is_plain(last) and operand.stride(last) in (operand.shape[1], operand.block(1)) else ()
-
-
-def choose_runs(windows: Sequence[Window], device: Device, vector_axis: int, outputs: int) -> tuple[int, ...]:
-    """Up to `outputs` neighbours along the last axis that the vectors do not run along, if their windows overlap."""
-    runs = [1] * len(windows)
-    for axis, window in reversed(list(enumerate(windows))):
-        if axis + FIRST_SPATIAL != vector_axis:
-            if window.extent > window.stride or not device.is_gpu:
-                runs[axis] = outputs
-            break
-    return tuple(runs)
+def _stored_form(fill: Any, dtype: DataType) -> Any:
+    """What `constant` takes for a fill of zero or of the least value, if the type has that."""
+    if not is_narrow_float(dtype):
+        return fill
+    if fill == 0:
+        return None if dtype is e8m0 else 0
+    return -1 << dtype.mantissa if dtype.specials == "ieee" else None

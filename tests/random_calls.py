@@ -21,9 +21,10 @@ EXACT_BINARY = ["add", "sub", "mul", "max", "min"]
 COMPARISONS = ["ge", "gt", "le", "lt", "eq", "ne"]
 # These magnify no rounding error, so they may follow anything.
 SMOOTH = [
-    post.relu(), post.relu(negative_slope=0.25), post.elu(0.5), post.linear(0.5, -1), post.clip(-1, 2), post.clip_v2(-2, 0.5),
-    post.abs(), post.square(), post.tanh(), post.logistic(), post.soft_relu(), post.soft_relu(-2), post.swish(), post.swish(1.5),
-    post.mish(), post.gelu_erf(), post.gelu_tanh(), post.hardsigmoid(0.25), post.hardswish(0.25), post.pow(3, scale=0.5),
+    post.relu(), post.relu(negative_slope=0.25), post.elu(0.5), post.linear(0.5, -1), post.clip(-1, 2),
+    post.clip_v2(-2, 0.5), post.abs(), post.square(), post.tanh(), post.logistic(), post.soft_relu(),
+    post.soft_relu(-2), post.swish(), post.swish(1.5), post.mish(), post.gelu_erf(), post.gelu_tanh(),
+    post.hardsigmoid(0.25), post.hardswish(0.25), post.pow(3, scale=0.5),
 ]  # fmt: skip
 SENSITIVE = [post.round(), post.sqrt(), post.log(), post.pow(1.5), post.pow(-1)]
 
@@ -51,7 +52,9 @@ class Draw:
             count = self.kind.randint(0, 3)
             blocks = tuple(Block(self.kind.choice([2, 3, 4, 8]), self.kind.randrange(rank)) for _ in range(count))
             return dnn.Desc(shape, dtype, Layout(order, blocks))
-        roomy = dnn.Desc([2 * size + self.kind.choice([0, 0, 1]) for size in shape], dtype, Layout(usual.order if usual else order))
+        roomy = dnn.Desc(
+            [2 * size + self.kind.choice([0, 0, 1]) for size in shape], dtype, Layout(usual.order if usual else order)
+        )
         factors = [1, 1, 2] + [-1] * (dtype.bits > 4) + [0] * is_input
         return dnn.Desc(shape, dtype, strides=[stride * self.kind.choice(factors) for stride in roomy.strides])
 
@@ -86,7 +89,7 @@ class Draw:
         for _ in range(self.kind.choice([0, 1, 1, 2, 3])):
             roll = self.kind.random()
             if roll < 0.35:
-                name = self.kind.choice(EXACT_BINARY + (COMPARISONS + ["div"] if is_exact else []))
+                name = self.kind.choice(EXACT_BINARY + ([*COMPARISONS, "div"] if is_exact else []))
                 ops.append(getattr(post, name)(self.operand(shape, usual, dtype)))
                 is_exact &= name != "div"
             elif roll < 0.45:
@@ -209,7 +212,7 @@ def _pooling(draw):
 
 def max_pool(draw):
     shape, kernel, keywords = _pooling(draw)
-    src = draw.tensor(shape, draw.dtype(FLOATS + [dnn.u8, dnn.s8, dnn.s32, dnn.s4]), specials=True)
+    src = draw.tensor(shape, draw.dtype([*FLOATS, dnn.u8, dnn.s8, dnn.s32, dnn.s4]), specials=True)
     has_post = src.desc.dtype is not dnn.s32  # whose least value, in a window of padding, is no f32
     return draw.finish(
         "max_pool", src, kernel, **keywords, return_indices=draw.chance(0.4), like=src, has_post=has_post

@@ -5,12 +5,14 @@ import subprocess
 import sys
 from textwrap import dedent
 
+# Without -P, the checkout's `gpudnn` folder, which is only part of the package, would hide the installed one.
+PYTHON = (sys.executable, "-P")
 PRELUDE = "import sys\nimport numpy as np\nimport gpudnn as dnn\n"
 PATIENCE = 300  # seconds, after which it counts as a hang
 
 
 def start(script, *arguments, **environment):
-    command = [sys.executable, "-c", PRELUDE + dedent(script), *map(str, arguments)]
+    command = [*PYTHON, "-c", PRELUDE + dedent(script), *map(str, arguments)]
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

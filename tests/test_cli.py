@@ -3,12 +3,12 @@
 import json
 import math
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from surroundings import PYTHON
 
 import gpudnn as dnn
 from gpudnn.cli import main, measure, workload
@@ -48,7 +48,7 @@ def case_of(words):
 
 
 def test_the_module_runs_quietly():
-    command = [sys.executable, "-m", "gpudnn", "compare", BINARY, "--engine", "host"]
+    command = [*PYTHON, "-m", "gpudnn", "compare", BINARY, "--engine", "host"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.endswith("1 ok\n")

@@ -67,6 +67,8 @@ def test_f32_rounds_as_in_ml_dtypes_at_every_boundary(engine, dtype):
     points = np.concatenate([values, (values[1:] + values[:-1]) / 2]).astype(np.float32)
     x = np.concatenate([points, np.nextafter(points, np.float32(np.inf)), np.nextafter(points, np.float32(-np.inf))])
     x = x[(x >= values[0]) & (x <= values[-1])]
+    if dtype is dnn.e8m0:  # releases of ml_dtypes disagree between its two least values, where f32 is subnormal
+        x = x[(x == values[0]) | (x >= values[1])]
     assert_same(converted(engine, x, dtype), x.astype(dtype.dtype))
 
 

@@ -3,13 +3,13 @@
 import importlib
 import random
 import subprocess
-import sys
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pytest
 from harness import CLASSES
+from surroundings import PYTHON
 
 import gpudnn as dnn
 from gpudnn import post, reference
@@ -148,9 +148,7 @@ def test_plain_functions_refuse_to_cut_autograd_off(torch):
 
 
 def test_importing_gpudnn_does_not_import_torch():
-    assert (
-        subprocess.run([sys.executable, "-c", "import sys, gpudnn; sys.exit('torch' in sys.modules)"]).returncode == 0
-    )
+    assert subprocess.run([*PYTHON, "-c", "import sys, gpudnn; sys.exit('torch' in sys.modules)"]).returncode == 0
 
 
 def channels_last(values, dtype=np.float32):

@@ -1,4 +1,4 @@
-"""Random calls of every function against the reference, on every engine and implementation. `make soak` runs many more."""
+"""Random calls of every function against the reference, on every engine and implementation. `make soak` runs more."""
 
 from contextlib import suppress
 

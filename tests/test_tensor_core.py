@@ -115,7 +115,7 @@ def test_operands_of_every_kind(gpu, name):
 @pytest.mark.parametrize("shape", tuning.SHAPES, ids=tile_id)
 @pytest.mark.parametrize(("name", "splits"), [("bf16", 1), ("backward weights", 2), ("int8", 3)])
 def test_every_tile(gpu, shape, name, splits, monkeypatch):
-    if shape.columns < 64 and name == "backward weights":
+    if shape.columns % 64 and name == "backward weights":
         pytest.skip("a transposed operand comes in slabs of 64")
     force(shape._replace(splits=splits), monkeypatch)
     check(CALLS[name], gpu)

@@ -5,10 +5,10 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 
 import numpy as np
 import pytest
+from surroundings import PYTHON
 
 import gpudnn as dnn
 from gpudnn import Desc, bf16, f32, post, verbose
@@ -113,7 +113,7 @@ def test_the_variable_logs_every_thread_once(host):
         logging.basicConfig(format="mine %(name)s %(message)s")
         gpudnn.reorder(numpy.ones(5))"""
     result = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"GPUDNN_VERBOSE": "1"}, capture_output=True, text=True
+        [*PYTHON, "-c", script], env=os.environ | {"GPUDNN_VERBOSE": "1"}, capture_output=True, text=True
     )
     first, second = result.stderr.splitlines()
     assert LINE.fullmatch(first)[5].startswith("gpudnn compare reorder 3 ")

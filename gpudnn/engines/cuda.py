@@ -45,6 +45,8 @@ class _Bound:
     """A launch with a block for its arguments. The driver copies them, so the lock is held only for the call."""
 
     def __init__(self, function: Any, launch: Launch) -> None:
+        if launch.groups >= 1 << 31:
+            raise MemoryError(f"a tensor that takes {launch.groups} work-groups is too large for a GPU")
         self.words, self.lock, count = Block(words_of(launch)), threading.Lock(), len(launch.arguments)
         self.block = ctypes.create_string_buffer(8 * count)
         self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))

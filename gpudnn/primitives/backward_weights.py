@@ -54,10 +54,10 @@ def _plan_depthwise(plan: Plan, problem: WeightsGradient) -> None:
     src, diff_dst = (_channels_last(plan, x, x.dtype) for x in (problem.src, problem.diff_dst))
     problem, output = replace(problem, src=src, diff_dst=diff_dst), problem.output
     output = output.arranged(GROUP, range(TAP, output.dst.rank))
-    parts = plan.temporary(
-        Desc((depthwise_weights.stretches(problem, plan.device), *output.dst.shape), problem.dtype, "acb")
-    )
-    plan.add(depthwise_weights.launch(problem, parts, plan.device))
+    patch = plan.best(depthwise_weights.candidate_patches(problem, plan.device))
+    stretches = depthwise_weights.stretches(problem, patch, plan.device)
+    parts = plan.temporary(Desc((stretches, *output.dst.shape), problem.dtype, "acb"))
+    plan.add(depthwise_weights.launch(problem, patch, parts, plan.device))
     plan.add(launch_sum(parts.arranged(1, 2, 0), output, problem.dtype, plan.device))
 
 

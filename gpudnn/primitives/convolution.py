@@ -27,8 +27,8 @@ from gpudnn.primitives.winograd import WINOGRAD
 
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
     outputs, inputs, kernel = conv.weights.shape[OC], conv.weights.shape[IC], [window.kernel for window in conv.windows]
-    vectors = depthwise.choose_vectors(conv, device)
-    if outputs != inputs or (inputs > 1 and (vectors.axis != 1 or vectors.width % inputs or conv.groups == 1)):
+    patch = depthwise.candidate_patches(conv, device)[0]
+    if outputs != inputs or (inputs > 1 and (patch.axis != 1 or patch.width % inputs or conv.groups == 1)):
         return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
     if prod(kernel) * inputs > depthwise.MOST_PRODUCTS:
         return f"it unrolls at most {depthwise.MOST_PRODUCTS} products, and an output takes {prod(kernel) * inputs}"
@@ -36,11 +36,11 @@ def _not_depthwise(conv: Conv, device: Device) -> str | None:
 
 
 def _plan_depthwise(plan: Plan, conv: Conv) -> None:
-    weights = conv.weights
-    if depthwise.choose_vectors(conv, plan.device).axis == 1:
+    weights, patch = conv.weights, plan.best(depthwise.candidate_patches(conv, plan.device))
+    if patch.axis == 1:
         dtype = weights.dtype if plan.device.is_gpu else conv.dtype
         weights = packed(plan, weights, Desc(weights.shape, dtype, Layout((*range(TAP, weights.rank), IC, GROUP, OC))))
-    plan.add(depthwise.launch(replace(conv, weights=weights), plan.device))
+    plan.add(depthwise.launch(replace(conv, weights=weights), patch, plan.device))
 
 
 def _as_gemm(plan: Plan, conv: Conv) -> Gemm:

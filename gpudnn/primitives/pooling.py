@@ -14,6 +14,7 @@ from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.types import f32, s64
 from gpudnn.descriptors.window import Padding, PerAxis, Window, is_sequence, make_windows
 from gpudnn.kernels.chain import Computed
+from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.pooling import whole_plane, windowed
 from gpudnn.kernels.pooling.reducers import Pooling
 from gpudnn.primitives.base import Primitive
@@ -30,12 +31,14 @@ def _too_many_taps(problem: Pooling, device: Device) -> str | None:
     return None
 
 
+def _plan_unrolled(plan: Plan, problem: Pooling) -> None:
+    plan.add(windowed.launch(problem, plan.best(windowed.candidate_patches(problem, plan.device)), plan.device))
+
+
 IMPLEMENTATIONS: tuple[Implementation[Pooling], ...] = (
     Implementation("global", lambda plan, problem: plan.add(whole_plane.launch(problem, plan.device)), _not_global),
-    Implementation(
-        "vector", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, True)), _too_many_taps
-    ),
-    Implementation("general", lambda plan, problem: plan.add(windowed.launch(problem, plan.device, False))),
+    Implementation("vector", _plan_unrolled, _too_many_taps),
+    Implementation("general", lambda plan, problem: plan.add(windowed.launch(problem, None, plan.device))),
 )
 
 

@@ -9,10 +9,12 @@ from gpudnn.kernels.convolution.patches import ZeroPoint
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_taps
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch, Value, constant, fma, select, shuffle, when
+from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.patch import Patch, choose_patch
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Slide, Sliding, choose_runs, pixel_axes, slide_over, window_vectors
+from gpudnn.kernels.sliding import Sliding
 from gpudnn.kernels.sweep import Sweep
-from gpudnn.kernels.view import Place, Vectors, View
+from gpudnn.kernels.view import Place, View
 
 from gpudnn.descriptors.device import Device
 
@@ -63,27 +65,27 @@ def depthwise(p: Depthwise) -> None:
             p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
 
 
-def choose_vectors(conv: Conv, device: Device) -> Vectors:
-    return window_vectors(conv.src, conv.output.tensors, device)
+def candidate_patches(conv: Conv, device: Device) -> list[Patch]:
+    """The most promising first."""
+    shared, wide = [((2, 4), 4), ((4,), 4), ((2, 2), 4), ((2, 2), 8), ((2,), 8), ((4, 4), 2)], [((1,), 8)]
+    # Neighbours share few pixels under a stride, and a vector along the row holds neighbours already.
+    shares_pixels = conv.src.order()[0] == 1 and all(window.stride == 1 for window in conv.windows)
+    options = [((4,), 16)] if not device.is_gpu else [*shared, *wide] if shares_pixels else [*wide, *shared]
+    patches = [choose_patch([conv.src, *conv.output.tensors], conv.windows, device, *option) for option in options]
+    whole_groups = [patch for patch in patches if patch.width % conv.weights.shape[IC] == 0]
+    return list(dict.fromkeys(whole_groups or patches))
 
 
-def launch(conv: Conv, device: Device) -> Launch:
-    src, vectors, spatial = conv.src, choose_vectors(conv, device), [()] * len(conv.windows)
-    runs = choose_runs(conv.windows, device, vectors.axis, 4)
-    slides = tuple(map(Slide.of, conv.windows))
-    sliding = Sliding(vectors.view(src, pixel_axes(src)), slides, runs, conv.dtype, 0, not device.is_gpu)
-    weights = used_taps(conv.weights, conv.tap_ranges).arranged(
-        (), (GROUP, OC), *spatial, IC, range(TAP, conv.weights.rank)
-    )
-    zero_point = (
-        conv.zero_point
-        if conv.zero_point is None or isinstance(conv.zero_point, int)
-        else conv.zero_point.arranged((), 0, *spatial)
-    )
-    plan = slide_over(src, conv.output.dst, vectors, runs, weights.shape[-2] * weights.shape[-1])
+def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
+    vectors, spatial, zero_point = patch.vectors(device), [()] * len(conv.windows), conv.zero_point
+    taps = range(TAP, conv.weights.rank)
+    weights = used_taps(conv.weights, conv.tap_ranges).arranged((), (GROUP, OC), *spatial, IC, taps)
+    if isinstance(zero_point, Operand):
+        zero_point = zero_point.arranged((), 0, *spatial)
+    plan = patch.schedule(conv.src, conv.output.dst, device, weights.shape[-2] * weights.shape[-1])
     record = Depthwise(
         plan.sweep,
-        sliding,
+        patch.sliding(conv.src, conv.windows, device, conv.dtype),
         ZeroPoint.of(zero_point, vectors, conv.dtype),
         vectors.view(weights, range(weights.rank)),
         weights.shape[-2],

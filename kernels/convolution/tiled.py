@@ -35,7 +35,7 @@ from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.view import Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, e8m0
 
 Sums = list[list[Value]]
 Fetched = list[list[Value]]
@@ -70,6 +70,10 @@ class Stage(NamedTuple):
                 memory.store((line + lane) * self.pitch + position, part)
 
 
+def _guarded(condition: Truth, dtype: DataType, width: int, load: Callable[[], Value]) -> Value:
+    return either(condition, load, partial(constant, 0, dtype, width))
+
+
 class Tiled(NamedTuple):
     patches: Patches
     zero_point: ZeroPoint
@@ -95,27 +99,25 @@ class Tiled(NamedTuple):
         rows = (minimum(corner.row + row, self.patches.rows - 1) for row, _ in self.stages[0].spots())
         return [self.patches.origin(corner.group, row) for row in rows]
 
-    def _guarded(self, condition: Truth, width: int, load: Callable[[], Value]) -> Value:
-        return either(condition, load, partial(constant, 0, self.dtype, width))
-
     def _fetch_source(self, corner: Corner, origin: Spot, step: Index, line: Index) -> Value:
         patches, width = self.patches, self.stages[0].width
         tap, channel, exists = self.tiling.depth.locate(step * self.tiling.tile[2], line, self.tiling.tile[2])
         shift, place = patches.shift(tap, channel), Place((corner.group, channel), CHANNEL, Lanes(width))
-        return self._guarded(
-            all_of([exists, patches.is_inside(origin, shift)]),
-            width,
-            lambda: self.zero_point.centred(patches.src.data.load(origin.offset + shift.offset, width), place),
-        )
+        is_inside, data = all_of([exists, patches.is_inside(origin, shift)]), patches.src.data
+        stored = _guarded(is_inside, data.dtype, width, partial(data.load, origin.offset + shift.offset, width))
+        if self.zero_point.stored is None and data.dtype is not e8m0:
+            return stored
+        return _guarded(is_inside, self.dtype, width, partial(self.zero_point.centred, stored, place))
 
     def _fetch_weights(self, corner: Corner, step: Index, position: Index, line: Index) -> Value:
         stage, column = self.stages[1], corner.column + position
         tap, channel, exists = self.tiling.depth.locate(step * self.tiling.tile[2], line, self.tiling.tile[2])
         place = Place((corner.group, column, channel, tap), IC if stage.runs_along_depth else OC, Lanes(stage.width))
         exists = all_of([exists, self.tiling.has_column(column)])
-        return self._guarded(exists, stage.width, lambda: convert(self.weights.load(place), self.dtype))
+        return _guarded(exists, self.weights.dtype, stage.width, partial(self.weights.load, place))
 
     def fetch(self, corner: Corner, origins: list[Spot], step: Index) -> Fetched:
+        """Values stay as they are stored until `stash`, so that nothing waits for them meanwhile."""
         lines = (line for _, line in self.stages[0].spots())
         src = [self._fetch_source(corner, origin, step, line) for origin, line in zip(origins, lines, strict=True)]
         return [src, [self._fetch_weights(corner, step, *spot) for spot in self.stages[1].spots()]]
@@ -127,7 +129,7 @@ class Tiled(NamedTuple):
 
     def stash(self, memory: list[Pointer], fetched: Fetched, step: Index) -> None:
         for stage, half, values in zip(self.stages, self._halves(memory, step), fetched, strict=True):
-            stage.write(half, values)
+            stage.write(half, [convert(value, self.dtype) for value in values])
 
     def _starts(self) -> list[list[Index]]:
         """Where this lane's squares start, among the tile's rows and among its columns."""

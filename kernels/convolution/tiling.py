@@ -27,6 +27,7 @@ from gpudnn.kernels.view import Place
 from gpudnn.descriptors.device import Device
 
 _LONGEST_SUM = 1 << 14  # terms that one lane adds in a row. Longer sums are split, which keeps them accurate
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 14, 16, 22, 26, 33, 44, 66, 88, 132, 264)
 
 
 class Corner(NamedTuple):
@@ -130,8 +131,13 @@ def make_tiling(
     return tiling, gemm.groups * splits * row_tiles * column_tiles
 
 
-def split_counts(gemm: Gemm, steps: int) -> list[int]:
-    """The ways to split a reduction of `steps` that leave no part empty, and none too long to be accurate."""
-    fewest = ceil_div(gemm.depth, _LONGEST_SUM) if gemm.dtype.is_float else 1
-    wanted = (max(count, fewest) for count in (1, 2, 3, 4, 5, 6, 8, 11, 14, 16, 22, 26, 33, 44, 66, 88, 132, 264))
+def split_counts(gemm: Gemm, steps: int, part: int = _LONGEST_SUM) -> list[int]:
+    """The ways to split a reduction of `steps` that leave no part empty.
+
+    One that is too long to be accurate gets at most `part` terms in each. Splitting for speed stops where the partial
+    sums would outnumber the operands' elements.
+    """
+    fewest = ceil_div(gemm.depth, part) if gemm.dtype.is_float and gemm.depth > _LONGEST_SUM else 1
+    most = 1 + (gemm.src.size + gemm.weights.size) // (gemm.groups * gemm.rows * gemm.columns)
+    wanted = (max(min(count, most), fewest) for count in _SPLITS)
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in wanted})

@@ -14,8 +14,9 @@ from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Launch, Pointer, Value, argument, fma, minimum, private_memory
 from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.patch import Patch
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Slide, Sliding, pixel_axes
+from gpudnn.kernels.sliding import Sliding
 from gpudnn.kernels.sweep import Sweep, ceil_div, schedule, widest
 from gpudnn.kernels.view import Place, View
 
@@ -167,8 +168,8 @@ def _along_channels(points: Operand, axis: int, device: Device) -> tuple[Any, An
 
 def launch_source(src: Operand, windows: Sequence[Window], points: Operand, device: Device) -> Launch:
     vectors, plan = _along_channels(points, 1, device)
-    slides = tuple(Slide.of(replace(window, kernel=SIDE, stride=PATCH)) for window in windows)
-    sliding = Sliding(vectors.view(src, pixel_axes(src)), slides, (1, 1), f32, 0, True)
+    squares = [replace(window, kernel=SIDE, stride=PATCH) for window in windows]
+    sliding = Patch(1, vectors.width, (1, 1)).sliding(src, squares, device, f32)
     return plan.launch(winograd_source, Source(plan.sweep, sliding, vectors.target(points)))
 
 

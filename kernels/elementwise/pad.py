@@ -56,7 +56,7 @@ class Pad(NamedTuple):
     fill: Any  # a number, or a view of one
 
     def _fill(self) -> Value:
-        fill = self.fill.load(Place(())) if isinstance(self.fill, View) else self.fill
+        fill = self.fill.load(Place((0,))) if isinstance(self.fill, View) else self.fill
         return convert(fill, self.dst.dtype) if isinstance(fill, Value) else constant(0, self.dst.dtype)
 
     def _load(self, place: Place, borders: Sequence[Border]) -> Value:

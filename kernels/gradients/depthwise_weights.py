@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from gpudnn.kernels.gradients.problem import WeightsGradient
 from gpudnn.kernels.language import Index, Launch, Span, Value, argument, constant, divisor, fma, minimum, select
 from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.patch import Patch, small_groups
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Slide, Sliding, choose_runs, pixel_axes
+from gpudnn.kernels.sliding import Sliding
 from gpudnn.kernels.sweep import Sweep, ceil_div, power_of_two_above, schedule, unravel, widest
-from gpudnn.kernels.view import Place, Vectors, View
+from gpudnn.kernels.view import Place, View
 
 from gpudnn.descriptors.device import Device
 
 MOST_TAPS = 49
-_RUN = 4
 _LONGEST_STRETCH = 128  # patches; short enough for plain sums to stay accurate, and for a CPU's cache
 
 
@@ -69,32 +69,44 @@ def depthwise_weights(p: DepthwiseWeights) -> None:
             p.store(own, sums)
 
 
-def _layout(problem: WeightsGradient, device: Device) -> tuple[Vectors, tuple[int, ...], list[int]]:
-    src, taps = problem.src, prod(window.kernel for window in problem.windows)
-    limit = 16 if not device.is_gpu else 4 if taps <= 9 else 2 if taps <= 25 else 1
-    vectors = widest(device, 1, [src, problem.diff_dst], min(limit, power_of_two_above(src.shape[1])))
-    runs = choose_runs(problem.windows, device, 1, _RUN)
-    return vectors, runs, [ceil_div(window.outputs, run) for window, run in zip(problem.windows, runs, strict=True)]
+def candidate_patches(problem: WeightsGradient, device: Device) -> list[Patch]:
+    """The most promising first. A lane holds a vector for every tap, so large windows get narrow ones."""
+    src, windows = problem.src, problem.windows
+    taps = prod(window.kernel for window in windows)
+    limit = 4 if taps <= 9 else 2 if taps <= 25 else 1
+    options = [((2, 4), -(-limit // 2)), ((4,), limit), ((2, 4), limit), ((2,), limit), ((2,), 2 * limit)]
+    patches = []
+    for runs, most in options if device.is_gpu else [((4,), 16)]:
+        width = widest(device, 1, [src, problem.diff_dst], min(most, power_of_two_above(src.shape[1]))).width
+        patches.append(Patch(1, width, ((1, 1, *runs))[-len(windows) :]))
+    return list(dict.fromkeys(patches))
 
 
-def stretches(problem: WeightsGradient, device: Device) -> int:
+def _patch_counts(problem: WeightsGradient, patch: Patch) -> list[int]:
+    return [ceil_div(window.outputs, run) for window, run in zip(problem.windows, patch.runs, strict=True)]
+
+
+def stretches(problem: WeightsGradient, patch: Patch, device: Device) -> int:
     """Enough to fill the device, with none empty."""
-    vectors, _, counts = _layout(problem, device)
-    patches, lanes = problem.src.shape[0] * prod(counts), device.units * (512 if device.is_gpu else 8)
-    each = min(max(patches * ceil_div(problem.src.shape[1], vectors.width) // lanes, 4), _LONGEST_STRETCH)
+    patches = problem.src.shape[0] * prod(_patch_counts(problem, patch))
+    lanes = device.units * (512 if device.is_gpu else 8)
+    each = min(max(ceil_div(patches * ceil_div(problem.src.shape[1], patch.width), lanes), 4), _LONGEST_STRETCH)
     return ceil_div(patches, each)
 
 
-def launch(problem: WeightsGradient, parts: Operand, device: Device) -> Launch:
-    vectors, runs, counts = _layout(problem, device)
-    slides, total = tuple(map(Slide.of, problem.windows)), problem.src.shape[0] * prod(counts)
-    sliding = Sliding(
-        vectors.view(problem.src, pixel_axes(problem.src)), slides, runs, problem.dtype, 0, not device.is_gpu
-    )
+def launch(problem: WeightsGradient, patch: Patch, parts: Operand, device: Device) -> Launch:
+    vectors, counts = patch.vectors(small_groups(device)), _patch_counts(problem, patch)
+    total = problem.src.shape[0] * prod(counts)
     each = ceil_div(total, parts.shape[0])
-    plan = schedule(parts.arranged(0, 1), vectors, work=each * _RUN * parts.shape[2], order=(1, 0), is_size_fixed=True)
-    divisors = tuple(divisor(count, device.is_gpu) for count in counts)
-    views = vectors.view(problem.diff_dst), vectors.target(parts)
-    return plan.launch(
-        depthwise_weights, DepthwiseWeights(plan.sweep, sliding, *views, divisors, argument(total), argument(each))
+    work = each * prod(patch.runs) * parts.shape[2]
+    plan = schedule(parts.arranged(0, 1), vectors, work=work, order=(1, 0), is_size_fixed=True)
+    record = DepthwiseWeights(
+        plan.sweep,
+        patch.sliding(problem.src, problem.windows, device, problem.dtype),
+        vectors.view(problem.diff_dst),
+        vectors.target(parts),
+        tuple(divisor(count, device.is_gpu) for count in counts),
+        argument(total),
+        argument(each),
     )
+    return plan.launch(depthwise_weights, record)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import (
     Index,
+    Lanes,
     Launch,
     Value,
     all_of,
@@ -21,15 +22,17 @@ from gpudnn.kernels.language import (
     maximum,
     minimum,
     select,
+    vector,
     when,
     within,
 )
 from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.patch import choose_patch
 from gpudnn.kernels.pooling.reducers import counted_bounds, divisor
 from gpudnn.kernels.scalar.convert import convert
 from gpudnn.kernels.scalar.total import Total
-from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, ravel, window_vectors
-from gpudnn.kernels.sweep import Sweep, ceil_div, schedule, unravel
+from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, ravel
+from gpudnn.kernels.sweep import Sweep, ceil_div, schedule, unravel, widest
 from gpudnn.kernels.view import Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
@@ -63,6 +66,12 @@ class Offer(NamedTuple):
     winner: Value | None
 
 
+def _windows_over(slide: Any, shift: int) -> list[int]:
+    """The windows that have a tap `shift` past the start of a patch, counted from the patch's own first."""
+    steps = (divmod(shift + slide.before - tap * slide.dilation, slide.stride) for tap in range(slide.kernel))
+    return [step for step, between in steps if not between]
+
+
 class Gather(NamedTuple):
     sweep: Sweep
     diff_dst: View
@@ -81,9 +90,8 @@ class Gather(NamedTuple):
         value = convert(self.diff_dst.load(window), self.dtype)
         if self.indices:
             return Offer(value, convert(self.indices.load(window), s64))
-        return Offer(
-            value / divisor(self.slides, list(map(Slide.position, self.slides, outputs)), self.bounds, self.dtype), None
-        )
+        firsts = list(map(Slide.position, self.slides, outputs))
+        return Offer(value * (1 / divisor(self.slides, firsts, self.bounds, self.dtype)), None)
 
     def _share(self, offer: Offer, inputs: Sequence[Index], is_covered: Any) -> Value:
         has_won = offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(s64)
@@ -91,27 +99,32 @@ class Gather(NamedTuple):
         return select(all_of([is_covered, is_uncropped, has_won]), offer.value, 0)
 
     def gather_patch(self, place: Place) -> None:
-        """The inputs from where one window starts up to where the next does. Which taps reach them is constant."""
+        """A patch of whole strides, whose inputs always meet the same taps. Vectors along a row are stored as one."""
         slides: Any = self.slides
-        latest, offers = place.at[FIRST_SPATIAL:], {}
-        for steps_back in itertools.product(*(range((s.kernel - 1) * s.dilation // s.stride + 1) for s in slides)):
-            outputs = [o - back for o, back in zip(latest, steps_back, strict=True)]
-            exist = [within(o, slide.outputs) for o, slide in zip(outputs, slides, strict=True)]
-            offers[steps_back] = self._offer(place, list(map(select, exist, outputs, [0] * len(exist)))), all_of(exist)
-        for shift in itertools.product(*(range(slide.stride) for slide in slides)):
-            inputs = [slide.position(o) + by for slide, o, by in zip(slides, latest, shift, strict=True)]
-            total = Total.zero(self.dtype, place.lanes.width, is_long=False)
-            for steps_back, (offer, exists) in offers.items():
-                taps = [
-                    divmod(by + back * s.stride, s.dilation)
-                    for s, by, back in zip(slides, shift, steps_back, strict=True)
-                ]
-                if all(tap < slide.kernel and not between for (tap, between), slide in zip(taps, slides, strict=True)):
-                    total = total.plus(self._share(offer, inputs, exists))
-            when(
-                all_of(map(within, inputs, self.plane)),
-                partial(self.epilogue.store, self._at(place, inputs), total.value),
-            )
+        corner, offers = place.at[FIRST_SPATIAL:], {}
+        is_along_row = place.axis >= FIRST_SPATIAL and place.lanes.width > 1
+        own = place._replace(lanes=Lanes()) if is_along_row else place
+
+        def total(shift: Sequence[int]) -> Value:
+            inputs = [first + by for first, by in zip(corner, shift, strict=True)]
+            found = Total.zero(self.dtype, own.lanes.width, is_long=False)
+            for steps in itertools.product(*map(_windows_over, slides, shift)):
+                if steps not in offers:
+                    outputs = [first // s.stride + step for first, s, step in zip(corner, slides, steps, strict=True)]
+                    exist = [within(o, slide.outputs) for o, slide in zip(outputs, slides, strict=True)]
+                    offers[steps] = (
+                        self._offer(own, [select(e, o, 0) for e, o in zip(exist, outputs, strict=True)]),
+                        all_of(exist),
+                    )
+                found = found.plus(self._share(offers[steps][0], inputs, offers[steps][1]))
+            return found.value
+
+        shifts = list(itertools.product(*(range(slide.stride) for slide in slides[: -1 if is_along_row else None])))
+        lanes = [(lane,) for lane in range(place.lanes.width)]
+        totals = [vector([total(shift + lane) for lane in lanes]) if is_along_row else total(shift) for shift in shifts]
+        for shift, value in zip(shifts, totals, strict=True):
+            inputs = [first + by for first, by in itertools.zip_longest(corner, shift, fillvalue=0)]
+            when(all_of(map(within, inputs, self.plane)), partial(self.epilogue.store, self._at(place, inputs), value))
 
     def start(self) -> Total:
         return Total.zero(self.dtype, self.sweep.width)
@@ -153,17 +166,24 @@ def by_inputs(p: Gather) -> None:
 
 def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launch:
     dst, windows = problem.output.dst, problem.windows
-    vectors = window_vectors(dst, [problem.diff_dst], device) if dst.order()[0] < FIRST_SPATIAL else Vectors(device)
-    if problem.indices and device.is_gpu:  # eight indices of 64 bits would take too many registers
-        vectors = vectors._replace(width=min(vectors.width, 4))
-    starts = [ceil_div(window.size + window.before, window.stride) for window in windows]
-    like = replace(dst, shape=(*dst.shape[:FIRST_SPATIAL], *starts)) if is_unrolled else dst
-    plan = schedule(like, vectors, work=4 * problem.covering, order=dst.order(), is_size_fixed=vectors.axis == 1)
+    axis, limit = dst.order()[0], 4 if problem.indices and device.is_gpu else 16  # indices take many registers
+    reading = vectors = Vectors(device, axis)
+    if axis < FIRST_SPATIAL:
+        reading = vectors = choose_patch([dst, problem.diff_dst], windows, device, limit=limit).vectors(device)
+    elif is_unrolled and axis == dst.rank - 1:
+        along_row = widest(device, axis, [dst], 4 * windows[-1].stride if device.is_gpu else 4)
+        vectors = along_row if along_row.width % windows[-1].stride == 0 else vectors
+    slides = [Slide.of(window, is_unrolled) for window in windows]
+    steps = {}
+    if is_unrolled:
+        slides = [slide._replace(before=window.before) for slide, window in zip(slides, windows, strict=True)]
+        steps = {a: w.stride for a, w in enumerate(windows, FIRST_SPATIAL) if a != axis or vectors.width == 1}
+    plan = schedule(dst, vectors, steps=steps, work=4 * problem.covering, is_size_fixed=axis == 1)
     record = Gather(
         plan.sweep,
-        vectors.view(problem.diff_dst),
-        vectors.view(problem.indices) if problem.indices else None,
-        tuple(Slide.of(window, is_unrolled) for window in windows),
+        reading.view(problem.diff_dst),
+        reading.view(problem.indices) if problem.indices else None,
+        tuple(slides),
         tuple(argument(window.size) for window in windows),
         None if problem.indices else counted_bounds(windows, problem.counts_padding),
         f64 if problem.diff_dst.dtype is f64 else f32,

@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from gpudnn.kernels.language import Index, Launch, argument, when
+from gpudnn.kernels.language import Index, Launch, when
+from gpudnn.kernels.patch import Patch, choose_patch
 from gpudnn.kernels.pooling.reducers import Max, Mean, Pooling, State
-from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding, choose_runs, pixel_axes, slide_over, window_vectors
+from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding
 from gpudnn.kernels.sweep import Sweep
 from gpudnn.kernels.view import Place
 
@@ -62,22 +63,22 @@ def looped(p: Windowed) -> None:
             p.store(place, states)
 
 
-def launch(problem: Pooling, device: Device, is_unrolled: bool) -> Launch:
-    src, windows, dst = problem.src, problem.windows, problem.output.dst
-    vectors = window_vectors(src, problem.output.tensors, device)
-    shares_loads = is_unrolled and problem.taps <= 9 and not problem.indices
-    runs = choose_runs(windows, device, vectors.axis, 2 if shares_loads else 1)
-    reducer = problem.reducer(vectors, is_long=not is_unrolled)
-    slides = tuple(Slide.of(window, is_unrolled) for window in windows)
-    plane = tuple(argument(window.size) for window in windows if problem.indices)
-    sliding = Sliding(
-        vectors.view(src, pixel_axes(src) if is_unrolled else ()),
-        slides,
-        runs,
-        reducer.dtype,
-        reducer.fill,
-        not device.is_gpu,
-        plane,
+def candidate_patches(problem: Pooling, device: Device) -> list[Patch]:
+    tensors, shares_loads = [problem.src, *problem.output.tensors], problem.taps <= 9 and not problem.indices
+    options = [((2,), 16), ((1,), 16), ((2,), 4), ((4,), 4)] if shares_loads else [((1,), 16)]
+    patches = (
+        choose_patch(tensors, problem.windows, device, *option) for option in options[: 4 if device.is_gpu else 1]
     )
-    plan = slide_over(src, dst, vectors, runs, problem.taps)
+    return list(dict.fromkeys(patches))
+
+
+def launch(problem: Pooling, patch: Patch | None, device: Device) -> Launch:
+    """Without a patch, the window is a loop."""
+    src, is_unrolled = problem.src, patch is not None
+    patch = patch or choose_patch([src, *problem.output.tensors], problem.windows, device)
+    reducer = problem.reducer(patch.vectors(device), is_long=not is_unrolled)
+    sliding = patch.sliding(
+        src, problem.windows, device, reducer.dtype, reducer.fill, is_unrolled, bool(problem.indices)
+    )
+    plan = patch.schedule(src, problem.output.dst, device, problem.taps)
     return plan.launch(unrolled if is_unrolled else looped, Windowed(plan.sweep, sliding, reducer))

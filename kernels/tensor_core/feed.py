@@ -34,6 +34,7 @@ class Feed(NamedTuple):
     lanes: int
     run: int  # outer indices are shuffled so that a lane's sums are this many neighbours; 2 is how they come
     is_reused: bool
+    has_whole_tiles: bool = False
 
     @property
     def dtype(self) -> DataType:
@@ -52,12 +53,10 @@ class Feed(NamedTuple):
         return self.size * LINE_BYTES
 
     def _along_rows(self, group: Index, row: Index) -> Part:
-        patches = self.patches
-        if not (self.sums_rows or self.has_contiguous_rows):  # rows past the end repeat the last, and are never stored
-            return Part(patches.origin(group, minimum(row, patches.rows - 1)), self.chunk)
-        left = patches.rows - row
+        """Rows past the end copy nothing. Repeating the last would make every lane queue for one line of the cache."""
+        left = self.patches.rows - row
         count = minimum(maximum(left, 0), self.chunk) if self.has_contiguous_rows else select(left > 0, self.chunk, 0)
-        return Part(patches.origin(group, row), count)
+        return Part(self.patches.origin(group, row), self.chunk if self.has_whole_tiles else count)
 
     def _along_depth(self, first: Index, within: Index, span: int) -> Part:
         tap, channel, exists = self.depth.locate(first, within, span)

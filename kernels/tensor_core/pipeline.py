@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    feeds: tuple[Feed, Feed]
+    feeds: tuple[Feed, ...]
     tiling: Tiling
     dtype: DataType
     slabs: int  # of 64 rows, for each warp group

@@ -72,19 +72,22 @@ class Operands(NamedTuple):
         sizes = (gemm.columns, gemm.rows) if gemm.stores_along_rows else (gemm.rows, gemm.columns)
         steps = ceil_div(gemm.taps * pitch(gemm), 8 * chunk(gemm.src))
         element_bits = sum(x.dtype.bits for x in output.tensors if not x.is_broadcast)
-        return Workload(gemm, *sizes, steps, element_bits // 8, self.feeds(device)[1].is_transposed)
+        inputs = sum(x.dtype.nbytes(min(x.size, x.reach)) for x in ((self.forward or gemm).src, gemm.weights))
+        return Workload(gemm, *sizes, steps, inputs, element_bits // 8, self.feeds(device)[1].is_transposed)
 
 
 def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
     gemm, (left, right) = operands.gemm, operands.feeds(device)
-    width = min(max(CHUNK_BYTES * 8 // gemm.output.dst.dtype.bits, 4), 16, shape.columns // 4)
+    width = min(max(CHUNK_BYTES * 8 // gemm.output.dst.dtype.bits, 4), 16, (shape.columns & -shape.columns) // 4)
     if right.is_transposed:
         width = 8 if width >= 8 else 2
-    feeds = (
+    feeds = [
         left._replace(size=shape.rows, lanes=shape.lanes),
         right._replace(size=shape.columns, lanes=shape.lanes, run=2 if right.is_transposed else width),
-    )
+    ]
     sizes = (shape.columns, shape.rows) if gemm.stores_along_rows else (shape.rows, shape.columns)
+    if gemm.has_fixed_channels and gemm.columns % sizes[1] == 0:
+        feeds[not gemm.stores_along_rows] = feeds[not gemm.stores_along_rows]._replace(has_whole_tiles=True)
     tiling, groups = make_tiling(gemm, (*sizes, 8 * chunk(gemm.src)), shape.splits, width, device, pitch(gemm))
     steps = ceil_div(operands.workload(device).steps, shape.splits)
     streamed = [not x.is_broadcast for x in gemm.output.inputs]
@@ -92,6 +95,6 @@ def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
         steps <= 4 and shape.sums <= 64 and sum(x.dtype.bits for x in gemm.output.inputs if not x.is_broadcast) <= 16
     )
     early = tuple(loads_early and is_streamed for is_streamed in streamed)
-    record = Pipeline(feeds, tiling, gemm.dtype, shape.slabs, shape.stages, "sm_90a" in device.features, early)
+    record = Pipeline(tuple(feeds), tiling, gemm.dtype, shape.slabs, shape.stages, "sm_90a" in device.features, early)
     memory = shape.shared_bytes(steps) + SWIZZLE_BYTES
     return Launch.of(tensor_core, record, groups, shape.lanes, shape.residents(steps, device), memory)

@@ -108,8 +108,14 @@ class WorkGroup:
             return self.set(to, untyped(typed(self.parameters[[int(address[:-1].rpartition("_")[2])]], words[-1])))
         to = to if isinstance(to, list) else [to]
         size = len(to) * TYPES[words[-1]].itemsize
-        memory, indices = self._locate(words, self.get(address), size, size)
-        return self.set(to, untyped(memory[indices].view(TYPES[words[-1]])).T)
+        active, starts = self.active, sorted(start for start, _ in self.tensors)
+        homes = np.searchsorted(starts, self.get(address).astype(np.int64), "right")
+        for home in set(homes.tolist()):  # the compiler may merge loads from two tensors
+            self.active = active.copy()
+            self.active[active] = homes == home
+            memory, indices = self._locate(words, self.get(address), size, size)
+            self.set(to, untyped(memory[indices].view(TYPES[words[-1]])).T)
+        return None
 
     def _st(self, words, address, source):
         values = np.stack([typed(x, words[-1]) for x in self.get(source if isinstance(source, list) else [source])], 1)

@@ -85,7 +85,7 @@ def _padded_source(plan: Plan, gemm: Gemm, channels: int, row_multiple: int = 1)
     sizes = [window.size for window in windows]
     sizes[-1] = ceil_div(sizes[-1], row_multiple) * row_multiple
     shape, layout = (gemm.groups, channels, src.shape[IMAGE], *sizes), Layout((*range(IMAGE, src.rank), GROUP, CHANNEL))
-    fill = gemm.zero_point.arranged() if isinstance(gemm.zero_point, Operand) else gemm.zero_point or 0
+    fill = gemm.zero_point.arranged(()) if isinstance(gemm.zero_point, Operand) else gemm.zero_point or 0
     desc = Desc(shape, _source_format(gemm, plan.device).dtype, layout)
     copy = elementwise.padded(plan, src, desc, (0, 0, 0, *(window.before for window in gemm.windows)), fill=fill)
     return replace(gemm, src=replace(copy, shape=(gemm.groups, gemm.channels, *shape[IMAGE:])), windows=windows)
