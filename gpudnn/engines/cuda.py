@@ -52,6 +52,7 @@ class _Bound:
         self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))
         self.shape = function, launch.groups, 1, 1, launch.kernel.lanes, 1, 1, launch.shared_bytes
         self.parameters = ctypes.addressof(self.table)
+        self.addresses: Mapping[str, int] | None = None  # that the block holds now
 
 
 class CudaEngine(Engine):
@@ -71,7 +72,7 @@ class CudaEngine(Engine):
         self.device, self.ordinal, self.memory = gpu_device(capability, *limits), ordinal, ("cuda", ordinal)
         self.hardware = check(cu.cuDeviceGetName(128, gpu)).partition(b"\0")[0].decode()
         self.toolchain, self.context = toolchain(self.device), check(cu.cuDevicePrimaryCtxRetain(gpu))
-        self.stream = None if stream is None else Stream.of(stream)
+        self._context_handle, self.stream = int(self.context), None if stream is None else Stream.of(stream)
         self._in_flight = InFlight(CudaEvent.is_done)
 
     @cached_property
@@ -114,6 +115,9 @@ class CudaEngine(Engine):
     ) -> Event:
         """Scratch memory comes from the arrays' own library, whose allocator knows about streams and graphs."""
         refuse_after_fork("cuda.bindings")
+        if int(check(self.bindings.cuCtxGetCurrent())) != self._context_handle:  # a `with` on every call takes a tenth
+            with self.current():
+                return self._submit(launches, scratch, arrays, depends)
         library: Any = arrays["dst"].library
         usual, addresses, held = library.current_stream(self), {}, [arrays]
         stream = self.stream or usual
@@ -125,18 +129,17 @@ class CudaEngine(Engine):
             addresses[name], owner = library.scratch(self, size, stream)
             held.append(owner)
 
-        with Current(self.context):
-            for event in depends:
-                stream.follow(event)
-            # The library may still be writing these arrays, or using their memory for arrays that were dropped. And it
-            # would reuse that memory as soon as its own stream allows, not knowing of ours.
-            is_apart = stream.handle != usual.handle and not stream.is_capturing()
-            if is_apart:
-                stream.follow(CudaEvent(self.context, usual))
-            self._launch(launches, addresses, stream.handle)
-            event = CudaEvent(self.context, stream)
-            if is_apart and not stream.is_capturing():
-                self._in_flight.hold(event.recorded(), held)
+        for event in depends:
+            stream.follow(event)
+        # The library may still be writing these arrays, or using their memory for arrays that were dropped. And it
+        # would reuse that memory as soon as its own stream allows, not knowing of ours.
+        is_apart = stream.handle != usual.handle and not stream.is_capturing()
+        if is_apart:
+            stream.follow(CudaEvent(self.context, usual))
+        self._launch(launches, addresses, stream.handle)
+        event = CudaEvent(self.context, stream)
+        if is_apart and not stream.is_capturing():
+            self._in_flight.hold(event.recorded(), held)
         return event
 
     def _stream_of(self, data: Any) -> Stream:
@@ -181,7 +184,8 @@ class CudaEngine(Engine):
     def _launch(self, launches: Sequence[_Bound], addresses: Mapping[str, int], stream: Any) -> None:
         for launch in launches:
             with launch.lock:
-                launch.block.raw = launch.words.pack(addresses)
+                if addresses != launch.addresses:
+                    launch.block.raw, launch.addresses = launch.words.pack(addresses), addresses
                 check(self.bindings.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
 
 
