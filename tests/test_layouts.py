@@ -163,3 +163,12 @@ def test_int4_arrays_with_a_byte_for_each_value_are_input_and_out(host):
     assert dnn.binary("mul", x, 2, out=out) is out
     assert out.astype(int).tolist() == [-8, -6, 0, 4, 7]
     assert dnn.reorder(x[::-1], dtype=dnn.s8).tolist() == [7, 2, 0, -3, -8]
+
+
+@pytest.mark.parametrize(("strides", "impl"), [(None, "vector"), ((-192, 96, 48, 16), "broadcast")])
+def test_whole_blocks_are_one_run_unless_a_stride_is_negative(engine, strides, impl):
+    values = np.arange(2 * 32 * 2 * 3, dtype=np.float32).reshape(2, 32, 2, 3)
+    desc = dnn.Desc(values.shape, dnn.f32, "nChw16c", strides=strides)
+    x, out = dnn.reorder(engine.array(values), out=engine.empty(desc)), engine.empty(desc)
+    assert dnn.Binary(engine, "add", desc, desc, dst=desc).impl == impl
+    np.testing.assert_array_equal(dnn.to_numpy(dnn.binary("add", x, x, out=out)), 2 * values)

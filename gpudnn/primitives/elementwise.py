@@ -13,7 +13,6 @@ from gpudnn.kernels.chain import Chain, Link, Output
 from gpudnn.kernels.elementwise import pad, stream, transpose, zero_pad
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.sweep import merged_axes
 from gpudnn.primitives.selection import Implementation, choose
 
 
@@ -37,8 +36,8 @@ def _gaps(output: Output, device: Device) -> str | None:
 
 
 def _broadcasts(output: Output, device: Device) -> str | None:
-    if len(merged_axes(output.tensors)) > 1:
-        return "the tensors do not all run through memory in one way, as a broadcast or a block does not"
+    if stream.merged(output).dst.rank > 1:
+        return "the tensors do not all run through memory in one way, as a broadcast or a padded block does not"
     return _gaps(output, device)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Launch
+from gpudnn.kernels.operand import Digit
 from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
 from gpudnn.kernels.view import Place
 
@@ -33,8 +35,18 @@ def stream(p: Stream) -> None:
             p.epilogue.store(place)
 
 
+def merged(output: Output) -> Output:
+    """With as few axes as can be. Tensors that share a blocked layout with no padding need only one."""
+    dst = output.dst
+    runs_forward = all(isinstance(digit.stride, int) and digit.stride >= 0 for axis in dst.axes for digit in axis)
+    is_whole_blocks = runs_forward and dst.reach == dst.size and any(map(dst.block, range(dst.rank)))
+    if is_whole_blocks and all((x.axes, x.start) == (dst.axes, None) for x in output.tensors):
+        return output.map(lambda x: replace(x, shape=(x.size,), axes=((Digit(x.size, 1),),)))
+    return output.arranged(*merged_axes(output.tensors))
+
+
 def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
-    output = output.arranged(*merged_axes(output.tensors))
+    output = merged(output)
     vectors = widest(device, output.dst.order()[0], output.tensors, widest_vector)
     plan = schedule(output.dst, vectors, work=len(output.tensors) + len(output.steps))
     return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors._replace(may_bypass_cache=True))))

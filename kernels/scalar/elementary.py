@@ -45,9 +45,13 @@ def times_power_of_two(x: Value, exponent: Value) -> Value:
     return x * _power_of_two(half, x.dtype) * _power_of_two(whole - half, x.dtype)
 
 
-def _limited(exponent: Value, unit: float) -> Value:
-    """Clamped to where `2 ** (exponent / unit)` has become zero or infinite."""
-    limit = (_bias(exponent.dtype) + exponent.dtype.mantissa + 3) * unit
+def _exponent_limit(dtype: DataType, unit: float) -> float:
+    """Beyond this, `2 ** (exponent / unit)` is zero or infinite."""
+    return (_bias(dtype) + dtype.mantissa + 3) * unit
+
+
+def _limited(exponent: Value, unit: float = math.log(2)) -> Value:
+    limit = _exponent_limit(exponent.dtype, unit)
     return minimum(maximum(exponent, -limit), limit)
 
 
@@ -58,20 +62,19 @@ def _expm1_near_zero(r: Value) -> Value:
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
-    """`q` and `n` with `exp(x) == (1 + q) * 2 ** n`."""
-    x = _limited(x, math.log(2))
+    """`q` and `n` with `exp(x) == (1 + q) * 2 ** n`, for a limited `x`."""
     n = rint(x * math.log2(math.e))
     return _expm1_near_zero(fma(n, -_LN2[1], fma(n, -_LN2[0], x))), n
 
 
 def exp(x: Value) -> Value:
-    q, n = _reduce(x)
+    q, n = _reduce(_limited(x))
     return times_power_of_two(q + 1, n)
 
 
 def expm1(x: Value) -> Value:
     """`exp(x) - 1` without cancellation, for `x <= 0`."""
-    q, n = _reduce(x)
+    q, n = _reduce(_limited(x))
     return select(n == 0, q, times_power_of_two(q + 1, n) - 1)
 
 
@@ -148,10 +151,12 @@ def _erfc_coefficients(degree: int) -> list[float]:
     return [float(c * 2**k) for k, c in enumerate(chebyshev.cheb2poly(series))]
 
 
-def erfc(z: Value) -> Value:
-    """`1 - erf(z)` without cancellation, for `z >= 0`."""
-    t = 1 / fma(z, 0.4, 1)
-    return exp(z * -z) * t * _polynomial(t - 0.5, _erfc_coefficients(9 if z.dtype is f32 else 22))
+def erfc(z: Value, spread: float = 1, factor: float = 1) -> Value:
+    """`factor * (1 - erf(z / sqrt(spread)))` without cancellation, for `z >= 0`. The constants cost nothing."""
+    t = 1 / fma(z, 0.4 / math.sqrt(spread), 1)
+    series = _polynomial(t - 0.5, [factor * c for c in _erfc_coefficients(9 if z.dtype is f32 else 22)])
+    q, n = _reduce(maximum(z * (z * (-1 / spread)), -_exponent_limit(z.dtype, math.log(2))))
+    return times_power_of_two(fma(q, t, t) * series, n)
 
 
 def erf(x: Value) -> Value:

@@ -137,14 +137,19 @@ def mish(x: Value) -> Any:
     return vanishing(x, tanh_of_softplus(x))
 
 
+def _normal_tail(size: Value) -> Value:
+    return elementary.erfc(size, spread=2, factor=0.5)
+
+
 def normal_distribution(x: Value) -> Any:
-    tail = elementary.erfc(abs(x) * math.sqrt(0.5)) * 0.5
+    tail = _normal_tail(abs(x))
     return select(x < 0, tail, 1 - tail)
 
 
 @_op()
 def gelu_erf(x: Value) -> Any:
-    return vanishing(x, normal_distribution(x))
+    size = minimum(abs(x), 64)  # the tail is zero from there on, and must not meet an infinity
+    return fma(-size, _normal_tail(size), maximum(x, 0))
 
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
