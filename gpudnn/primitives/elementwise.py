@@ -23,7 +23,7 @@ def _nothing_crosswise(output: Output, device: Device) -> str | None:
 def _sliver(output: Output, device: Device) -> str | None:
     _, *runs = transpose.crosswise_input(output)  # type: ignore[misc]
     read, write = output.dst.arranged(*runs).shape
-    if min(read, write) <= (4 if device.is_gpu else 1) or read * write < 64:
+    if read <= 4 or write <= (4 if device.is_gpu else 1) or read * write < 64:
         return f"a tile would be mostly empty, with runs of {read} and {write} elements"
     return None
 

@@ -75,11 +75,12 @@ class InRegisters(NamedTuple):
         return private_memory(self.epilogue.inputs[self.source].dtype, self.read.tile**2)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
-        view, width = self.epilogue.inputs[self.source], self.read.tile
-        rows = [view.load(_place(corner, self.read, self.write, 0, line)) for line in range(width)]
-        ahead = self.write.axis if self.has_short_rows else self.read.axis
-        for line in range(width):
-            view.prefetch(corner.moved(self.write.axis, line).moved(ahead, 2 * width))
+        """Lines past the end repeat the last. A masked load from an unmapped page would take hundreds of cycles."""
+        view, width, last = self.epilogue.inputs[self.source], self.read.tile, self.write.left(corner) - 1
+        lines = [corner.moved(self.write.axis, minimum(line, last)) for line in range(width)]
+        rows = [view.load(Place(line.at, self.read.axis, Lanes(width, self.read.left(corner)))) for line in lines]
+        for line in lines:
+            view.prefetch(line.moved(self.write.axis if self.has_short_rows else self.read.axis, 2 * width))
         for line, row in enumerate(transposed(rows)):
             tile.store(line * width, row)
 
