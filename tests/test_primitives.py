@@ -275,3 +275,11 @@ def test_padding_holds_the_zero_point(engine, per_channel):
 def test_int8_saturates_after_the_sum_post_op(host):
     out = np.int8([[[-3]]])
     assert dnn.conv(np.int8([[[12]]]), np.int8([[[11]]]), post=[post.sum()], out=out).item() == 127
+
+
+@pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16], ids=str)
+def test_a_split_reduction_into_one_column_of_odd_length(every_engine, dtype):
+    """Its parts lie end to end, so all but the first start off a vector's alignment."""
+    a, b = small((57, 2048), s8).astype(dtype.dtype), small((2048, 1), s8).astype(dtype.dtype)
+    y = dnn.matmul(every_engine.array(a), every_engine.array(b), dtype=dnn.f32)
+    np.testing.assert_array_equal(dnn.to_numpy(y), a.astype(np.float64) @ b.astype(np.float64))

@@ -11,6 +11,7 @@ from gpudnn.engines import cuda
 from gpudnn.engines.arrays import Library, strided_desc
 from gpudnn.engines.base import Data, new_data
 from gpudnn.engines.cuda_driver import Stream
+from gpudnn.engines.forks import refuse_after_fork
 
 
 def _wrapped(stream: Stream) -> Any:
@@ -29,6 +30,7 @@ class Cupy(Library):
         return Stream(stream.ptr, stream)
 
     def _memory(self, engine: Any, size: int) -> Any:
+        refuse_after_fork("cuda.bindings")
         if cupy.cuda.runtime.getDevice() == engine.ordinal:
             return cupy.cuda.alloc(size)
         with cupy.cuda.Device(engine.ordinal):

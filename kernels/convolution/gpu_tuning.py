@@ -48,7 +48,7 @@ def candidate_blocks(gemm: Gemm, device: Device) -> list[Block]:
         if spills or memory > device.group_memory or block.lanes > device.group_lanes:
             continue
         tiles = gemm.groups * ceil_div(gemm.rows, block.rows) * ceil_div(gemm.columns, block.columns)
-        for splits in split_counts(gemm, ceil_div(gemm.depth, block.depth), part=1 << 12):
+        for splits in split_counts(gemm, ceil_div(gemm.depth, block.depth), part=1 << 10):
             split = block._replace(splits=splits)
             groups_each = ceil_div(tiles * split.splits, device.units)
             busy = min(1, (groups_each * block.lanes / 384) ** 0.5)  # fewer lanes than this hide too little latency

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from math import gcd
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
@@ -113,6 +114,9 @@ def make_tiling(
     row_tiles, column_tiles = ceil_div(gemm.rows, tile[0]), ceil_div(gemm.columns, tile[1])
     steps_each = ceil_div(ceil_div(gemm.taps * pitch, tile[2]), splits)
     axis, length = (POSITION, gemm.rows) if gemm.stores_along_rows else (COLUMN, gemm.columns)
+    vectors = gemm.vectors(device, axis, width)
+    if splits > 1 and axis == POSITION:  # each part's rows start where those of the last end
+        vectors = vectors._replace(multiple=gcd(width, gemm.rows))
     tiling = Tiling(
         tile,
         argument(gemm.rows),
@@ -122,7 +126,7 @@ def make_tiling(
         column_tiles if gemm.has_fixed_channels else divisor(column_tiles, True),
         1 if splits == 1 else divisor(splits, True),
         size(steps_each) if splits == 1 else argument(steps_each),
-        gemm.by_rows().epilogue(gemm.vectors(device, axis, width)),
+        gemm.by_rows().epilogue(vectors),
         axis,
         width,
         length % width == 0,
@@ -134,10 +138,11 @@ def make_tiling(
 def split_counts(gemm: Gemm, steps: int, part: int = _LONGEST_SUM) -> list[int]:
     """The ways to split a reduction of `steps` that leave no part empty.
 
-    One that is too long to be accurate gets at most `part` terms in each. Splitting for speed stops where the partial
-    sums would outnumber the operands' elements.
+    One that is too long to be accurate is always split, into parts of `part` terms if memory allows. It allows
+    no more partial sums than the operands have elements.
     """
-    fewest = ceil_div(gemm.depth, part) if gemm.dtype.is_float and gemm.depth > _LONGEST_SUM else 1
-    most = 1 + (gemm.src.size + gemm.weights.size) // (gemm.groups * gemm.rows * gemm.columns)
+    most, fewest = 1 + (gemm.src.size + gemm.weights.size) // (gemm.groups * gemm.rows * gemm.columns), 1
+    if gemm.dtype.is_float and gemm.depth > _LONGEST_SUM:
+        fewest = max(ceil_div(gemm.depth, _LONGEST_SUM), min(ceil_div(gemm.depth, part), most))
     wanted = (max(min(count, most), fewest) for count in _SPLITS)
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in wanted})
