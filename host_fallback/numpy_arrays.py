@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -47,6 +49,15 @@ class Numpy(Library):
     @cached_property
     def _engine(self) -> Engine:
         return Engine("host")
+
+    @contextmanager
+    def running_on(self, engine: Engine) -> Iterator[None]:
+        """Functions use this host engine meanwhile, in every thread."""
+        usual, self._engine = self._engine, engine
+        try:
+            yield
+        finally:
+            self._engine = usual
 
     def inspect(self, array: np.ndarray[Any, Any]) -> Data:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):

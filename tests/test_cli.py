@@ -126,6 +126,14 @@ def test_bench_times_onnx_runtime(words):
     assert (result.notes, set(result.rivals)) == ([], {"onnx"})
 
 
+@pytest.mark.parametrize("call", ["function", "out", "primitive"])
+def test_threads_reach_every_kind_of_call(monkeypatch, call):
+    used, execute = set(), Primitive.execute
+    monkeypatch.setattr(Primitive, "execute", lambda p, *rest: used.add(p.engine.threads) or execute(p, *rest))
+    measure(f"bench {BINARY} --call {call} --engine host --threads 3 --peers none --seconds 0".split())
+    assert used == {3}
+
+
 def test_a_peer_that_computes_something_else_does_not_count():
     pytest.importorskip("torch")
     words = "bench eltwise 5x4x3x3 --alg swish:3 --engine host --peers torch --seconds 0"

@@ -22,6 +22,7 @@ from gpudnn.cli.runner import Result, Runner
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.engines import cache
 from gpudnn.engines.base import Engine, survey
+from gpudnn.host_fallback import numpy_arrays
 from gpudnn.kernels.language import Kernel
 
 _CHART_FORMATS = (".png", ".svg", ".pdf")
@@ -77,7 +78,9 @@ def _measure(options: Namespace) -> list[Result]:
     if options.plot:
         _check_plot(Path(options.plot))
     cases = read_cases(options)
-    results = [result for engine in _engines(options) for result in _run(Runner(engine, options), cases, options)]
+    engines = _engines(options)
+    with numpy_arrays.LIBRARY.running_on(Engine("host", threads=options.threads)):
+        results = [result for engine in engines for result in _run(Runner(engine, options), cases, options)]
     if options.json:
         print(json.dumps(report.as_json(results), indent=2))
     if options.plot:
