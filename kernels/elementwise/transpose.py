@@ -77,10 +77,10 @@ class InRegisters(NamedTuple):
     def fill(self, tile: Pointer, corner: Place) -> None:
         """Lines past the end repeat the last. A masked load from an unmapped page would take hundreds of cycles."""
         view, width, last = self.epilogue.inputs[self.source], self.read.tile, self.write.left(corner) - 1
-        lines = [corner.moved(self.write.axis, minimum(line, last)) for line in range(width)]
-        rows = [view.load(Place(line.at, self.read.axis, Lanes(width, self.read.left(corner)))) for line in lines]
-        for line in lines:
-            view.prefetch(line.moved(self.write.axis if self.has_short_rows else self.read.axis, 2 * width))
+        starts = [corner.moved(self.write.axis, minimum(line, last)) for line in range(width)]
+        rows = [view.load(Place(start.at, self.read.axis, Lanes(width, self.read.left(corner)))) for start in starts]
+        for start in starts:
+            view.prefetch(start.moved(self.write.axis if self.has_short_rows else self.read.axis, 2 * width))
         for line, row in enumerate(transposed(rows)):
             tile.store(line * width, row)
 
