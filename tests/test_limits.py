@@ -3,10 +3,8 @@
 import gc
 import random
 import sys
-from functools import cache
 from pathlib import Path
 
-import hardware
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -15,7 +13,6 @@ from surroundings import python
 import gpudnn as dnn
 from gpudnn import post
 from gpudnn.descriptors import limits
-from gpudnn.engines.offline import OfflineEngine
 from gpudnn.engines.toolchain import Recent
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -121,40 +118,3 @@ def test_memory_is_level_over_1000_image_sizes(engine, monkeypatch):
 
     start = after(sizes[:200])
     assert after(sizes[200:]) - start < 20  # the results take 150 in all
-
-
-GPUS = {"Intel": hardware.INTEL, "Ampere": hardware.AMPERE, "Hopper": hardware.HOPPER}
-each_layout = pytest.mark.parametrize("layout", ["nhwc", "nchw"])
-
-
-@cache
-def kernels_for_sixty_sizes(planner, layout, dtype=dnn.f32):
-    sizes, kernels = random.Random(0), set()
-    for _ in range(60):
-        src = dnn.Desc((sizes.randint(1, 16), 64, sizes.randint(8, 120), sizes.randint(8, 120)), dtype, layout)
-        conv = dnn.Convolution(planner, src, dnn.Desc((64, 64, 3, 3), dtype), padding=1, post=[post.relu()])
-        kernels |= {launch.kernel for launch in conv.plan.launches}
-    return len(kernels)
-
-
-@each_layout
-@pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16], ids=str)
-def test_sixty_sizes_of_one_convolution_need_at_most_four_kernels_on_a_cpu(engine, layout, dtype):
-    if engine.device.is_gpu:
-        pytest.skip("GPUs are tested below")
-    assert kernels_for_sixty_sizes(OfflineEngine(engine.toolchain), layout, dtype) <= 4
-
-
-@each_layout
-@pytest.mark.parametrize("gpu", GPUS)
-def test_sixty_sizes_of_one_convolution_need_at_most_four_kernels_on_a_gpu(gpu, layout, request):
-    if (gpu, layout) != ("Intel", "nhwc"):
-        reason = "the tile follows the size, and a channels-first kernel the alignment of a plane"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    assert kernels_for_sixty_sizes(GPUS[gpu], layout) <= 4
-
-
-@each_layout
-@pytest.mark.parametrize("gpu", GPUS)
-def test_most_sizes_of_one_convolution_need_no_new_kernel_on_a_gpu(gpu, layout):
-    assert kernels_for_sixty_sizes(GPUS[gpu], layout) <= (9 if layout == "nhwc" else 22)

@@ -55,6 +55,10 @@ CALLS = {
     "pointwise": conv(kernel=(1, 1), stride=2),
     "channels-first": conv(layout="abx", padding=1),
     "channels-first pointwise": conv(kernel=(1, 1), size=(12, 10), layout="abx"),
+    "channels-first aligned": conv(size=(12, 10), layout="abx", padding=1),
+    "channels-first pointwise ragged": conv(kernel=(1, 1), layout="abx"),
+    "channels-first pointwise strided": conv(kernel=(1, 1), layout="abx", stride=2, groups=2),
+    "channels-first pointwise fp8": conv(dnn.f8_e4m3, kernel=(1, 1), layout="abx", out=dnn.f32),
     "blocked": conv(layout="aBx16b", padding=1),
     "1-D": conv(kernel=(5,), size=(150,), padding=2),
     "3-D": conv(inputs=16, kernel=(3, 2, 3), size=(5, 6, 7), padding=1),
@@ -100,7 +104,7 @@ def check(call, engine):
 
 
 def force(shape, monkeypatch):
-    monkeypatch.setattr("gpudnn.primitives.gemm.tensor_core.candidate_shapes", lambda *_: [shape])
+    monkeypatch.setattr("gpudnn.primitives.gemm.tensor_core.choose_tile", lambda *_: shape)
 
 
 def tile_id(shape):
@@ -113,7 +117,10 @@ def test_operands_of_every_kind(gpu, name):
 
 
 @pytest.mark.parametrize("shape", tuning.SHAPES, ids=tile_id)
-@pytest.mark.parametrize(("name", "splits"), [("bf16", 1), ("backward weights", 2), ("int8", 3)])
+@pytest.mark.parametrize(
+    ("name", "splits"),
+    [("bf16", 1), ("backward weights", 2), ("int8", 3), ("channels-first", 1), ("channels-first aligned", 2)],
+)
 def test_every_tile(gpu, shape, name, splits, monkeypatch):
     if shape.columns % 64 and name == "backward weights":
         pytest.skip("a transposed operand comes in slabs of 64")
@@ -127,6 +134,7 @@ def test_every_tile(gpu, shape, name, splits, monkeypatch):
     [
         *((name, 90) for name in ("bf16", "tf32", "int8 stem", "odd channels", "channels-first pointwise")),
         *((name, 90) for name in ("backward data", "backward weights odd", "backward weights stem")),
+        *((name, 90) for name in ("channels-first pointwise ragged", "channels-first pointwise strided")),
         *((name, 80) for name in ("groups", "int8 stem", "matmul acb abc")),
     ],
 )
@@ -139,3 +147,15 @@ def test_interpreted(interpret, name, capability):
 def test_interpreted_tiles(interpret, shape, monkeypatch):
     force(shape._replace(splits=2), monkeypatch)
     check(CALLS["f16 dilated"], interpret(90))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("splits", [1, 3])
+def test_interpreted_planes_of_any_alignment_share_their_kernels(interpret, splits, monkeypatch):
+    force(tuning.SHAPES[1]._replace(splits=splits), monkeypatch)
+    engine, kernels = interpret(90), set()
+    for size in (8, 8), (10, 10), (6, 11), (9, 9):
+        call = conv(inputs=16, outputs=24, size=size, layout="abx", padding=1)
+        check(call, engine)
+        kernels.add(tuple(x.kernel for x in call.primitive(engine).plan.launches))
+    assert len(kernels) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -14,6 +15,8 @@ from gpudnn.kernels.elementwise import pad, stream, transpose, zero_pad
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.primitives.selection import Implementation, choose
+
+_FEW_WEIGHTS = 1 << 14  # for which one slow kernel beats a fast copy and more kernels to clear its padding
 
 
 def _nothing_crosswise(output: Output, device: Device) -> str | None:
@@ -78,7 +81,7 @@ def padded(
     """A copy in scratch memory, in which the source starts at index `before`."""
     copy = plan.temporary(desc)
     if desc.size:
-        plan.add(pad.launch(source, copy, before, plan.device, mode, fill))
+        plan.add(pad.launch(source, replace(copy, shape=desc.padded_shape), before, plan.device, mode, fill))
     return copy
 
 
@@ -104,6 +107,8 @@ def packed(plan: Plan, weights: Operand, desc: Desc) -> Operand:
         and all(a == b or size == len(a) == len(b) == 1 for size, a, b in axes)
     ):
         return wanted
+    if desc.padded_shape != desc.shape and desc.size <= _FEW_WEIGHTS:
+        return padded(plan, weights, desc, [0] * desc.rank)
     return staged(plan, weights, desc)
 
 

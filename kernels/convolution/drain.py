@@ -141,7 +141,7 @@ def choose_drain(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, width, multiple=1))
         plane = argument(gemm.output.dst.shape[POSITION])
         return AlongRows(epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, plane)
-    epilogue = gemm.by_rows().epilogue(gemm.vectors(device, COLUMN, width))
+    epilogue = gemm.epilogue(gemm.vectors(device, COLUMN, width))
     is_small = len(epilogue.steps) <= _MOST_UNROLLED_STEPS and epilogue.dst.access == "vector"
     strip = tile.columns if is_small and gemm.has_fixed_channels and gemm.columns % tile.columns == 0 else width
     is_whole = gemm.has_fixed_channels and gemm.columns % strip == 0

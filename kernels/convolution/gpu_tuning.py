@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.problem import Gemm
-from gpudnn.kernels.convolution.tiling import split_counts
+from gpudnn.kernels.convolution.shortlist import Sizes
 from gpudnn.kernels.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
@@ -38,8 +37,8 @@ _BLOCKS = {
 }
 
 
-def candidate_blocks(gemm: Gemm, device: Device) -> list[Block]:
-    """The blocks that fit the device, the most promising first."""
+def block_cycles(gemm: Sizes, device: Device) -> dict[Block, float]:
+    """Of each block that fits the device."""
     words, times = gemm.dtype.bits // 32, {}
     for block, efficiency in _BLOCKS.items():
         registers = (block.lane_rows * block.lane_columns + 2 * (block.lane_rows + block.lane_columns)) * words + 32
@@ -48,11 +47,11 @@ def candidate_blocks(gemm: Gemm, device: Device) -> list[Block]:
         if spills or memory > device.group_memory or block.lanes > device.group_lanes:
             continue
         tiles = gemm.groups * ceil_div(gemm.rows, block.rows) * ceil_div(gemm.columns, block.columns)
-        for splits in split_counts(gemm, ceil_div(gemm.depth, block.depth), part=1 << 10):
+        for splits in gemm.split_counts(ceil_div(gemm.depth, block.depth), part=1 << 10):
             split = block._replace(splits=splits)
             groups_each = ceil_div(tiles * split.splits, device.units)
             busy = min(1, (groups_each * block.lanes / 384) ** 0.5)  # fewer lanes than this hide too little latency
             depth = gemm.depth / split.splits + 32 * (1 + (split.splits > 1))
             cycles = groups_each * block.rows * block.columns * depth / (128 * efficiency * busy)
             times[split] = cycles + (5000 if split.splits > 1 else 0)
-    return sorted(times, key=times.__getitem__)
+    return times

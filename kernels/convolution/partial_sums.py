@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Launch, argument
+from gpudnn.kernels.language import Index, Lanes, Launch, argument, either, when
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.scalar.total import Total
 from gpudnn.kernels.sweep import Sweep, schedule, widest
@@ -19,6 +19,7 @@ class PartialSums(NamedTuple):
     sweep: Sweep
     parts: View
     splits: Index
+    rows: Index  # of the result
     epilogue: Epilogue
     column_step: Index
 
@@ -29,7 +30,11 @@ class PartialSums(NamedTuple):
         return total.plus(self.parts.load(place.moved(1, split)))
 
     def store(self, place: Place, total: Total) -> None:
-        self.epilogue.store(place.moved(COLUMN, place.at[0] * self.column_step), total.value)
+        epilogue, left = self.epilogue, self.rows - place.at[POSITION]
+        place = place.moved(COLUMN, place.at[0] * self.column_step)
+        ragged = place._replace(lanes=Lanes(self.sweep.width, left)) if place.axis == POSITION else place
+        ways = lambda: epilogue.by_shortcut().store(place, total.value), lambda: epilogue.store(ragged, total.value)
+        when(left > 0, lambda: either(epilogue.has_shortcut, *ways))
 
 
 def partial_sums(p: PartialSums) -> None:
@@ -42,10 +47,10 @@ def partial_sums(p: PartialSums) -> None:
 
 
 def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
-    """`parts` is (group, split, row, column)."""
+    """`parts` is (group, split, row, column), and may have rows to spare."""
     axis, other = (POSITION, COLUMN) if gemm.stores_along_rows else (COLUMN, POSITION)
     vectors = gemm.vectors(device, axis, widest(device, axis, [parts]).width)
     plan = schedule(parts, vectors, work=parts.shape[1], order=(axis, other, 0))
-    epilogue = gemm.by_rows().epilogue(vectors)
-    record = PartialSums(plan.sweep, vectors.view(parts), argument(parts.shape[1]), epilogue, gemm.column_step)
+    splits, rows = argument(parts.shape[1]), argument(gemm.rows)
+    record = PartialSums(plan.sweep, vectors.view(parts), splits, rows, gemm.epilogue(vectors), gemm.column_step)
     return plan.launch(partial_sums, record)

@@ -7,6 +7,7 @@ from math import gcd, prod
 from typing import Any
 
 from gpudnn.kernels.chain import Output
+from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.view import Vectors
 
@@ -43,9 +44,7 @@ class Gemm:
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
     is_fast: bool = False  # whether math="fast" allows less exact arithmetic
     tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
-    spacings: tuple[
-        int, ...
-    ] = ()  # for the general kernel: the source's elements lie this far apart, with nothing between
+    spacings: tuple[int, ...] = ()  # for the general kernel: how far apart the source's elements stand
 
     @property
     def groups(self) -> int:
@@ -82,6 +81,11 @@ class Gemm:
         """Of the output, along POSITION or COLUMN."""
         return Vectors(device, axis, width, gcd(width, self.column_step if axis == COLUMN else 0))
 
+    def epilogue(self, vectors: Vectors) -> Epilogue:
+        """Of `by_rows()`. A channels-first convolution's planes change with the image, but its kernels must not."""
+        follows_image = vectors.device.is_gpu and vectors.axis == POSITION and self.has_fixed_channels
+        return (Output.epilogue_for_any_size if follows_image else Output.epilogue)(self.by_rows(), vectors)
+
     @property
     def stores_along_rows(self) -> bool:
         """Whether the output is channels-first."""
@@ -106,7 +110,9 @@ class Gemm:
         """A plain matmul, if every window is pointwise."""
         if not all(window.is_pointwise for window in self.windows):
             return self
-        return replace(self, src=self.src.arranged(GROUP, CHANNEL, range(IMAGE, self.src.rank)), windows=())
+        # Strided rows follow on without a gap only at some image sizes, which must not change the kernel.
+        src = self.src.arranged(GROUP, CHANNEL, range(IMAGE, self.src.rank), joins=self.src.start is None)
+        return replace(self, src=src, windows=())
 
 
 @dataclass(frozen=True)

@@ -156,16 +156,19 @@ class Tiled(NamedTuple):
         return sums
 
     def finish(self, sums: Sums, corner: Corner) -> None:
+        self.tiling.leave(partial(self._store, sums, corner))
+
+    def _store(self, sums: Sums, corner: Corner, tiling: Tiling) -> None:
         (row_starts, column_starts), side = self._starts(), self.square
         for i, row in enumerate(row_starts):
             for j, column in enumerate(column_starts):
                 square: Any = [line[j * side : (j + 1) * side] for line in sums[i * side : (i + 1) * side]]
                 if self.stores_along_rows:
                     square = zip(*square, strict=True)
-                    places = [self.tiling.place(corner, row, column + k) for k in range(side)]
+                    places = [tiling.place(corner, row, column + k) for k in range(side)]
                 else:
-                    places = [self.tiling.place(corner, row + k, column) for k in range(side)]
-                self.tiling.store(places, [vector(line) for line in square])
+                    places = [tiling.place(corner, row + k, column) for k in range(side)]
+                tiling.store(places, [vector(line) for line in square])
 
 
 def tiled(p: Tiled) -> None:

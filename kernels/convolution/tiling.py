@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from math import gcd
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.convolution.problem import COLUMN, POSITION, Gemm
@@ -17,6 +16,7 @@ from gpudnn.kernels.language import (
     all_of,
     argument,
     divisor,
+    either,
     group_id,
     minimum,
     select,
@@ -26,9 +26,6 @@ from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Place
 
 from gpudnn.descriptors.device import Device
-
-_LONGEST_SUM = 1 << 14  # terms that one lane adds in a row. Longer sums are split, which keeps them accurate
-_SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 14, 16, 22, 26, 33, 44, 66, 88, 132, 264)
 
 
 class Corner(NamedTuple):
@@ -93,6 +90,13 @@ class Tiling(NamedTuple):
         at = corner.group, 0, corner.split * self.rows + row, corner.group * self.column_step + column
         return Place(at, self.axis, Lanes(self.width, stop)), all_of([has_row, has_column])
 
+    def by_shortcut(self) -> Tiling:
+        return self._replace(epilogue=self.epilogue.by_shortcut(), has_whole_vectors=True)
+
+    def leave(self, finish: Callable[[Tiling], None]) -> None:
+        """Run `finish` with the fastest epilogue that the size allows. One branch keeps that way's code together."""
+        either(self.epilogue.has_shortcut, lambda: finish(self.by_shortcut()), partial(finish, self))
+
     def store(
         self, places: Sequence[tuple[Place, Truth]], sums: Sequence[Value], early: Sequence[Sequence[Value | None]] = ()
     ) -> None:
@@ -114,35 +118,23 @@ def make_tiling(
     row_tiles, column_tiles = ceil_div(gemm.rows, tile[0]), ceil_div(gemm.columns, tile[1])
     steps_each = ceil_div(ceil_div(gemm.taps * pitch, tile[2]), splits)
     axis, length = (POSITION, gemm.rows) if gemm.stores_along_rows else (COLUMN, gemm.columns)
-    vectors = gemm.vectors(device, axis, width)
-    if splits > 1 and axis == POSITION:  # each part's rows start where those of the last end
-        vectors = vectors._replace(multiple=gcd(width, gemm.rows))
+    vectors, rows = gemm.vectors(device, axis, width), gemm.rows
+    if splits > 1 and axis == POSITION:  # the parts have padded rows
+        length = rows = gemm.output.dst.shape[POSITION]
+    epilogue = gemm.epilogue(vectors) if splits == 1 else gemm.by_rows().epilogue(vectors)
     tiling = Tiling(
         tile,
-        argument(gemm.rows),
+        argument(rows),
         size(gemm.columns),
         Depth(gemm.taps, size(pitch)),
         divisor(row_tiles, True),
         column_tiles if gemm.has_fixed_channels else divisor(column_tiles, True),
         1 if splits == 1 else divisor(splits, True),
         size(steps_each) if splits == 1 else argument(steps_each),
-        gemm.by_rows().epilogue(vectors),
+        epilogue,
         axis,
         width,
-        length % width == 0,
+        length % width == 0 and not epilogue.shortcut,
         gemm.column_step,
     )
     return tiling, gemm.groups * splits * row_tiles * column_tiles
-
-
-def split_counts(gemm: Gemm, steps: int, part: int = _LONGEST_SUM) -> list[int]:
-    """The ways to split a reduction of `steps` that leave no part empty.
-
-    One that is too long to be accurate is always split, into parts of `part` terms if memory allows. It allows
-    no more partial sums than the operands have elements.
-    """
-    most, fewest = 1 + (gemm.src.size + gemm.weights.size) // (gemm.groups * gemm.rows * gemm.columns), 1
-    if gemm.dtype.is_float and gemm.depth > _LONGEST_SUM:
-        fewest = max(ceil_div(gemm.depth, _LONGEST_SUM), min(ceil_div(gemm.depth, part), most))
-    wanted = (max(min(count, most), fewest) for count in _SPLITS)
-    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in wanted})

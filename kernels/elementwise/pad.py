@@ -106,7 +106,8 @@ def launch(
     )
     axis = dst.order()[0]
     vectors = widest(device, axis, [dst], min(16, power_of_two_above(dst.shape[axis])))
-    reading = vectors._replace(multiple=1) if before[axis] else vectors
+    is_merged = not (src.is_plain(axis) or src.block(axis))  # from axes whose sizes must not change the kernel
+    reading = vectors._replace(multiple=1) if before[axis] or is_merged else vectors
     value = reading._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
     plan = schedule(dst, vectors, work=2)
     return plan.launch(pad, Pad(plan.sweep, reading.view(src), vectors.target(dst), borders, mode, value))

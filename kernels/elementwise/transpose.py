@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.chain import Output
@@ -24,6 +25,7 @@ from gpudnn.kernels.language import (
     shared_memory,
     shuffle,
     vector,
+    when,
 )
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
@@ -100,6 +102,7 @@ class InSharedMemory(NamedTuple):
     read: Side
     write: Side
     lanes: int
+    read_width: Index  # up to `read.width`. A plane's size decides it, so there it is an argument
 
     @property
     def pitch(self) -> int:
@@ -117,15 +120,16 @@ class InSharedMemory(NamedTuple):
         return self.read.tile * self.write.tile // (self.lanes * side.width)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
-        view, spots = (
-            self.epilogue.inputs[self.source],
-            [self._spot(self.read, t) for t in range(self._turns(self.read))],
-        )
-        loaded = [view.load(_place(corner, self.read, self.write, *spot)) for spot in spots]
+        for width in (1 << bit for bit in range(self.read.width.bit_length())):
+            when(self.read_width == width, partial(self._fill, tile, corner, self.read._replace(width=width)))
+        barrier()
+
+    def _fill(self, tile: Pointer, corner: Place, read: Side) -> None:
+        view, spots = self.epilogue.inputs[self.source], [self._spot(read, turn) for turn in range(self._turns(read))]
+        loaded = [view.load(_place(corner, read, self.write, *spot)) for spot in spots]
         for (position, line), values in zip(spots, loaded, strict=True):
             for lane, value in enumerate(values.lanes()):
                 tile.store(line * self.pitch + position + lane, value)
-        barrier()
 
     def turns(self, corner: Place) -> Span:
         return Span(0, self._turns(self.write))
@@ -176,7 +180,7 @@ def crosswise_input(output: Output) -> tuple[int, list[int], list[int]] | None:
 
 def launch(output: Output, device: Device) -> Launch:
     source, *runs = crosswise_input(output)  # type: ignore[misc]
-    output = output.arranged(*runs, *merged_axes(output.tensors, [axis for run in runs for axis in run]))
+    output = output.arranged(*runs, *_outer_axes(output, [axis for run in runs for axis in run]))
     src, dst = output.inputs[source], output.dst
     if device.is_gpu:
         tiles = _tile_shape(src, dst)
@@ -190,7 +194,10 @@ def launch(output: Output, device: Device) -> Launch:
     vectors = Vectors(device, 1, write.width, may_bypass_cache=True)
     epilogue = output.epilogue(vectors)
     inputs = list(epilogue.inputs)
-    inputs[source] = Vectors(device, 0, read.width).view(src)
+    inputs[source], read_width = Vectors(device, 0, read.width).view(src), read.width
+    if device.is_gpu and 1 not in runs[0] and src.is_plain(0):
+        inputs[source], read_width = inputs[source]._replace(access="vector"), argument(read.width)
+        read = read._replace(width=min(8, device.vector_bytes * 8 // src.dtype.bits))
     epilogue = epilogue._replace(inputs=tuple(inputs))
 
     # Channels are usually the shorter side, and going along it first finishes each line while it is in the cache.
@@ -204,9 +211,16 @@ def launch(output: Output, device: Device) -> Launch:
         flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)]
     )
     fields = plan.sweep, epilogue, source, read, write
-    return plan.launch(
-        transpose, InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
-    )
+    record = InSharedMemory(*fields, lanes, read_width) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
+    return plan.launch(transpose, record)
+
+
+def _outer_axes(output: Output, tiled: list[int]) -> list[list[int]]:
+    """Those outside the tile. A batch of one stays among them, so that it needs no kernel of its own."""
+    groups, others = merged_axes(output.tensors, tiled), [axis for axis in range(output.dst.rank) if axis not in tiled]
+    if groups[0] or not others:
+        return groups
+    return [[max(others, key=lambda axis: sum(abs(x.stride(axis)) for x in output.tensors))]]
 
 
 def _tile_shape(src: Operand, dst: Operand) -> list[int]:

@@ -68,12 +68,10 @@ class Operands(NamedTuple):
         return feeds[::-1] if gemm.stores_along_rows else feeds
 
     def workload(self, device: Device) -> Workload:
-        gemm, output = self.gemm, self.gemm.output
-        sizes = (gemm.columns, gemm.rows) if gemm.stores_along_rows else (gemm.rows, gemm.columns)
+        gemm, is_transposed = self.gemm, self.feeds(device)[1].is_transposed
         steps = ceil_div(gemm.taps * pitch(gemm), 8 * chunk(gemm.src))
-        element_bits = sum(x.dtype.bits for x in output.tensors if not x.is_broadcast)
-        inputs = sum(x.dtype.nbytes(min(x.size, x.reach)) for x in ((self.forward or gemm).src, gemm.weights))
-        return Workload(gemm, *sizes, steps, inputs, element_bits // 8, self.feeds(device)[1].is_transposed)
+        output_bits = sum(x.dtype.bits for x in gemm.output.tensors if not x.is_broadcast)
+        return Workload(gemm.stores_along_rows, is_transposed, steps, gemm.src.dtype.bits // 8, output_bits // 8)
 
 
 def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
@@ -89,12 +87,10 @@ def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
     if gemm.has_fixed_channels and gemm.columns % sizes[1] == 0:
         feeds[not gemm.stores_along_rows] = feeds[not gemm.stores_along_rows]._replace(has_whole_tiles=True)
     tiling, groups = make_tiling(gemm, (*sizes, 8 * chunk(gemm.src)), shape.splits, width, device, pitch(gemm))
-    steps = ceil_div(operands.workload(device).steps, shape.splits)
-    streamed = [not x.is_broadcast for x in gemm.output.inputs]
-    loads_early = (
-        steps <= 4 and shape.sums <= 64 and sum(x.dtype.bits for x in gemm.output.inputs if not x.is_broadcast) <= 16
-    )
-    early = tuple(loads_early and is_streamed for is_streamed in streamed)
+    steps = operands.workload(device).steps  # before any split, whose count must not change the kernel
+    streamed_bits = sum(x.dtype.bits for x in gemm.output.inputs if not x.is_broadcast)
+    loads_early = steps <= 4 and shape.sums <= 64 and streamed_bits <= 16
+    early = tuple(loads_early and not x.is_broadcast for x in gemm.output.inputs)
     record = Pipeline(tuple(feeds), tiling, gemm.dtype, shape.slabs, shape.stages, "sm_90a" in device.features, early)
-    memory = shape.shared_bytes(steps) + SWIZZLE_BYTES
+    memory = shape.shared_bytes(ceil_div(steps, shape.splits)) + SWIZZLE_BYTES
     return Launch.of(tensor_core, record, groups, shape.lanes, shape.residents(steps, device), memory)

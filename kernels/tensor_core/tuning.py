@@ -4,24 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.problem import Gemm
-from gpudnn.kernels.convolution.tiling import split_counts
+from gpudnn.kernels.convolution.shortlist import Sizes
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.tensor_core.instructions import LINE_BYTES
 
 from gpudnn.descriptors.device import Device
-
-
-class Workload(NamedTuple):
-    """A product as the kernel sees it, with the destination contiguous along `columns`."""
-
-    gemm: Gemm
-    rows: int
-    columns: int
-    steps: int
-    input_bytes: int
-    output_bytes: int  # that the epilogue moves for each result
-    has_transposed_columns: bool
 
 
 class Shape(NamedTuple):
@@ -68,7 +55,7 @@ SHAPES = (
 
 
 class Costs(NamedTuple):
-    """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H100."""
+    """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H100 and an H200."""
 
     product: float = 0.035  # for each sum of a tile, in a step
     line: float = 2.4  # for each line that a step copies
@@ -79,38 +66,49 @@ class Costs(NamedTuple):
     memory: float = 0.045  # for each byte that must come from or go to device memory
     merge: float = 1600  # of the kernel that adds up a split
     merge_byte: float = 0.061
-    overlap: float = 4.5  # the higher, the better two costs hide each other
+    overlap: float = 3.5  # the higher, the better two costs hide each other
 
 
-def cycles(work: Workload, shape: Shape, device: Device, costs: Costs = Costs()) -> float:  # noqa: B008
-    """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
+class Workload(NamedTuple):
+    """What the kernel does with a product, whatever its size. Calling it gives the cycles of each shape that fits."""
 
-    def together(*times: float) -> float:
-        return sum(time**costs.overlap for time in times) ** (1 / costs.overlap)
+    is_swapped: bool  # the destination is contiguous along a tile's columns, which are then the product's rows
+    has_transposed_columns: bool
+    steps: int
+    input_bytes: int  # of an element
+    output_bytes: int  # that the epilogue moves for each result
+    costs: Costs = Costs()
 
-    steps, area = ceil_div(work.steps, shape.splits), shape.rows * shape.columns
-    groups = work.gemm.groups * shape.splits * ceil_div(work.rows, shape.rows) * ceil_div(work.columns, shape.columns)
-    store = area * (4 if shape.splits > 1 else work.output_bytes) * costs.store
-    step = together(area * costs.product, (shape.rows + shape.columns) * costs.line)
-    busy = steps * step + store
-    waiting = costs.latency / max(2, shape.stages - 2)
-    alone = costs.start + store + steps * together(step + costs.issue * (shape.stages < 4), waiting)
-    residents = shape.residents(steps, device)
-    waves, rest = divmod(ceil_div(groups, device.units), residents)
-    computing = waves * together(residents * busy, alone) + (together(rest * busy, alone) if rest else 0)
-    results = work.gemm.groups * work.rows * work.columns / device.units
-    merging = costs.merge + results * (4 * shape.splits + work.output_bytes) * costs.merge_byte
-    moving = (work.input_bytes / device.units + results * work.output_bytes * (shape.splits == 1)) * costs.memory
-    return together(computing, moving) + (merging if shape.splits > 1 else 0)
+    def __call__(self, sizes: Sizes, device: Device) -> dict[Shape, float]:
+        counts = sizes.split_counts(self.steps)
+        fitting = [
+            Shape(*shape[:-1], splits)
+            for shape in SHAPES
+            if shape.shared_bytes(shape.stages) + 2048 <= device.group_memory
+            and (shape.columns % 64 == 0 or not self.has_transposed_columns)
+            for splits in counts
+        ]
+        return {shape: self.cycles(shape, sizes, device) for shape in fitting}
 
+    def cycles(self, shape: Shape, sizes: Sizes, device: Device) -> float:
+        """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
+        costs = self.costs
 
-def candidate_shapes(work: Workload, device: Device) -> list[Shape]:
-    """The shapes that fit the device, the most promising first."""
-    fitting = [
-        shape._replace(splits=splits)
-        for shape in SHAPES
-        if shape.shared_bytes(shape.stages) + 2048 <= device.group_memory
-        and (shape.columns % 64 == 0 or not work.has_transposed_columns)
-        for splits in split_counts(work.gemm, work.steps)
-    ]
-    return sorted(fitting, key=lambda shape: cycles(work, shape, device))
+        def together(a: float, b: float) -> float:
+            return float((a**costs.overlap + b**costs.overlap) ** (1 / costs.overlap))
+
+        rows, columns = (sizes.columns, sizes.rows) if self.is_swapped else (sizes.rows, sizes.columns)
+        steps, area = ceil_div(self.steps, shape.splits), shape.rows * shape.columns
+        groups = sizes.groups * shape.splits * ceil_div(rows, shape.rows) * ceil_div(columns, shape.columns)
+        store = area * (4 if shape.splits > 1 else self.output_bytes) * costs.store
+        step = together(area * costs.product, (shape.rows + shape.columns) * costs.line)
+        busy = steps * step + store
+        waiting = costs.latency / max(2, shape.stages - 2)
+        alone = costs.start + store + steps * together(step + costs.issue * (shape.stages < 4), waiting)
+        residents = shape.residents(steps, device)
+        waves, rest = divmod(ceil_div(groups, device.units), residents)
+        computing = waves * together(residents * busy, alone) + (together(rest * busy, alone) if rest else 0)
+        results, inputs = sizes.groups * rows * columns / device.units, sizes.stored_elements / device.units
+        merging = costs.merge + results * (4 * shape.splits + self.output_bytes) * costs.merge_byte
+        moving = (inputs * self.input_bytes + results * self.output_bytes * (shape.splits == 1)) * costs.memory
+        return together(computing, moving) + (merging if shape.splits > 1 else 0)

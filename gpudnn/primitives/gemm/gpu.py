@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.convolution import partial_sums, tiled
-from gpudnn.kernels.convolution.gpu_tuning import candidate_blocks
+from gpudnn.kernels.convolution.gpu_tuning import block_cycles
 from gpudnn.kernels.convolution.patches import has_plain_windows
 from gpudnn.kernels.convolution.problem import IC, OC, Gemm
+from gpudnn.kernels.convolution.shortlist import MOST_KERNELS, Model, Sizes, ranked
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.sweep import ceil_div
 from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, pack_weights
+from gpudnn.primitives.runner import RECORDER
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -30,21 +34,36 @@ def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
     return SourceFormat(dtype if dtype.bits > 4 else gemm.dtype if dtype.is_float else byte_type(dtype))
 
 
+def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device, spare: int = 0) -> Any:
+    """The kernels that prepare a convolution's operands count against its budget, as do `spare` more.
+
+    A capture, or a primitive that lays out its own weights, is built for one size and gets the best tile for that.
+    Each phase of a strided transposed convolution has a budget of its own.
+    """
+    has_one_size = bool(plan.free) or RECORDER.get() is not None or sizes.row_elements is None
+    helpers = 1 if plan.tunings else len({launch.kernel for launch in plan.launches})
+    return plan.best(ranked(model, sizes, device, None if has_one_size else max(1, MOST_KERNELS - helpers - spare)))
+
+
 def add_split(plan: Plan, gemm: Gemm, splits: int, launch: Callable[[Gemm], Launch]) -> None:
     """One launch, or one that leaves partial sums and one that adds them up."""
     if splits == 1:
         plan.add(launch(gemm))
         return
-    layout = "abdc" if gemm.stores_along_rows else "abcd"
-    parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype, layout))
-    plan.add(launch(replace(gemm, output=Output(parts), column_step=0)), partial_sums.launch(parts, gemm, plan.device))
+    if gemm.stores_along_rows:  # padding keeps each part's vectors whole and aligned
+        rows = ceil_div(gemm.rows, 16) * 16
+        target = parts = plan.temporary(Desc((gemm.groups, splits, rows, gemm.columns), gemm.dtype, "abdc"))
+    else:
+        parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype))
+        target = parts.arranged(0, (1, 2), (), 3)  # with no planes, even a single column is stored row by row
+    plan.add(launch(replace(gemm, output=Output(target), column_step=0)), partial_sums.launch(parts, gemm, plan.device))
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
     device, weights = plan.device.as_gpu(), gemm.weights
     if weights.name in plan.free or not any(weights.stride(axis) == 1 for axis in (OC, IC)):
         gemm = pack_weights(plan, gemm, weights.dtype, 32 if gemm.columns > 16 else 4)
-    block = plan.best(candidate_blocks(gemm, device))
+    block = choose_tile(plan, block_cycles, Sizes.of(gemm), device)
     add_split(plan, gemm, block.splits, lambda part: tiled.launch(part, block, device))
 
 

@@ -12,6 +12,8 @@ from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.convolution.patches import has_plain_windows
 from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
+from gpudnn.kernels.convolution.shortlist import Sizes
+from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue import Input, Scaled, Step
 from gpudnn.kernels.gradients.problem import WeightsGradient
 from gpudnn.kernels.language import argument
@@ -22,9 +24,8 @@ from gpudnn.kernels.scalar.ops import OPS
 from gpudnn.kernels.sweep import ceil_div, power_of_two_above
 from gpudnn.kernels.tensor_core import setup
 from gpudnn.kernels.tensor_core.setup import Operands
-from gpudnn.kernels.tensor_core.tuning import candidate_shapes
 from gpudnn.primitives import elementwise
-from gpudnn.primitives.gemm.gpu import add_split
+from gpudnn.primitives.gemm.gpu import add_split, choose_tile
 from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, stage_source
 
 
@@ -66,8 +67,27 @@ def _pads_itself(gemm: Gemm, device: Device) -> bool:
     )
 
 
+def _reads_planes(gemm: Gemm, device: Device) -> bool:
+    """Whether it is a channels-first 1x1 convolution, whose 16-bit source needs no transposing."""
+    src, is_pointwise = gemm.src, all(window.is_pointwise for window in gemm.windows)
+    is_16_bit = _source_format(gemm, device).dtype.bits == 16
+    return gemm.has_fixed_channels and is_pointwise and is_16_bit and gemm.channels > 1 and src.order()[0] >= IMAGE
+
+
+def _aligned_planes(plan: Plan, gemm: Gemm) -> Gemm:
+    """A copy in which all images make one plane, so that the kernel for aligned planes serves the others too."""
+    dtype, chunk = _source_format(gemm, plan.device)
+    if gemm.src.dtype is dtype and setup.source_axis(gemm, plan.device) is not None:
+        return gemm
+    rows = (gemm.rows // chunk + 1) * chunk  # always some padding, so that one kernel copies every size
+    whole = plan.temporary(Desc((1, *gemm.src.shape[:IMAGE], rows), dtype))
+    copy = whole.arranged(1 if gemm.groups > 1 else (), 2, (0, 3), joins=False)
+    plan.add(pad.launch(gemm.src, copy, (0, 0, 0), plan.device))
+    return replace(gemm, src=replace(copy, shape=gemm.src.shape))
+
+
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
-    if _pads_itself(gemm, device):
+    if _pads_itself(gemm, device) or _reads_planes(gemm, device):
         return None
     dtype, multiple = _source_format(gemm, device)
     if (
@@ -130,16 +150,18 @@ def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
     )
 
 
-def _add_launches(plan: Plan, operands: Operands) -> None:
-    shape = plan.best(candidate_shapes(operands.workload(plan.device), plan.device))
-    add_split(
-        plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, plan.device)
-    )
+def _add_launches(plan: Plan, operands: Operands, spare: int = 0) -> None:
+    device = plan.device
+    shape = choose_tile(plan, operands.workload(device), Sizes.of(*operands), device, spare)
+    add_split(plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, device))
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
     dtype, weights = _types(gemm)[1], gemm.weights  # type: ignore[index]
-    chunk, last = 128 // dtype.bits, weights.rank - 1
+    chunk, last, spare = 128 // dtype.bits, weights.rank - 1, 0
+    if _reads_planes(gemm, plan.device):
+        aligned = _aligned_planes(plan, gemm)
+        gemm, spare = aligned, int(aligned is gemm)  # other sizes will need the copy's kernel
     if _is_stem(gemm, plan.device):
         weights = used_taps(weights, gemm.tap_ranges)
         gemm, channels = _stem_source(plan, gemm)
@@ -157,7 +179,7 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
             gemm = replace(
                 gemm, weights=replace(_packed(plan, weights, dtype, Block(chunk, IC))[1], shape=weights.shape)
             )
-    _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)))
+    _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)), spare)
 
 
 TENSOR_CORE = Tuned("tensor_core", _plan, _objection, _wants_copy, _source_format)
