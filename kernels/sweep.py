@@ -113,8 +113,8 @@ class Schedule(NamedTuple):
     groups: int
     lanes: int
 
-    def launch(self, body: Callable[[Any], None], record: Any) -> Launch:
-        return Launch.of(body, record, self.groups, self.lanes)
+    def launch(self, body: Callable[[Any], None], record: Any, residents: int = 0) -> Launch:
+        return Launch.of(body, record, self.groups, self.lanes, residents)
 
 
 def schedule(

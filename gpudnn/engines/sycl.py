@@ -41,7 +41,7 @@ def gpu_device(units: int, group_lanes: int, group_memory: int, has_f64: bool) -
 
 def build_options(kernel: Kernel, device: Device) -> str:
     """Max GPUs, which have float64, can trade half of their threads for registers. Else the int8 tile spills there."""
-    wants_registers = kernel.residents > 0 and device.is_gpu and device.has_f64
+    wants_registers = 0 < kernel.residents * kernel.lanes <= 512 and device.is_gpu and device.has_f64
     return "-cl-fp32-correctly-rounded-divide-sqrt" + " -ze-opt-large-register-file" * wants_registers
 
 

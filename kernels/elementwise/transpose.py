@@ -212,7 +212,8 @@ def launch(output: Output, device: Device) -> Launch:
     )
     fields = plan.sweep, epilogue, source, read, write
     record = InSharedMemory(*fields, lanes, read_width) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
-    return plan.launch(transpose, record)
+    # Left alone, the compiler spends so many registers on the narrowest reads that too few tiles are in flight.
+    return plan.launch(transpose, record, 0 if isinstance(read_width, int) else 4 if output.steps else 6)
 
 
 def _outer_axes(output: Output, tiled: list[int]) -> list[list[int]]:

@@ -173,7 +173,8 @@ class Pipeline(NamedTuple):
 
     def _store(self, sums: Sums, work: Work, early: list[list[Value | None]]) -> None:
         spots = self._vectors()
-        words = sum(view.dtype.bits for view in self.tiling.epilogue.inputs) * self.tiling.width // 32
+        bits = (32 if view.access == "scattered" else view.dtype.bits for view in self.tiling.epilogue.inputs)
+        words = sum(bits) * self.tiling.width // 32
         count = max(2, _BATCH_WORDS // max(words, 8) & -2)
         for first in range(0, len(spots), count):
             batch = spots[first : first + count]
