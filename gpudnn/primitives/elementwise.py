@@ -48,11 +48,14 @@ def _plan_stream(plan: Plan, output: Output) -> None:
     plan.add(stream.launch(output, plan.device))
 
 
+def _plan_transpose(plan: Plan, output: Output) -> None:
+    """A copy in scratch memory counts against another primitive's budget of kernels."""
+    plan.add(transpose.launch(output, plan.device, for_any_size=output.dst.name in plan.scratch))
+
+
 IMPLEMENTATIONS: tuple[Implementation[Output], ...] = (
     Implementation("vector", _plan_stream, _broadcasts),
-    Implementation(
-        "transpose", lambda plan, out: plan.add(transpose.launch(out, plan.device)), _nothing_crosswise, _sliver
-    ),
+    Implementation("transpose", _plan_transpose, _nothing_crosswise, _sliver),
     Implementation("broadcast", _plan_stream, _gaps),
     Implementation("general", lambda plan, output: plan.add(stream.launch(output, plan.device, widest_vector=1))),
 )

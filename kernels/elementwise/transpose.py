@@ -102,7 +102,7 @@ class InSharedMemory(NamedTuple):
     read: Side
     write: Side
     lanes: int
-    read_width: Index  # up to `read.width`. A plane's size decides it, so there it is an argument
+    read_width: Index  # up to `read.width`. It follows from the alignment of the source's runs
 
     @property
     def pitch(self) -> int:
@@ -178,7 +178,8 @@ def crosswise_input(output: Output) -> tuple[int, list[int], list[int]] | None:
     return None
 
 
-def launch(output: Output, device: Device) -> Launch:
+def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch:
+    """`for_any_size` makes one kernel serve source planes of every alignment, which a GPU runs a little slower."""
     source, *runs = crosswise_input(output)  # type: ignore[misc]
     output = output.arranged(*runs, *_outer_axes(output, [axis for run in runs for axis in run]))
     src, dst = output.inputs[source], output.dst
@@ -195,7 +196,7 @@ def launch(output: Output, device: Device) -> Launch:
     epilogue = output.epilogue(vectors)
     inputs = list(epilogue.inputs)
     inputs[source], read_width = Vectors(device, 0, read.width).view(src), read.width
-    if device.is_gpu and 1 not in runs[0] and src.is_plain(0):
+    if for_any_size and device.is_gpu and 1 not in runs[0] and src.is_plain(0):
         inputs[source], read_width = inputs[source]._replace(access="vector"), argument(read.width)
         read = read._replace(width=min(8, device.vector_bytes * 8 // src.dtype.bits))
     epilogue = epilogue._replace(inputs=tuple(inputs))
@@ -213,7 +214,7 @@ def launch(output: Output, device: Device) -> Launch:
     fields = plan.sweep, epilogue, source, read, write
     record = InSharedMemory(*fields, lanes, read_width) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
     # Left alone, the compiler spends so many registers on the narrowest reads that too few tiles are in flight.
-    return plan.launch(transpose, record, 0 if isinstance(read_width, int) else 4 if output.steps else 6)
+    return plan.launch(transpose, record, 0 if isinstance(read_width, int) else 8)
 
 
 def _outer_axes(output: Output, tiled: list[int]) -> list[list[int]]:
