@@ -7,6 +7,8 @@ channels at one tap. A tap that falls in the padding points at a row of zeros, s
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from gpudnn.kernels.convolution.cpu_tuning import PART_STEPS, Grid, Tile, choose_grid, part_segments
@@ -32,7 +34,6 @@ from gpudnn.kernels.language import (
     prefetch,
     private_memory,
     select,
-    within,
 )
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Vectors
@@ -93,7 +94,7 @@ class RegisterTile(NamedTuple):
         for word in range(0, words if self.patches.is_padded or self.product.has_offset else 0, 16):
             padding.store(word, self.product.padding().spread(16))
         sums = private_memory(self.product.dtype, (tile.job_rows + tile.width) * tile.columns)
-        origins = private_memory(INDEX, tile.job_rows * (1 + len(self.patches.slides)))
+        origins = private_memory(INDEX, tile.job_rows * (2 + len(self.patches.slides)))
         return Workspace(sums, origins, padding.view(self.product.src_type), self.panel.new_memory())
 
     def tiled_rows(self, job: Job) -> Span:
@@ -128,7 +129,9 @@ class RegisterTile(NamedTuple):
     def prefetch_source(self, space: Workspace, job: Job, first_row: Index, piece: Slice, stretch: Index) -> None:
         """A row of the next tile, in a matmul. Windows overlap, so their source is mostly in the cache already."""
         if self.stretches > 1 and isinstance(self.patches.channels, int):
-            offset = space.origins.load(minimum(first_row + self.tile.rows + stretch, job.rows - 1))
+            offset = space.origins.load(
+                self.tile.job_rows + minimum(first_row + self.tile.rows + stretch, job.rows - 1)
+            )
             row = self.patches.src.data + (offset + self.patches.shift(0, piece.at[IC]).offset)
             for channel in range(0, self.tile.run, 512 // row.dtype.bits):
                 prefetch(row + channel)
@@ -136,11 +139,17 @@ class RegisterTile(NamedTuple):
     def note_origin(self, space: Workspace, job: Job, row: Index) -> None:
         """Rows past the job's end repeat its last."""
         origin = self.patches.origin(job.group, maximum(job.row + minimum(row, job.rows - 1), 0))
-        for field, value in enumerate([origin.offset, *origin.positions]):
+        cuts = sum(
+            select(all_of([first >= 0, first + (slide.kernel - 1) * slide.dilation < slide.size]), 0, 1 << axis)
+            for axis, (first, slide) in enumerate(zip(origin.positions[::-1], self.patches.slides[::-1], strict=True))
+        )
+        if self.product.has_offset:
+            cuts = cuts | select(row == 0, 2, 0)
+        for field, value in enumerate([cuts, origin.offset, *origin.positions]):
             space.origins.store(field * self.tile.job_rows + row, index(value))
 
     def _origins(self, space: Workspace, first_row: Index) -> list[Spot]:
-        fields = range(0, (1 + len(self.patches.slides)) * self.tile.job_rows, self.tile.job_rows)
+        fields = [field * self.tile.job_rows for field in range(1, 2 + len(self.patches.slides))]
         rows = ([space.origins.load(first_row + (field + i)) for field in fields] for i in range(self.tile.rows))
         return [Spot(offset, tuple(positions)) for offset, *positions in rows]
 
@@ -171,21 +180,31 @@ class RegisterTile(NamedTuple):
         copy = space.panel + (segment - part * self.part_segments) * ceil_div(longest, tile.pack) * tile.columns
         return Slice((job.group, column, channel, tap), ceil_div(length, tile.pack), copy)
 
-    def joined(self, space: Workspace, first_row: Index) -> Index:
-        """Few channels make short segments. Away from the left and right borders, a row of taps can be one."""
-        if self.tile.joined == 1 or not self.patches.is_padded:
-            return self.tile.joined
-        room = self.patches.slides[-1].size - (self.tile.joined - 1)
-        fits = all_of([room > 0, *(within(origin.positions[-1], room) for origin in self._origins(space, first_row))])
-        return select(fits, self.tile.joined, 1)
+    def cuts(self, space: Workspace, first_row: Index) -> Index:
+        """A bit for each spatial axis, from the last on, whose border cuts one of this tile's windows."""
+        if not (self.patches.is_padded or self.product.has_offset):
+            return 0
+        return reduce(or_, (space.origins.load(first_row + i) for i in range(self.tile.rows)))
 
-    def locate(self, space: Workspace, job: Job, first_row: Index, piece: Slice, joined: Index) -> Segment:
-        (_, _, channel, tap), tile, rows = piece.at, self.tile, []
+    def joined(self, cuts: Index) -> Index:
+        """Few channels make short segments. Away from the left and right borders, a row of taps can be one."""
+        return select(self.tile.joined == 1 or cuts & 1 == 0, self.tile.joined, 1)
+
+    def locate(self, space: Workspace, job: Job, first_row: Index, piece: Slice, cuts: Index) -> Segment:
+        (_, _, channel, tap), tile, joined = piece.at, self.tile, self.joined(cuts)
         shift = self.patches.shift(tap, channel)
-        for i, origin in enumerate(self._origins(space, first_row)):
-            is_real = not self.product.has_offset or i > 0 or first_row > 0
-            row = self.patches.src.data + (origin.offset + shift.offset)
-            rows.append(select(all_of([self.patches.is_inside(origin, shift), is_real]), row, space.padding))
+
+        def pointers(is_whole: bool) -> list[Pointer]:
+            rows = []
+            for i, origin in enumerate(self._origins(space, first_row)):
+                is_real = not self.product.has_offset or i > 0 or first_row > 0
+                row = self.patches.src.data + shift.offset + origin.offset
+                rows.append(
+                    select(is_whole or all_of([self.patches.is_inside(origin, shift), is_real]), row, space.padding)
+                )
+            return rows
+
+        rows = either(cuts == 0, lambda: pointers(True), lambda: pointers(False))
         weights, ahead = self.panel.words(piece), None
         if type(self.panel) is Packed:  # each of the first few tiles fetches a share of the next part, a vector a step
             part_words = self.part_segments * piece.steps * tile.columns
@@ -238,10 +257,10 @@ def register_tile(p: RegisterTile) -> None:
             for start in p.batch_starts(job):
                 batch = p.batch(space, job, column, start)
                 for row in p.tile_starts(job, start):
-                    sums, number, joined = p.zeros(), first, p.joined(space, row)
+                    sums, number, cuts = p.zeros(), first, p.cuts(space, row)
                     while number < stop:
                         piece = p.slice(space, job, column, part, number)
-                        segment = p.locate(space, job, row, piece, joined)
+                        segment = p.locate(space, job, row, piece, cuts)
                         for stretch in range(p.stretches):
                             if is_last and number == first:
                                 p.prefetch_output(batch, job, row, stretch)
@@ -249,7 +268,7 @@ def register_tile(p: RegisterTile) -> None:
                                 p.prefetch_source(space, job, row, piece, stretch)
                             for trip in p.trips(segment, stretch):
                                 sums = p.multiply(sums, segment, trip)
-                        number += joined
+                        number += p.joined(cuts)
                     p.keep(batch, job, sums, row, part)
 
                 if is_last:

@@ -188,8 +188,10 @@ def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch
         lanes = min(GROUP_LANES, device.group_lanes)
         widths = [widest(device, axis, [x], min(tiles[axis], 8)).width for axis, x in enumerate((src, dst))]
     else:
+        # Whole cache lines, even if one takes two registers: half a line is fetched twice, and streams out very slowly.
         blocks = [block for block in (src.block(0), dst.block(1)) if block in (4, 8)]
-        tiles = widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), *blocks, 16)] * 2
+        channels = max(4, power_of_two_above(dst.shape[0 if 1 in runs[0] else 1]))
+        tiles = widths = [min(512 // max(32, src.dtype.bits), *blocks, channels)] * 2
         lanes = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
     vectors = Vectors(device, 1, write.width, may_bypass_cache=True)

@@ -51,10 +51,16 @@ def either(condition: Truth, then: Callable[[], Any], otherwise: Callable[[], An
         for branch, compute in zip(branches, (then, otherwise), strict=True):
             with branch:
                 arrivals.append((compute(), emit.block))
-    first = arrivals[0][0]
-    if not isinstance(first, Value):
-        return None
-    merged = emit.phi(first.ir.type)
-    for value, block in arrivals:
-        merged.add_incoming(value.ir, block)
-    return first.like(merged)
+    results, blocks = zip(*arrivals, strict=True)
+
+    def merged(*ways: Any) -> Any:
+        if isinstance(ways[0], list):
+            return list(map(merged, *ways))
+        if not hasattr(ways[0], "ir"):
+            return None
+        register = emit.phi(ways[0].ir.type)
+        for way, block in zip(ways, blocks, strict=True):
+            register.add_incoming(way.ir, block)
+        return ways[0].like(register)
+
+    return merged(*results)

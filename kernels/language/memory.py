@@ -69,6 +69,9 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         return Pointer(builder().gep(self.ir, [index(offset).ir]), self.dtype, self.space)
 
+    def like(self, register: Any) -> Pointer:
+        return Pointer(register, self.dtype, self.space)
+
     def view(self, dtype: DataType) -> Pointer:
         return Pointer(builder().bitcast(self.ir, pointer_type(dtype, self.space)), dtype, self.space)
 
