@@ -86,6 +86,12 @@ def _halves(width: int) -> ir.Type:
 class HostTarget(CpuInstructions):
     takes_group_id = True
 
+    def settled(self, value: Value) -> Value | None:
+        if self.device.vector_bytes < 32:
+            return None
+        nothing = ir.InlineAsm(ir.FunctionType(value.ir.type, [value.ir.type]), "", "=v,0", side_effect=True)
+        return value.like(builder().call(nothing, [value.ir]))
+
     def group_id(self) -> ir.Value:
         return builder().function.args[-1]
 

@@ -166,15 +166,18 @@ def test_every_type_compiles_for_the_tensor_cores(target, instruction, name):
     assert re.search(rf"{instruction}\S*\.{multiplied}", ptx_of(target, kernel))
 
 
-@pytest.mark.parametrize(
-    ("triple", "processor", "features", "instruction"),
-    [
-        ("aarch64-linux-gnu", "neoverse-n1", {"neon"}, r"fmla\sv\d+\.4s"),
-        ("x86_64-linux-gnu", "haswell", {"sse2", "avx2", "fma", "f16c"}, r"vfmadd\d+ps\s.*ymm"),
-    ],
-    ids=["NEON", "AVX2"],
-)
-def test_a_register_tile_compiles_for_other_processors(triple, processor, features, instruction):
+AVX2 = {"sse2", "avx2", "fma", "f16c"}
+PROCESSORS = {  # LLVM's names, the features, and a multiply-add at full width
+    "NEON": ("aarch64-linux-gnu", "neoverse-n1", {"neon"}, r"fmla\sv\d+\.4s"),
+    "AVX2": ("x86_64-linux-gnu", "haswell", AVX2, r"vfmadd\d+ps\s.*ymm"),
+    "AVX-512": ("x86_64-linux-gnu", "skylake-avx512", {*AVX2, "avx512f", "avx512bw"}, r"vfmadd\d+ps\s.*zmm"),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize("groups", [1, 2], ids=["64 outputs", "32 outputs"])
+def test_a_register_tile_keeps_its_sums_in_registers_on_other_processors(name, groups):
+    triple, processor, features, instruction = PROCESSORS[name]
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     try:
@@ -184,9 +187,12 @@ def test_a_register_tile_compiles_for_other_processors(triple, processor, featur
     from gpudnn.host_fallback import compiler
 
     device = cpu.describe(1, frozenset(features))
-    (kernel,) = kernels_of(conv(OfflineEngine(Toolchain(compiler.__name__, (), device)), f32))
-    assert kernel.body.__name__ == "register_tile"
-    assert len(re.findall(instruction, machine.emit_assembly(compiler.optimized_module(kernel, device, machine)))) >= 8
+    (kernel,) = kernels_of(conv(OfflineEngine(Toolchain(compiler.__name__, (), device)), f32, groups=groups))
+    assembly = machine.emit_assembly(compiler.optimized_module(kernel, device, machine))
+    products = list(re.finditer(instruction, assembly))
+    assert kernel.body.__name__ == "register_tile" and len(products) >= 8
+    inner_loop = assembly[products[0].start() : products[-1].end()]
+    assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)|st[rp]\sq", inner_loop)
 
 
 def test_results_are_right_with_avx2_alone(host):

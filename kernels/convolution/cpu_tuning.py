@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.problem import CHANNEL, Gemm
+from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
 
@@ -13,8 +13,10 @@ from gpudnn.descriptors.device import Device
 PART_STEPS = 640  # of the reduction, whose weights all of a job's rows reuse from the L2 cache
 _RUN_STEPS = 512  # between two address calculations
 _WEIGHTS_BYTES = 256 << 10  # that a job goes through, and that the next finds in L2
-_MOST_POINTERS = 12  # each row of a tile takes a general register
+_MOST_POINTERS = 10  # each row of a tile takes a general register, and with more the inner loop spills
 _MOST_JOINED_STEPS = 256
+_SHORTEST_RUN = 48  # that pays for its address calculation
+_CHEAPLY_PACKED = 1 << 16  # weights
 
 
 class Tile(NamedTuple):
@@ -26,6 +28,7 @@ class Tile(NamedTuple):
     joined: int  # taps that may share a segment
     unroll: int  # steps in a trip of the inner loop
     job_rows: int  # the most that a job can have
+    taps_together: int = 1  # if above 1, a part is one run of channels at each of this many taps
 
     @property
     def columns(self) -> int:
@@ -62,6 +65,18 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
     return Tile(rows(vectors), vectors, width, pack, steps * pack, joined, unroll, 384 // rows(vectors) * rows(vectors))
 
 
+def following_taps(gemm: Gemm, tile: Tile) -> Tile:
+    """The tile that sums in the order of large OIHW weights, if it can, so that they need not be packed first."""
+    weights, longest = gemm.flat_weights(), PART_STEPS // gemm.taps
+    is_plain = all(map(weights.is_plain, (OC, IC, TAP))) and weights.dtype.bits > 4 and not gemm.src.block(CHANNEL)
+    if not (is_plain and tile.pack == 1 and gemm.has_fixed_channels and weights.size > _CHEAPLY_PACKED):
+        return tile
+    if (weights.stride(TAP), weights.stride(IC)) != (1, gemm.taps) or min(longest, gemm.channels) < _SHORTEST_RUN:
+        return tile
+    run = ceil_div(gemm.channels, ceil_div(gemm.channels, longest))
+    return tile._replace(run=run, joined=1, taps_together=gemm.taps) if gemm.taps > 1 else tile
+
+
 def _joinable_taps(gemm: Gemm, steps: int, pack: int) -> int:
     """A row of the window, if both its source and its weights follow on without a gap."""
     if not gemm.windows or any(taps.step != 1 for taps in gemm.tap_ranges):
@@ -72,6 +87,8 @@ def _joinable_taps(gemm: Gemm, steps: int, pack: int) -> int:
 
 
 def part_segments(gemm: Gemm, tile: Tile) -> int:
+    if tile.taps_together > 1:
+        return tile.taps_together
     steps = ceil_div(min(tile.run, gemm.channels), tile.pack)
     return PART_STEPS // (steps * tile.joined) * tile.joined
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.problem import IC, OC
+from gpudnn.kernels.convolution.cpu_tuning import PART_STEPS, Tile
+from gpudnn.kernels.convolution.problem import IC, OC, TAP
 from gpudnn.kernels.convolution.product import Product
 from gpudnn.kernels.elementwise.transpose import transposed
-from gpudnn.kernels.language import Index, Lanes, Pointer, Span, minimum, private_memory
+from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, private_memory, select
 from gpudnn.kernels.view import View
 
 
@@ -27,9 +28,7 @@ class Packed(NamedTuple):
     weights: View
     product: Product
     columns: Index  # of the problem
-    pitch: int  # columns of the tile
-    width: int
-    steps: int  # the most in a part
+    tile: Tile
 
     def new_memory(self) -> Pointer:
         return private_memory(self.product.word, 0)
@@ -54,7 +53,7 @@ class Copied(Packed):
     """From weights whose columns are neighbours."""
 
     def new_memory(self) -> Pointer:
-        return private_memory(self.product.word, (self.steps + self.width) * self.pitch)
+        return private_memory(self.product.word, (PART_STEPS + self.tile.width) * self.tile.columns)
 
     def strips(self) -> Span:
         return Span(0, 1)
@@ -64,9 +63,9 @@ class Copied(Packed):
 
     def fill(self, piece: Slice, strip: Index, step: Index) -> None:
         line = self.stored(piece) + self.weights.along(IC, step)
-        for column in range(0, self.pitch, self.width):
-            lanes = Lanes(self.width, self.columns - piece.at[OC] - column)
-            piece.copy.store(step * self.pitch + column, self.product.words(line + column, lanes))
+        for column in range(0, self.tile.columns, self.tile.width):
+            lanes = Lanes(self.tile.width, self.columns - piece.at[OC] - column)
+            piece.copy.store(step * self.tile.columns + column, self.product.words(line + column, lanes))
 
     def words(self, piece: Slice) -> Pointer:
         return piece.copy
@@ -76,14 +75,31 @@ class Transposed(Copied):
     """From weights whose channels are neighbours. Columns past the end repeat the last."""
 
     def strips(self) -> Span:
-        return Span(0, self.pitch, self.width)
+        return Span(0, self.tile.columns, self.tile.width)
 
     def chunks(self, piece: Slice) -> Span:
-        return Span(0, piece.steps, self.width)
+        return Span(0, piece.steps, self.tile.width)
 
     def fill(self, piece: Slice, strip: Index, step: Index) -> None:
-        first, lanes = self.stored(piece) + step * self.product.pack, Lanes(self.width, piece.steps - step)
-        columns = (minimum(strip + i, self.columns - piece.at[OC] - 1) for i in range(self.width))
-        rows = [self.product.words(first + self.weights.along(OC, column), lanes) for column in columns]
-        for line, words in enumerate(transposed(rows)):
-            piece.copy.store((step + line) * self.pitch + strip, words)
+        for line, words in enumerate(self._square(piece, strip, step, piece.steps)):
+            piece.copy.store((step + line) * self.tile.columns + strip, words)
+
+    def _square(self, piece: Slice, strip: Index, step: Index, steps: Index) -> list[Value]:
+        """For each of the next few words of a column, that word of every column in the strip."""
+        first, lanes = self.stored(piece) + step * self.product.pack, Lanes(self.tile.width, steps - step)
+        columns = (minimum(strip + i, self.columns - piece.at[OC] - 1) for i in range(self.tile.width))
+        return transposed([self.product.words(first + self.weights.along(OC, column), lanes) for column in columns])
+
+
+class Interleaved(Transposed):
+    """From weights whose taps are neighbours, as in OIHW. A part's first segment copies all of its taps."""
+
+    def chunks(self, piece: Slice) -> Span:
+        return Span(0, select(piece.at[TAP] == 0, piece.steps * self.tile.taps_together, 0), self.tile.width)
+
+    def fill(self, piece: Slice, strip: Index, step: Index) -> None:
+        steps = piece.steps * self.tile.taps_together
+        for line, words in enumerate(self._square(piece, strip, step, steps)):
+            channel, tap = divmod(step + line, self.tile.taps_together)
+            position = select(step + line < steps, tap * self.tile.run + channel, PART_STEPS)  # or else a spare line
+            piece.copy.store(position * self.tile.columns + strip, words)

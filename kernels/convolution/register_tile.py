@@ -11,9 +11,9 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.cpu_tuning import PART_STEPS, Grid, Tile, choose_grid, part_segments
+from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, part_segments
 from gpudnn.kernels.convolution.drain import AlongColumns, Batch, choose_drain
-from gpudnn.kernels.convolution.panel import Copied, Packed, Slice, Transposed
+from gpudnn.kernels.convolution.panel import Copied, Interleaved, Packed, Slice, Transposed
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
 from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, Gemm
 from gpudnn.kernels.convolution.product import Product
@@ -34,6 +34,7 @@ from gpudnn.kernels.language import (
     prefetch,
     private_memory,
     select,
+    settled,
 )
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Vectors
@@ -173,6 +174,8 @@ class RegisterTile(NamedTuple):
     def slice(self, space: Workspace, job: Job, column: Index, part: Index, segment: Index) -> Slice:
         tile, channels = self.tile, self.patches.channels
         tap, run = divmod(segment, self._runs()) if self.patches.slides else (0, segment)
+        if tile.taps_together > 1:
+            run, tap = divmod(segment, tile.taps_together)
         channel, longest = run * tile.run, minimum(tile.run, channels)
         length = (
             longest if isinstance(channels, int) and channels % longest == 0 else minimum(longest, channels - channel)
@@ -221,8 +224,8 @@ class RegisterTile(NamedTuple):
             line = segment.weights + step * tile.columns
             weights = [line.load(column, tile.width) for column in range(0, tile.columns, tile.width)]
             sources = (product.source(row, step * apart) for row in segment.rows)
-            sums = [
-                [product.add(s, x, w) for s, w in zip(row, weights, strict=True)]
+            sums = [  # were all sources loaded first, as LLVM sometimes would, some sums would have to leave registers
+                list(map(settled, [product.add(s, x, w) for s, w in zip(row, weights, strict=True)]))
                 for row, x in zip(sums, sources, strict=True)
             ]
             if segment.ahead:
@@ -287,6 +290,8 @@ def panel_kind(gemm: Gemm, tile: Tile) -> type[Packed] | None:
         return None
     if weights.stride(OC) == 1 and tile.pack == 1:
         return Copied
+    if tile.taps_together > 1:
+        return Interleaved
     has_words = tile.pack == 1 or (gemm.channels % tile.pack == 0 and weights.dtype.bits * tile.pack == 32)
     return (
         Transposed if weights.stride(IC) == 1 and has_words and gemm.channels >= tile.width * tile.pack // 2 else None
@@ -299,7 +304,7 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     zero_point = ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype)
     product = Product(gemm.dtype, tile.pack, gemm.src.dtype, weights.dtype, zero_point)
     grid, jobs = choose_grid(gemm, tile, device, product.has_offset, kind is Packed)
-    panel = kind(scalars.view(weights), product, argument(gemm.columns), tile.columns, tile.width, PART_STEPS)
+    panel = kind(scalars.view(weights), product, argument(gemm.columns), tile)
     taps, segments = (
         size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
     )

@@ -6,7 +6,7 @@ unrolls, an `if` on a constant costs nothing, and a literal takes the type of th
 """
 
 from gpudnn.kernels.language.divisor import divisor
-from gpudnn.kernels.language.flow import Span, barrier, either, group_id, lane_id, when
+from gpudnn.kernels.language.flow import Span, barrier, either, group_id, lane_id, settled, when
 from gpudnn.kernels.language.memory import Lanes, Pointer, prefetch, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
 from gpudnn.kernels.language.target import Target, current_target, shortcut
@@ -58,6 +58,7 @@ __all__ = [
     "private_memory",
     "rint",
     "select",
+    "settled",
     "shared_memory",
     "shortcut",
     "shuffle",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.language.target import builder, current_target
+from gpudnn.kernels.language.target import builder, current_target, shortcut
 from gpudnn.kernels.language.value import Index, Truth, Value
 
 from gpudnn.descriptors.types import INDEX
@@ -31,6 +31,12 @@ def lane_id() -> Value:
 def barrier() -> None:
     """Wait for every lane of the work-group, and see what they wrote to shared memory."""
     current_target().barrier()
+
+
+@shortcut
+def settled(value: Value) -> Value:
+    """The value, as a hint that no later load should be scheduled before it is computed."""
+    return value
 
 
 def when(condition: Truth, action: Callable[[], Any]) -> None:

@@ -10,7 +10,7 @@ from gpudnn.descriptors.types import bf16
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.chain import Output
 from gpudnn.kernels.convolution import partial_sums, register_tile
-from gpudnn.kernels.convolution.cpu_tuning import choose_tile
+from gpudnn.kernels.convolution.cpu_tuning import choose_tile, following_taps
 from gpudnn.kernels.convolution.panel import Packed
 from gpudnn.kernels.convolution.patches import has_plain_windows
 from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
@@ -45,8 +45,10 @@ def _wants_copy(gemm: Gemm, device: Device) -> str | None:
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
     pack, weights = 32 // min(gemm.src.dtype.bits, 32), gemm.weights
-    tile = choose_tile(gemm, plan.device, pack)
-    kind = None if weights.name in plan.free else register_tile.panel_kind(gemm, tile)
+    tile, kind = choose_tile(gemm, plan.device, pack), None
+    if weights.name not in plan.free:
+        tile = following_taps(gemm, tile)
+        kind = register_tile.panel_kind(gemm, tile)
     if kind is None:
         dtype = {1: gemm.dtype, 2: bf16, 4: byte_type(weights.dtype)}[pack]
         gemm = pack_weights(plan, gemm, dtype, tile.columns, pack)
