@@ -67,13 +67,13 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
 
 def following_taps(gemm: Gemm, tile: Tile) -> Tile:
     """The tile that sums in the order of large OIHW weights, if it can, so that they need not be packed first."""
-    weights, longest = gemm.flat_weights(), PART_STEPS // gemm.taps
+    weights, longest = gemm.flat_weights(), PART_STEPS // gemm.taps // 16 * 16  # whole cache lines of the source
     is_plain = all(map(weights.is_plain, (OC, IC, TAP))) and weights.dtype.bits > 4 and not gemm.src.block(CHANNEL)
     if not (is_plain and tile.pack == 1 and gemm.has_fixed_channels and weights.size > _CHEAPLY_PACKED):
         return tile
     if (weights.stride(TAP), weights.stride(IC)) != (1, gemm.taps) or min(longest, gemm.channels) < _SHORTEST_RUN:
         return tile
-    run = ceil_div(gemm.channels, ceil_div(gemm.channels, longest))
+    run = min(gemm.channels, 16 * ceil_div(gemm.channels, 16 * ceil_div(gemm.channels, longest)))
     return tile._replace(run=run, joined=1, taps_together=gemm.taps) if gemm.taps > 1 else tile
 
 

@@ -15,7 +15,7 @@ from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, part_
 from gpudnn.kernels.convolution.drain import AlongColumns, Batch, choose_drain
 from gpudnn.kernels.convolution.panel import Copied, Interleaved, Packed, Slice, Transposed
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
-from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, Gemm
+from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, TAP, Gemm
 from gpudnn.kernels.convolution.product import Product
 from gpudnn.kernels.language import (
     Index,
@@ -35,6 +35,7 @@ from gpudnn.kernels.language import (
     private_memory,
     select,
     settled,
+    when,
 )
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Vectors
@@ -43,6 +44,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import INDEX, s32
 
 Sums = list[list[Value]]
+_CACHED_BYTES = 2 << 20  # of a source that gains nothing from prefetches
 
 
 class Job(NamedTuple):
@@ -80,6 +82,7 @@ class RegisterTile(NamedTuple):
     tile: Tile
     grid: Grid
     drain: AlongColumns
+    prefetches_source: Index
 
     def job(self) -> Job:
         rest, row_job = divmod(group_id(), self.grid.row_jobs)
@@ -128,14 +131,17 @@ class RegisterTile(NamedTuple):
         self.drain.prefetch(batch, maximum(job.row + first_row + stretch * count, 0), count)
 
     def prefetch_source(self, space: Workspace, job: Job, first_row: Index, piece: Slice, stretch: Index) -> None:
-        """A row of the next tile, in a matmul. Windows overlap, so their source is mostly in the cache already."""
-        if self.stretches > 1 and isinstance(self.patches.channels, int):
-            offset = space.origins.load(
-                self.tile.job_rows + minimum(first_row + self.tile.rows + stretch, job.rows - 1)
-            )
-            row = self.patches.src.data + (offset + self.patches.shift(0, piece.at[IC]).offset)
-            for channel in range(0, self.tile.run, 512 // row.dtype.bits):
-                prefetch(row + channel)
+        """This segment of the next tile. A processor finds the long runs of overlapping windows by itself."""
+        count, shift = self.tile.rows // self.stretches, self.patches.shift(piece.at[TAP], piece.at[IC])
+
+        def ask() -> None:
+            for row in range(self.tile.rows, self.tile.rows + count):
+                ahead = minimum(first_row + row + stretch * count, job.rows - 1)
+                first = self.patches.src.data + shift.offset + space.origins.load(self.tile.job_rows + ahead)
+                for channel in range(0, self.tile.run, 512 // first.dtype.bits):
+                    prefetch(first + channel)
+
+        when(self.prefetches_source != 0, ask)
 
     def note_origin(self, space: Workspace, job: Job, row: Index) -> None:
         """Rows past the job's end repeat its last."""
@@ -308,7 +314,9 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     taps, segments = (
         size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
     )
-    drain = choose_drain(gemm, tile, device)
-    return Launch.of(
-        register_tile, RegisterTile(Patches.of(gemm, scalars), panel, taps, segments, product, tile, grid, drain), jobs
-    )
+    prefetches = int(gemm.has_fixed_channels and not gemm.windows)
+    if kind is Interleaved:
+        prefetches = argument(int(gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES))
+    patches, drain = Patches.of(gemm, scalars), choose_drain(gemm, tile, device)
+    record = RegisterTile(patches, panel, taps, segments, product, tile, grid, drain, prefetches)
+    return Launch.of(register_tile, record, jobs)
