@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from gpudnn.kernels.chain import Output
@@ -16,8 +17,10 @@ from gpudnn.kernels.language import (
     Pointer,
     Span,
     Value,
+    all_of,
     argument,
     barrier,
+    either,
     lane_id,
     minimum,
     private_memory,
@@ -77,14 +80,23 @@ class InRegisters(NamedTuple):
         return private_memory(self.epilogue.inputs[self.source].dtype, self.read.tile**2)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
+        size, view = self.read.tile, self.epilogue.inputs[self.source]
+        is_whole = all_of([self.read.left(corner) >= size, self.write.left(corner) >= size])
+        either(is_whole, partial(self._fill, tile, corner, True), partial(self._fill, tile, corner, False))
+        ahead = corner.moved(self.write.axis if self.has_short_rows else self.read.axis, 2 * size)
+        for line in range(size):
+            view.prefetch(ahead.moved(self.write.axis, line))
+
+    def _fill(self, tile: Pointer, corner: Place, is_whole: bool) -> None:
         """Lines past the end repeat the last. A masked load from an unmapped page would take hundreds of cycles."""
-        view, width, last = self.epilogue.inputs[self.source], self.read.tile, self.write.left(corner) - 1
-        starts = [corner.moved(self.write.axis, minimum(line, last)) for line in range(width)]
-        rows = [view.load(Place(start.at, self.read.axis, Lanes(width, self.read.left(corner)))) for start in starts]
-        for start in starts:
-            view.prefetch(start.moved(self.write.axis if self.has_short_rows else self.read.axis, 2 * width))
-        for line, row in enumerate(transposed(rows)):
-            tile.store(line * width, row)
+        view, (axis, _, size, width) = self.epilogue.inputs[self.source], self.read
+        last = size if is_whole else self.write.left(corner) - 1
+        for first, position in product(range(0, size, width), repeat=2):
+            lanes = Lanes(width, None if is_whole else self.read.left(corner) - position)
+            start = Place(corner.at, axis, lanes).moved(axis, position)
+            rows = [view.load(start.moved(self.write.axis, minimum(first + i, last))) for i in range(width)]
+            for line, row in enumerate(transposed(rows), position):
+                tile.store(line * size + first, row)
 
     def turns(self, corner: Place) -> Span:
         return Span(0, minimum(self.read.left(corner), self.read.tile))
@@ -191,10 +203,13 @@ def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch
         # Whole cache lines, even if one takes two registers: half a line is fetched twice, and streams out very slowly.
         blocks = [block for block in (src.block(0), dst.block(1)) if block in (4, 8)]
         channels = max(4, power_of_two_above(dst.shape[0 if 1 in runs[0] else 1]))
-        tiles = widths = [min(512 // max(32, src.dtype.bits), *blocks, channels)] * 2
+        tiles = [min(512 // max(32, src.dtype.bits), *blocks, channels)] * 2
+        widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), tiles[0]), tiles[1]]
         lanes = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
-    vectors = Vectors(device, 1, write.width, may_bypass_cache=True)
+    vectors = Vectors(
+        device, 1, write.width, may_bypass_cache=write.width * dst.dtype.bits >= 512 or bool(dst.block(1))
+    )
     epilogue = output.epilogue(vectors)
     inputs = list(epilogue.inputs)
     inputs[source], read_width = Vectors(device, 0, read.width).view(src), read.width
