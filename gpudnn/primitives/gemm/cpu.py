@@ -17,6 +17,7 @@ from gpudnn.kernels.convolution.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
 from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
+from gpudnn.primitives.runner import RECORDER
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -46,7 +47,8 @@ def _wants_copy(gemm: Gemm, device: Device) -> str | None:
 def _plan(plan: Plan, gemm: Gemm) -> None:
     pack, weights = 32 // min(gemm.src.dtype.bits, 32), gemm.weights
     tile, kind = choose_tile(gemm, plan.device, pack), None
-    if weights.name not in plan.free:
+    is_packed_once = weights.name in plan.free or (gemm.has_fixed_channels and RECORDER.get() is not None)
+    if not is_packed_once:
         tile = following_taps(gemm, tile)
         kind = register_tile.panel_kind(gemm, tile)
     if kind is None:
