@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, TAP, Gemm
+from gpudnn.kernels.convolution.problem import CHANNEL, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.sweep import ceil_div, cpu_groups
 
@@ -15,6 +15,7 @@ _RUN_STEPS = 512  # between two address calculations
 _WEIGHTS_BYTES = 256 << 10  # that a job goes through, and that the next finds in L2
 _MOST_POINTERS = 10  # each row of a tile takes a general register, and with more the inner loop spills
 _MOST_JOINED_STEPS = 256
+_CACHED_BYTES = 2 << 20  # of a source that gains nothing from prefetches
 _SHORTEST_RUN = 48  # that pays for its address calculation
 _CHEAPLY_PACKED = 1 << 16  # weights
 
@@ -91,6 +92,16 @@ def part_segments(gemm: Gemm, tile: Tile) -> int:
         return tile.taps_together
     steps = ceil_div(min(tile.run, gemm.channels), tile.pack)
     return PART_STEPS // (steps * tile.joined) * tile.joined
+
+
+def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
+    """Into how many stretches to cut the inner loop, and whether to ask for the next tile's source."""
+    if gemm.windows:  # they overlap, and a processor follows long runs by itself
+        is_large = gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES
+        return 1, argument(int(is_large)) if tile.taps_together > 1 else 0
+    # Rows that are whole pages apart share one set of the L1 cache, which on small cores cannot hold two tiles of them.
+    is_crowded = tile.columns <= 16 and gemm.src.dtype.nbytes(gemm.src.stride(IMAGE)) % 4096 == 0
+    return (1, 0) if gemm.has_fixed_channels and is_crowded else (tile.rows, int(gemm.has_fixed_channels))
 
 
 def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool, is_packed: bool) -> tuple[Grid, int]:

@@ -11,7 +11,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, part_segments
+from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, choose_prefetches, part_segments
 from gpudnn.kernels.convolution.drain import AlongColumns, Batch, choose_drain
 from gpudnn.kernels.convolution.panel import Copied, Interleaved, Packed, Slice, Transposed
 from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
@@ -44,7 +44,6 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import INDEX, s32
 
 Sums = list[list[Value]]
-_CACHED_BYTES = 2 << 20  # of a source that gains nothing from prefetches
 
 
 class Job(NamedTuple):
@@ -82,6 +81,7 @@ class RegisterTile(NamedTuple):
     tile: Tile
     grid: Grid
     drain: AlongColumns
+    stretches: int  # of the inner loop, each after a share of the prefetches. A burst of them would stall it
     prefetches_source: Index
 
     def job(self) -> Job:
@@ -118,11 +118,6 @@ class RegisterTile(NamedTuple):
         sums, offsets = space.sums + -origin * self.tile.columns, space.sums if has_offset else None
         return Batch(sums, offsets, job.group, first, stop, column, job.column_stop - column)
 
-    @property
-    def stretches(self) -> int:
-        """A matmul's inner loop is cut up, with one row's prefetches before each piece. A burst would stall it."""
-        return 1 if self.patches.slides else self.tile.rows
-
     def trips(self, segment: Segment, stretch: Index) -> Span:
         return Span(stretch * segment.trips // self.stretches, (stretch + 1) * segment.trips // self.stretches)
 
@@ -131,7 +126,7 @@ class RegisterTile(NamedTuple):
         self.drain.prefetch(batch, maximum(job.row + first_row + stretch * count, 0), count)
 
     def prefetch_source(self, space: Workspace, job: Job, first_row: Index, piece: Slice, stretch: Index) -> None:
-        """This segment of the next tile. A processor finds the long runs of overlapping windows by itself."""
+        """This segment of the next tile."""
         count, shift = self.tile.rows // self.stretches, self.patches.shift(piece.at[TAP], piece.at[IC])
 
         def ask() -> None:
@@ -314,9 +309,6 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     taps, segments = (
         size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
     )
-    prefetches = int(gemm.has_fixed_channels and not gemm.windows)
-    if kind is Interleaved:
-        prefetches = argument(int(gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES))
     patches, drain = Patches.of(gemm, scalars), choose_drain(gemm, tile, device)
-    record = RegisterTile(patches, panel, taps, segments, product, tile, grid, drain, prefetches)
+    record = RegisterTile(patches, panel, taps, segments, product, tile, grid, drain, *choose_prefetches(gemm, tile))
     return Launch.of(register_tile, record, jobs)
