@@ -141,6 +141,8 @@ def choose_drain(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, width, multiple=1))
         plane = argument(gemm.output.dst.shape[POSITION])
         return AlongRows(epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, plane)
+    if block not in (4, 8) and tile.columns == 2 * width <= 16:  # two registers at a time hide a long chain's latency
+        width = tile.columns
     epilogue = gemm.epilogue(gemm.vectors(device, COLUMN, width))
     is_small = len(epilogue.steps) <= _MOST_UNROLLED_STEPS and epilogue.dst.access == "vector"
     strip = tile.columns if is_small and gemm.has_fixed_channels and gemm.columns % tile.columns == 0 else width

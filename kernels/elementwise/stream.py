@@ -47,6 +47,9 @@ def merged(output: Output) -> Output:
 
 def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     output = merged(output)
-    vectors = widest(device, output.dst.order()[0], output.tensors, widest_vector)
+    axis = output.dst.order()[0]
+    if device.vector_bytes == 32 and (output.dst.rank == 1 or output.dst.shape[axis] > 8):
+        device = replace(device, vector_bytes=64)  # two registers at a time hide the latency of a long chain
+    vectors = widest(device, axis, output.tensors, widest_vector)
     plan = schedule(output.dst, vectors, work=len(output.tensors) + len(output.steps))
     return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors._replace(may_bypass_cache=True))))
