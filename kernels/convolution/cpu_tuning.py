@@ -16,6 +16,7 @@ _WEIGHTS_BYTES = 256 << 10  # that a job goes through, and that the next finds i
 _MOST_POINTERS = 10  # each row of a tile takes a general register, and with more the inner loop spills
 _MOST_JOINED_STEPS = 256
 _CACHED_BYTES = 2 << 20  # of a source that gains nothing from prefetches
+_SHORTEST_STRETCH = 10  # steps
 _SHORTEST_RUN = 48  # that pays for its address calculation
 _CHEAPLY_PACKED = 1 << 16  # weights
 
@@ -54,9 +55,12 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
 
     def cost(vectors: int) -> float:
         loads_per_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
-        return ceil_div(gemm.columns, vectors * width) * vectors * (1 + loads_per_product / 4)
+        return (
+            ceil_div(gemm.columns, vectors * width) * vectors * max(1 + loads_per_product / 4, 1.3 * loads_per_product)
+        )
 
-    vectors = min(range(1, device.registers // 8 + 1), key=cost)
+    most = 4 if device.registers > 16 else 3 if gemm.columns < 128 else 2  # a wider tile streams more weights
+    vectors = min(range(1, most + 1), key=cost)
     steps, joined, unroll = _RUN_STEPS, 1, 1
     if block:
         steps = block // pack
@@ -101,7 +105,10 @@ def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
         return 1, argument(int(is_large)) if tile.taps_together > 1 else 0
     # Rows that are whole pages apart share one set of the L1 cache, which on small cores cannot hold two tiles of them.
     is_crowded = tile.columns <= 16 and gemm.src.dtype.nbytes(gemm.src.stride(IMAGE)) % 4096 == 0
-    return (1, 0) if gemm.has_fixed_channels and is_crowded else (tile.rows, int(gemm.has_fixed_channels))
+    if gemm.has_fixed_channels and is_crowded:
+        return 1, 0
+    most = max(1, tile.run // tile.pack // _SHORTEST_STRETCH)
+    return max(count for count in range(1, most + 1) if tile.rows % count == 0), int(gemm.has_fixed_channels)
 
 
 def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool, is_packed: bool) -> tuple[Grid, int]:

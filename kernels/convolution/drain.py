@@ -74,7 +74,8 @@ class AlongColumns(NamedTuple):
         """Ask for the lines that a tile will write, and for a residual's, so that they arrive while it multiplies."""
         for view in (self.epilogue.dst, *self.epilogue.inputs):
             if len(view.axes[POSITION]) == 1 and isinstance(view.along(POSITION, 1), Value):
-                for i, column in product(range(tile_rows), range(0, self.pitch, 512 // view.dtype.bits)):
+                # Counted from the end: where rows start in the middle of a line, the last block has brought the first.
+                for i, column in product(range(tile_rows), range(self.pitch - 1, -1, -512 // view.dtype.bits)):
                     view.prefetch(Place(self._at(batch, 0, row + i, column)))
 
     def new_square(self) -> Pointer:
