@@ -16,6 +16,7 @@ from gpudnn.kernels.language import (
     all_of,
     argument,
     constant,
+    current_target,
     either,
     iota,
     maximum,
@@ -156,6 +157,9 @@ class Sliding(NamedTuple):
         slide, checks[along] = self.slides[along], True
         start, stop = (ceil_div(maximum(edge - source.at[source.axis], 0), slide.stride) for edge in (0, slide.size))
         lanes = Lanes(width) if is_interior else Lanes(width, stop, start)
+        if not is_interior and self.src.access == "vector" and current_target().has_masks(self.src.dtype):
+            # Without branches, all rows share their masks. That is most of the work on a small plane.
+            lanes, checks = lanes._replace(only_if=all_of(checks)), []
         value = self._load(source._replace(lanes=lanes), all_of(checks), is_new, slide.stride)
         return select(lanes.mask(), value, self.fill), all_of([*checks, lanes.mask()])
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpudnn.kernels.convolution.patches import ZeroPoint
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_taps
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Launch, Value, constant, fma, select, shuffle, when
+from gpudnn.kernels.language import Lanes, Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.patch import Patch, choose_patch
 from gpudnn.kernels.scalar.convert import convert
@@ -35,11 +35,12 @@ class Depthwise(NamedTuple):
     def _convolve(self, place: Place, is_interior: bool) -> list[Value]:
         sums, size, weights = self.start(), self.group_size, {}
         zero_point = self.zero_point.load(place)
+        channels = place if place.axis == 1 else place._replace(lanes=Lanes(place.lanes.width))
         for output, number, tap in self.sliding.taps(place, is_interior):
             x = tap.value if self.zero_point.stored is None else select(tap.is_inside, tap.value - zero_point, 0)
             for member in range(size):
                 if (member, number) not in weights:
-                    loaded = self.weights.load(place._replace(at=(*place.at, member, number)))
+                    loaded = self.weights.load(channels._replace(at=(*place.at, member, number)))
                     weights[member, number] = convert(loaded, self.sliding.dtype)
                 spread = x if size == 1 else shuffle([x], (lane - lane % size + member for lane in range(x.width)))
                 sums[output] = fma(spread, weights[member, number], sums[output])

@@ -34,12 +34,15 @@ class Lanes(NamedTuple):
     width: int = 1
     stop: Index | None = None
     start: Index | None = None
+    only_if: Truth | None = None  # a further condition on them all. With one, a load takes no branch, only a mask
 
     def has(self, lane: Index) -> Truth:
-        return all_of([self.start is None or lane >= self.start, self.stop is None or lane < self.stop])
+        bounds = [self.start is None or lane >= self.start, self.stop is None or lane < self.stop]
+        return all_of([*bounds, self.only_if is None or self.only_if])
 
     def is_whole(self) -> Truth:
-        return all_of([self.start is None or self.start <= 0, self.stop is None or self.stop >= self.width])
+        bounds = [self.start is None or self.start <= 0, self.stop is None or self.stop >= self.width]
+        return self.only_if is None and all_of(bounds)
 
     def each(self, action: Callable[[int], None]) -> None:
         """Run `action` for every lane that exists."""
@@ -55,7 +58,7 @@ class Lanes(NamedTuple):
         def narrow(bound: Index | None) -> Value | None:
             return None if bound is None else index(minimum(maximum(bound, 0), self.width)).cast(s32)
 
-        return Lanes(self.width, narrow(self.stop), narrow(self.start)).has(iota(self.width, s32))
+        return self._replace(stop=narrow(self.stop), start=narrow(self.start)).has(iota(self.width, s32))
 
 
 class Pointer:
