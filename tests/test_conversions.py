@@ -98,6 +98,11 @@ def test_floats_overflow_or_saturate(engine, dtype, beyond, stored, nan):
     np.testing.assert_array_equal(got, [stored] * 3 + [-stored] * 3 + [nan] * 5)
 
 
+def test_e8m0_rounds_to_the_nearer_of_its_two_least_values(engine):
+    x = np.float32([1.01, 1.25, 1.49, 1.51, 1.75, 1.99]) * np.float32(2.0**-127)
+    assert_same(converted(engine, x, dnn.e8m0), [2.0**-127] * 3 + [2.0**-126] * 3)
+
+
 def test_e8m0_saturates_at_both_ends(engine):
     x = np.float32([0, -1, -np.inf, 1e-45, 3.4e38, np.inf, np.nan, 1, 1, 1, 1])
     assert_same(converted(engine, x, dnn.e8m0), [2.0**-127] * 4 + [2.0**127] * 2 + [np.nan] + [1] * 4)

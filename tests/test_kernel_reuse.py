@@ -18,6 +18,7 @@ LAYERS = {  # the shape of the weights, the stride, and the groups
     "stem": ((64, 3, 7, 7), 2, 1),
     "odd channels": ((37, 19, 3, 3), 1, 1),
     "groups": ((128, 32, 3, 3), 1, 4),
+    "small groups": ((64, 4, 3, 3), 1, 16),
     "depthwise": ((96, 1, 3, 3), 1, 96),
 }
 
@@ -45,7 +46,9 @@ class TestSixtySizesOfOneConvolutionNeedAtMostFourKernels:
         assert kernels_for_sixty_sizes(OfflineEngine(engine.toolchain), name, dtype, layout) <= 4
 
     @pytest.mark.parametrize("gpu", GPUS)
-    def test_on_a_gpu(self, gpu, name, dtype, layout):
+    def test_on_a_gpu(self, gpu, name, dtype, layout, request):
+        if (name, dtype, layout) == ("small groups", dnn.bf16, "nchw") and gpu != "Intel":
+            request.applymarker(pytest.mark.xfail(reason="a batch of one has its own copy of the source", strict=True))
         assert kernels_for_sixty_sizes(GPUS[gpu], name, dtype, layout) <= 4
 
 

@@ -23,7 +23,7 @@ from gpudnn.engines.sycl import build_options
 from gpudnn.engines.toolchain import Toolchain
 
 INTEL_MODELS = {"tgllp": INTEL, "dg2": INTEL, "pvc": INTEL_MAX}
-NOT_FOR_INTEL_GPUS = ("register_tile", "winograd", "tensor_core")
+NOT_FOR_INTEL_GPUS = ("register_tile", "winograd", "tensor_core", "depthwise_via_reorder")
 SHAPE = (8, 64, 28, 28)
 
 

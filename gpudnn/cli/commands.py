@@ -78,9 +78,11 @@ def _measure(options: Namespace) -> list[Result]:
     if options.plot:
         _check_plot(Path(options.plot))
     cases = read_cases(options)
-    engines = _engines(options)
-    with numpy_arrays.LIBRARY.running_on(Engine("host", threads=options.threads)):
-        results = [result for engine in engines for result in _run(Runner(engine, options), cases, options)]
+    host = Engine("host", threads=options.threads)
+    with numpy_arrays.LIBRARY.running_on(host):
+        results = [
+            result for engine in _engines(options, host) for result in _run(Runner(engine, options), cases, options)
+        ]
     if options.json:
         print(json.dumps(report.as_json(results), indent=2))
     if options.plot:
@@ -96,11 +98,11 @@ def _check_plot(path: Path) -> None:
         raise ValueError("--plot needs matplotlib; install gpudnn with its [bench] extra")
 
 
-def _engines(options: Namespace) -> list[Engine]:
+def _engines(options: Namespace, host: Engine) -> list[Engine]:
     engines = list(dict.fromkeys(map(Engine, options.engine))) if options.engine else Engine.available()
     if options.threads and not any(engine.name == "host" for engine in engines):
         raise ValueError("--threads is for the host engine")
-    return [Engine("host", threads=options.threads) if engine.name == "host" else engine for engine in engines]
+    return [host if engine.name == "host" else engine for engine in engines]
 
 
 def _run(runner: Runner, cases: Sequence[Case], options: Namespace) -> list[Result]:

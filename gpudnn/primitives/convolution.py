@@ -10,37 +10,17 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc, Shape
-from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.tags import Layout, channels_last
+from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows
-from gpudnn.kernels.convolution import depthwise
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, Gemm
 from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.primitives import gemm
+from gpudnn.primitives import depthwise, gemm
 from gpudnn.primitives.contraction import Contraction, check_math, relabelled
-from gpudnn.primitives.elementwise import packed, unblocked, with_padding
+from gpudnn.primitives.elementwise import unblocked, with_padding
 from gpudnn.primitives.selection import Implementation
 from gpudnn.primitives.winograd import WINOGRAD
-
-
-def _not_depthwise(conv: Conv, device: Device) -> str | None:
-    outputs, inputs, kernel = conv.weights.shape[OC], conv.weights.shape[IC], [window.kernel for window in conv.windows]
-    patch = depthwise.candidate_patches(conv, device)[0]
-    if outputs != inputs or (inputs > 1 and (patch.axis != 1 or patch.width % inputs or conv.groups == 1)):
-        return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
-    if prod(kernel) * inputs > depthwise.MOST_PRODUCTS:
-        return f"it unrolls at most {depthwise.MOST_PRODUCTS} products, and an output takes {prod(kernel) * inputs}"
-    return None
-
-
-def _plan_depthwise(plan: Plan, conv: Conv) -> None:
-    weights, patch = conv.weights, plan.best(depthwise.candidate_patches(conv, plan.device))
-    if patch.axis == 1:
-        dtype = weights.dtype if plan.device.is_gpu else conv.dtype
-        weights = packed(plan, weights, Desc(weights.shape, dtype, Layout((*range(TAP, weights.rank), IC, GROUP, OC))))
-    plan.add(depthwise.launch(replace(conv, weights=weights), patch, plan.device))
 
 
 def _as_gemm(plan: Plan, conv: Conv) -> Gemm:
@@ -66,7 +46,7 @@ def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Oper
 
 
 IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
-    Implementation("depthwise", _plan_depthwise, _not_depthwise),
+    *depthwise.IMPLEMENTATIONS,
     WINOGRAD,
     *(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
 )

@@ -49,8 +49,8 @@ def _plan_stream(plan: Plan, output: Output) -> None:
 
 
 def _plan_transpose(plan: Plan, output: Output) -> None:
-    """A copy in scratch memory counts against another primitive's budget of kernels."""
-    plan.add(transpose.launch(output, plan.device, for_any_size=output.dst.name in plan.scratch))
+    """A copy to or from scratch memory counts against another primitive's budget of kernels."""
+    plan.add(transpose.launch(output, plan.device, for_any_size=any(x.name in plan.scratch for x in output.tensors)))
 
 
 IMPLEMENTATIONS: tuple[Implementation[Output], ...] = (

@@ -191,7 +191,7 @@ def crosswise_input(output: Output) -> tuple[int, list[int], list[int]] | None:
 
 
 def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch:
-    """`for_any_size` makes one kernel serve source planes of every alignment, which a GPU runs a little slower."""
+    """`for_any_size` gives up a little speed, so that one kernel serves every size and alignment of a source plane."""
     source, *runs = crosswise_input(output)  # type: ignore[misc]
     output = output.arranged(*runs, *_outer_axes(output, [axis for run in runs for axis in run]))
     src, dst = output.inputs[source], output.dst
@@ -207,9 +207,8 @@ def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch
         widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), tiles[0]), tiles[1]]
         lanes = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
-    vectors = Vectors(
-        device, 1, write.width, may_bypass_cache=write.width * dst.dtype.bits >= 512 or bool(dst.block(1))
-    )
+    writes_whole_lines = write.width * dst.dtype.bits >= 512 or bool(dst.block(1))
+    vectors = Vectors(device, 1, write.width, may_bypass_cache=writes_whole_lines and not for_any_size)
     epilogue = output.epilogue(vectors)
     inputs = list(epilogue.inputs)
     inputs[source], read_width = Vectors(device, 0, read.width).view(src), read.width

@@ -81,19 +81,21 @@ def plan_split(plan: Plan, gemm: Gemm) -> None:
 
 
 def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
-    """A channels-first 1x1 convolution is, for each image, the weights times the image: no copy of either is needed."""
-    src = gemm.src.arranged(IMAGE, range(SPATIAL, gemm.src.rank), CHANNEL)
-    weights, positions = gemm.flat_weights().arranged((), IC, OC), src.shape[1]
-    is_plain = gemm.groups == 1 and gemm.zero_point is None and src.dtype is weights.dtype is gemm.dtype
-    if device.is_gpu or not (
-        is_plain and gemm.stores_along_rows and src.is_plain(1) and src.stride(1) == weights.stride(1) == 1
-    ):
+    """A channels-first 1x1 convolution is, for each image and group, the weights times the image, with no copies."""
+    images, groups, output = gemm.src.shape[IMAGE], gemm.groups, gemm.output
+    src = gemm.src.arranged((IMAGE, GROUP), range(SPATIAL, gemm.src.rank), CHANNEL)
+    weights = gemm.flat_weights().arranged((), GROUP, IC, OC)
+    if device.is_gpu or gemm.zero_point is not None or not (src.dtype is weights.dtype is gemm.dtype):
         return None
-    if positions < 6 * device.vector_bytes or not all(map(weights.is_plain, range(3))) or not src.is_plain(2):
+    axes = [(src, 1), (src, 2), (weights, 2), (weights, 3), *((x, COLUMN) for x in output.tensors if groups > 1)]
+    if not all(x.is_plain(axis) for x, axis in axes) or not (src.stride(1) == weights.stride(2) == 1):
+        return None
+    if not gemm.stores_along_rows or src.shape[1] < 6 * device.vector_bytes:
         return None  # too much of the last tile would be empty
-    left = weights.broadcast((src.shape[0], *weights.shape[1:]))
-    output = gemm.output.arranged(1, COLUMN, (), POSITION)
-    return Gemm(left, src, (), output, gemm.dtype, has_fixed_channels=False)
+    left = weights.broadcast((images, *weights.shape[1:])).arranged((0, 1), 2, 3)
+    if groups > 1:
+        output = output.map(lambda x: x.split(COLUMN, groups).arranged(GROUP, (1, COLUMN), POSITION, COLUMN + 1))
+    return Gemm(left, src, (), output.arranged(1, COLUMN, (), POSITION), gemm.dtype, has_fixed_channels=False)
 
 
 REGISTER_TILE = Tuned("register_tile", _plan, _objection, _wants_copy, _source_format)

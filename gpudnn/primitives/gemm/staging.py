@@ -11,8 +11,8 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
 from gpudnn.descriptors.types import DataType, s8, s32, s64, u8
 from gpudnn.kernels.chain import Link
-from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Gemm
-from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.convolution.problem import CHANNEL, GROUP, IC, IMAGE, OC, SPATIAL, TAP, Gemm
+from gpudnn.kernels.operand import Digit, Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.scalar.ops import OPS
 from gpudnn.primitives.elementwise import packed, staged
@@ -57,11 +57,15 @@ def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm
     if zero_point is not None and dtype is gemm.dtype:
         spread = zero_point.arranged(0, 1, *[()] * (src.rank - 2)) if isinstance(zero_point, Operand) else zero_point
         zero_point, links = None, [Link(OPS["sub"], (spread,), False)]
-    order = (*range(IMAGE, src.rank), GROUP, CHANNEL)
+    pixels = range(IMAGE, src.rank)  # a CPU thread works through one group at a time, so that stays together
+    order = (*pixels, GROUP, CHANNEL) if plan.device.is_gpu else (GROUP, *pixels, CHANNEL)
     blocks = (Block(multiple, CHANNEL),) if src.shape[CHANNEL] % multiple else ()
     desc = Desc(src.shape, dtype, Layout(order, blocks))
     copy = staged(plan, src, desc, *links)
     plain = Operand.of(copy.name, Desc(desc.padded_shape, dtype, Layout(order)))
+    if gemm.windows and src.shape[IMAGE] == 1:  # any stride is right, and this one needs no kernel of its own
+        image = (Digit(1, plain.shape[SPATIAL] * plain.stride(SPATIAL)),)
+        plain = replace(plain, axes=(*plain.axes[:IMAGE], image, *plain.axes[SPATIAL:]))
     return replace(gemm, src=replace(plain, shape=src.shape), zero_point=zero_point)
 
 
