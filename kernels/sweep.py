@@ -150,8 +150,9 @@ def schedule(
             block // steps[axis],
             blocks * block,
         )
-        loops.insert(turn, Loop(axis, divisor(blocks, device.is_gpu), block))
-        trips.insert(turn, blocks)
+        if blocks > 1:
+            loops.insert(turn, Loop(axis, divisor(blocks, device.is_gpu), block))
+            trips.insert(turn, blocks)
         if trips[0] == 1:
             del loops[0], trips[0]
 

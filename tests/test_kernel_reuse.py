@@ -46,9 +46,7 @@ class TestSixtySizesOfOneConvolutionNeedAtMostFourKernels:
         assert kernels_for_sixty_sizes(OfflineEngine(engine.toolchain), name, dtype, layout) <= 4
 
     @pytest.mark.parametrize("gpu", GPUS)
-    def test_on_a_gpu(self, gpu, name, dtype, layout, request):
-        if (name, dtype, layout) == ("small groups", dnn.bf16, "nchw") and gpu != "Intel":
-            request.applymarker(pytest.mark.xfail(reason="a batch of one has its own copy of the source", strict=True))
+    def test_on_a_gpu(self, gpu, name, dtype, layout):
         assert kernels_for_sixty_sizes(GPUS[gpu], name, dtype, layout) <= 4
 
 
