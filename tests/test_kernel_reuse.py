@@ -17,6 +17,7 @@ LAYERS = {  # the shape of the weights, the stride, and the groups
     "1x1 strided": ((128, 64, 1, 1), 2, 1),
     "stem": ((64, 3, 7, 7), 2, 1),
     "odd channels": ((37, 19, 3, 3), 1, 1),
+    "many odd channels": ((133, 67, 3, 3), 1, 1),
     "groups": ((128, 32, 3, 3), 1, 4),
     "small groups": ((64, 4, 3, 3), 1, 16),
     "depthwise": ((96, 1, 3, 3), 1, 96),
@@ -39,7 +40,7 @@ def kernels_for_sixty_sizes(planner, *kind):
 
 
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])
-@pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16], ids=str)
+@pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16, dnn.s8], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 class TestSixtySizesOfOneConvolutionNeedAtMostFourKernels:
     def test_on_each_engine(self, engine, name, dtype, layout):

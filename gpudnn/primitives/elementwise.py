@@ -106,6 +106,12 @@ def with_padding(
     return padded(plan, src, desc, (0, 0, *(window.before for window in windows)), mode), inside
 
 
+def _has_ragged_words(desc: Desc) -> bool:
+    """Whether it packs an axis into 32-bit words that the axis does not fill, which no kernel copies fast."""
+    word = desc.layout.blocks[-1]
+    return word.size * desc.dtype.bits == 32 and desc.shape[word.axis] % word.size != 0
+
+
 def packed(plan: Plan, weights: Operand, desc: Desc) -> Operand:
     """The weights in the type and layout of `desc`: as they are, as the caller will supply them, or else as a copy."""
     wanted = Operand.of(weights.name, desc)
@@ -119,7 +125,7 @@ def packed(plan: Plan, weights: Operand, desc: Desc) -> Operand:
         and all(a == b or size == len(a) == len(b) == 1 for size, a, b in axes)
     ):
         return wanted
-    if desc.padded_shape != desc.shape and desc.size <= _FEW_WEIGHTS:
+    if desc.padded_shape != desc.shape and (desc.size <= _FEW_WEIGHTS or _has_ragged_words(desc)):
         return padded(plan, weights, desc, [0] * desc.rank)
     return staged(plan, weights, desc)
 
