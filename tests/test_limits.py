@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpudnn.kernels.view import _UNCACHED_BYTES
 from numpy.testing import assert_array_equal
 from surroundings import python
 
@@ -30,6 +31,16 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(every_engine):
     assert_array_equal(dnn.to_numpy(pooled)[:, 0, 0], column.reshape(-1, 2).max(1, keepdims=True) + row[::4096])
     convolved = dnn.conv(image, every_engine.array(np.ones((1, 1, 2, 1), np.int8)), stride=(2, 4096))
     assert_array_equal(dnn.to_numpy(convolved)[:, 0, 0], column.reshape(-1, 2).sum(1, keepdims=True) + 2 * row[::4096])
+
+
+@pytest.mark.parametrize("start", [0, 1, 8])
+def test_a_result_too_large_for_the_cache_lands_at_any_alignment(every_engine, start):
+    values = np.random.default_rng(0).random(_UNCACHED_BYTES // 4 + 5, np.float32)
+    expected = np.full(values.size + 16, np.nan, np.float32)
+    memory = every_engine.array(expected.copy())
+    dnn.binary("add", every_engine.array(values), 1, out=memory[start : start + values.size])
+    expected[start : start + values.size] = values + 1
+    assert_array_equal(dnn.to_numpy(memory), expected)
 
 
 ABSURD = {

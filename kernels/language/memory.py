@@ -19,6 +19,7 @@ from gpudnn.kernels.language.value import (
     maximum,
     minimum,
     register_bits,
+    shuffle,
     vector,
 )
 from llvmlite import ir
@@ -152,7 +153,12 @@ def stream_vector(pointer: Pointer, value: Value) -> None:
         store = emit.store(value.ir, pointer._to_vector(value.width), align=size)
         store.set_metadata("nontemporal", emit.module.add_metadata([ir.IntType(32)(1)]))
 
-    either(pointer.address() % size == 0, stream, partial(store_vector, pointer, value))
+    def in_halves() -> None:
+        """The SYCL CPU driver would merge a whole store with the one above, and drop the hint."""
+        for first in (0, half := value.width // 2):
+            store_vector(pointer + first, shuffle([value], range(first, first + half)))
+
+    either(pointer.address() % size == 0, stream, in_halves)
 
 
 @shortcut
