@@ -17,13 +17,14 @@ Tuning = TypeVar("Tuning")
 
 
 class Plan:
-    def __init__(self, device: Device, free: Collection[str] = (), pick: int = 0) -> None:
+    def __init__(self, device: Device, free: Collection[str] = (), pick: int = 0, has_one_size: bool = False) -> None:
         self.device = device
         self.launches: list[Launch] = []
         self.scratch: dict[str, int] = {}  # bytes, by name
         self.free = free  # the tensors whose layout is "any"
         self.chosen: dict[str, Desc] = {}  # and what was chosen for them
         self.copies: dict[tuple[Operand, Desc], Operand] = {}  # that earlier launches have made
+        self.has_one_size = has_one_size  # so no kernel need suit other image or batch sizes
         self.pick = pick
         self.candidates: Sequence[Any] = ()  # the longest list of tunings that it chose from
         self.tunings: list[Any] = []

@@ -59,3 +59,12 @@ def test_a_primitive_that_lays_out_its_weights_gets_the_best_tile_for_its_size()
         return {conv.plan.tunings[0]._replace(splits=1) for conv in convs}
 
     assert len(tiles("any")) > 4 >= len(tiles("nhwc"))
+
+
+def test_a_gradient_gets_the_best_tile_for_its_size():
+    def tile(batch):
+        diff, weights = dnn.Desc((batch, 256, 14, 14), dnn.bf16, "nhwc"), dnn.Desc((256, 256, 3, 3), dnn.bf16)
+        gradient = dnn.ConvolutionBackwardData(hardware.HOPPER, diff, weights, diff.shape, padding=1)
+        return gradient.plan.tunings[0]._replace(splits=1)
+
+    assert len({tile(batch) for batch in range(1, 99)}) > 4

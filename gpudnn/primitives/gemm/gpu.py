@@ -18,7 +18,6 @@ from gpudnn.kernels.language import Launch
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.sweep import ceil_div
 from gpudnn.primitives.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, pack_weights
-from gpudnn.primitives.runner import RECORDER
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -37,10 +36,10 @@ def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
 def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device, spare: int = 0) -> Any:
     """The kernels that prepare a convolution's operands count against its budget, as do `spare` more.
 
-    A capture, or a primitive that lays out its own weights, is built for one size and gets the best tile for that.
+    A capture, a gradient, or a primitive that lays out its own weights, gets the best tile for its one size.
     Each phase of a strided transposed convolution has a budget of its own.
     """
-    has_one_size = bool(plan.free) or RECORDER.get() is not None or sizes.row_elements is None
+    has_one_size = plan.has_one_size or sizes.row_elements is None
     helpers = 1 if plan.tunings else len({launch.kernel for launch in plan.launches})
     return plan.best(ranked(model, sizes, device, None if has_one_size else max(1, MOST_KERNELS - helpers - spare)))
 
