@@ -60,3 +60,41 @@ def test_small_channels_first_groups_share_vectors(cpu):
 @pytest.mark.parametrize("outputs", [8, 24, 72, 250])
 def test_tiles_of_every_width(cpu, outputs):
     conv((2, 32, 15, 14), (outputs, 32, 1, 1), "axb").check(cpu)
+
+
+@pytest.mark.parametrize(("outputs", "layout"), [(80, "axb"), (100, "abx"), (208, "axb")])
+def test_a_short_last_block_of_columns(cpu, outputs, layout):
+    conv((2, 300, 7, 5), (outputs, 300, 1, 1), layout).check(cpu)
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "layout", "keywords"),
+    [
+        ((9, 80, 7, 7), (70, 80, 3, 3), "axb", {"padding": 1}),
+        ((2, 32, 3, 90), (16, 32, 3, 3), "axb", {"padding": 1}),
+        ((3, 24, 15, 17), (40, 12, 5, 5), "abx", {"padding": [(7, 0), (1, 6)], "stride": (1, 2), "groups": 2}),
+        ((2, 30, 9, 8), (33, 30, 3, 3), "axb", {"padding": 6, "dilation": 6}),
+        ((2, 10, 4, 5, 6), (20, 10, 3, 3, 3), "axb", {"padding": 1}),
+        ((40, 64, 5), (20, 64, 7), "abx", {"padding": 3}),
+    ],
+    ids=["several jobs", "too wide to sort", "windows wholly in padding", "dilated", "3-D", "a window wider than it"],
+)
+def test_taps_in_the_padding(cpu, src, weights, layout, keywords):
+    conv(src, weights, layout, **keywords).check(cpu)
+
+
+@pytest.mark.parametrize(("source", "weights"), [(dnn.bf16, dnn.bf16), (dnn.u8, dnn.s8), (dnn.s8, dnn.s8)])
+def test_taps_in_the_padding_with_several_channels_to_a_word(cpu, source, weights):
+    src = stored(RNG.integers(0, 4, (3, 128, 6, 7)), source, "axb")
+    make_call("conv", src, data((24, 128, 3, 3), weights), padding=1).check(cpu)
+
+
+@pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16])
+def test_padding_times_a_weight_that_is_not_finite_is_nan(cpu, dtype):
+    src, weights = RNG.integers(1, 4, (4, 160, 8, 8)), RNG.integers(-3, 4, (80, 160, 3, 3)).astype(np.float32)
+    weights[3, 0, 0, 0], weights[79, 159, 2, 2] = np.inf, np.nan
+    call = make_call("conv", stored(src, dtype, "axb"), stored(weights, dtype, "axb"), padding=1, layout="axb")
+    (expected,) = call.expected
+    assert np.isnan(expected[:, 3, 0]).all() and np.isinf(expected[:, 3, 1:, 1:]).all()
+    assert np.isnan(expected[:, 79]).all()
+    call.check(cpu)

@@ -18,12 +18,16 @@ _MOST_JOINED_STEPS = 256
 _CACHED_BYTES = 2 << 20  # of a source that gains nothing from prefetches
 _SHORTEST_STRETCH = 10  # steps
 _SHORTEST_RUN = 48  # that pays for its address calculation
+_MOST_SKIPPING_TAPS = 128
+_LEAST_SKIPPING_STEPS = 256
+_RAGGED_STEPS = 4  # that it costs more to store the sums if the last block is not full
 _CHEAPLY_PACKED = 1 << 16  # weights
 
 
 class Tile(NamedTuple):
     rows: int
     vectors: int
+    tail: int  # vectors that suffice for the last block of columns, if it is short
     width: int
     pack: int  # channels in a step
     run: int  # channels in a segment
@@ -31,6 +35,7 @@ class Tile(NamedTuple):
     unroll: int  # steps in a trip of the inner loop
     job_rows: int  # the most that a job can have
     taps_together: int = 1  # if above 1, a part is one run of channels at each of this many taps
+    skips_padding: bool = False
 
     @property
     def columns(self) -> int:
@@ -45,7 +50,7 @@ class Grid(NamedTuple):
 
 
 def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
-    """The tile that wastes the fewest columns, or the widest of those that waste little."""
+    """The tile that needs the fewest loads and products for all blocks of columns."""
     width, block = device.vector_bytes * 8 // gemm.dtype.bits, gemm.src.block(CHANNEL)
     unpacks = pack == 4 and not device.has_byte_products
 
@@ -53,11 +58,18 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         spare = (vectors + 1) * (1 + unpacks) + (pack == 4)
         return min((device.registers - spare) // vectors, _MOST_POINTERS)
 
+    def tail(vectors: int) -> int:
+        return ceil_div(gemm.columns, width) % vectors if gemm.has_fixed_channels else vectors // 2
+
+    def block_cost(vectors: int, used: int) -> float:
+        loads_per_product = (rows(vectors) + used) / (rows(vectors) * used)
+        return used * max(1 + loads_per_product / 4, 1.3 * loads_per_product)
+
     def cost(vectors: int) -> float:
-        loads_per_product = (rows(vectors) + vectors) / (rows(vectors) * vectors)
-        return (
-            ceil_div(gemm.columns, vectors * width) * vectors * max(1 + loads_per_product / 4, 1.3 * loads_per_product)
-        )
+        blocks, rest = divmod(ceil_div(gemm.columns, width), vectors)
+        last = rest and block_cost(vectors, tail(vectors) if rest <= tail(vectors) else vectors)
+        is_ragged = gemm.has_fixed_channels and gemm.columns % (vectors * width) != 0
+        return (blocks * block_cost(vectors, vectors) + last) * (1 + is_ragged * _RAGGED_STEPS * pack / gemm.depth)
 
     most = 4 if device.registers > 16 else 3 if gemm.columns < 128 else 2  # a wider tile streams more weights
     vectors = min(range(1, most + 1), key=cost)
@@ -67,7 +79,17 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
     elif gemm.has_fixed_channels:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
         joined, unroll = _joinable_taps(gemm, steps, pack), steps if steps <= 4 else 1
-    return Tile(rows(vectors), vectors, width, pack, steps * pack, joined, unroll, 384 // rows(vectors) * rows(vectors))
+    return Tile(
+        rows(vectors),
+        vectors,
+        tail(vectors),
+        width,
+        pack,
+        steps * pack,
+        joined,
+        unroll,
+        384 // rows(vectors) * rows(vectors),
+    )
 
 
 def following_taps(gemm: Gemm, tile: Tile) -> Tile:
@@ -91,6 +113,17 @@ def _joinable_taps(gemm: Gemm, steps: int, pack: int) -> int:
     return last.kernel if is_gapless and last.kernel * steps <= _MOST_JOINED_STEPS else 1
 
 
+def gains_by_skipping(gemm: Gemm, tile: Tile) -> bool:
+    """Whether tiles should look out for taps that lie in the padding for all of their rows."""
+    is_padded = gemm.has_fixed_channels and any(window.reads_padding for window in gemm.windows)
+    return is_padded and 1 < gemm.taps <= _MOST_SKIPPING_TAPS and gemm.depth // tile.pack >= _LEAST_SKIPPING_STEPS
+
+
+def gains_by_sorting(gemm: Gemm) -> bool:
+    """Sorted rows leave the L1 cache before they are stored, which pays only where the border cuts many windows."""
+    return gemm.windows[-1].outputs <= 20 * max((window.extent - 1) / window.stride for window in gemm.windows)
+
+
 def part_segments(gemm: Gemm, tile: Tile) -> int:
     if tile.taps_together > 1:
         return tile.taps_together
@@ -100,9 +133,10 @@ def part_segments(gemm: Gemm, tile: Tile) -> int:
 
 def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
     """Into how many stretches to cut the inner loop, and whether to ask for the next tile's source."""
-    if gemm.windows:  # they overlap, and a processor follows long runs by itself
+    if gemm.windows:  # they overlap, and a processor follows long runs by itself, though not with a stride
+        is_strided = any(window.stride > 1 for window in gemm.windows) and tile.run // tile.pack >= tile.width
         is_large = gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES
-        return 1, argument(int(is_large)) if tile.taps_together > 1 else 0
+        return 1, argument(int(is_large)) if tile.taps_together > 1 or (is_strided and gemm.has_fixed_channels) else 0
     # Rows that are whole pages apart share one set of the L1 cache, which on small cores cannot hold two tiles of them.
     is_crowded = tile.columns <= 16 and gemm.src.dtype.nbytes(gemm.src.stride(IMAGE)) % 4096 == 0
     if gemm.has_fixed_channels and is_crowded:

@@ -3,18 +3,28 @@
 A job is a run of rows and a range of column blocks. Its sums gather in a buffer, one part of the reduction at a time,
 so that a part's weights serve all of the job's rows before the next are fetched. A part consists of segments: runs of
 channels at one tap. A tap that falls in the padding points at a row of zeros, so there is no padded copy of the source.
+If it does so for all of a tile's rows, the tile may skip it.
 """
 
 from __future__ import annotations
 
 from functools import reduce
-from operator import or_
-from typing import NamedTuple
+from operator import add, or_
+from typing import Any, NamedTuple
 
-from gpudnn.kernels.convolution.cpu_tuning import Grid, Tile, choose_grid, choose_prefetches, part_segments
+from gpudnn.kernels.convolution.cpu_tuning import (
+    Grid,
+    Tile,
+    choose_grid,
+    choose_prefetches,
+    gains_by_skipping,
+    gains_by_sorting,
+    part_segments,
+)
 from gpudnn.kernels.convolution.drain import AlongColumns, Batch, choose_drain
+from gpudnn.kernels.convolution.origins import Job, Origins
 from gpudnn.kernels.convolution.panel import Copied, Interleaved, Packed, Slice, Transposed
-from gpudnn.kernels.convolution.patches import Patches, Spot, ZeroPoint
+from gpudnn.kernels.convolution.patches import Patches, ZeroPoint
 from gpudnn.kernels.convolution.problem import CHANNEL, IC, OC, TAP, Gemm
 from gpudnn.kernels.convolution.product import Product
 from gpudnn.kernels.language import (
@@ -22,6 +32,7 @@ from gpudnn.kernels.language import (
     Launch,
     Pointer,
     Span,
+    Truth,
     Value,
     all_of,
     argument,
@@ -41,24 +52,14 @@ from gpudnn.kernels.sweep import ceil_div
 from gpudnn.kernels.view import Vectors
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import INDEX, s32
+from gpudnn.descriptors.types import s32
 
 Sums = list[list[Value]]
 
 
-class Job(NamedTuple):
-    """If the product has an offset, the job's first row is not the problem's, but the one that measures it."""
-
-    group: Index
-    row: Index
-    rows: Index
-    column: Index
-    column_stop: Index
-
-
 class Workspace(NamedTuple):
     sums: Pointer
-    origins: Pointer
+    origins: Origins
     padding: Pointer
     panel: Pointer
 
@@ -81,6 +82,7 @@ class RegisterTile(NamedTuple):
     tile: Tile
     grid: Grid
     drain: AlongColumns
+    sorts: Index
     stretches: int  # of the inner loop, each after a share of the prefetches. A burst of them would stall it
     prefetches_source: Index
 
@@ -92,23 +94,25 @@ class RegisterTile(NamedTuple):
         spare = int(self.product.has_offset)
         return Job(group, row - spare, minimum(self.grid.rows, self.patches.rows - row) + spare, column, stop)
 
-    def workspace(self) -> Workspace:
+    def workspace(self, job: Job) -> Workspace:
         tile, words = self.tile, ceil_div(self.tile.run * self.tile.joined * self.product.src_type.bits, 512) * 16
         padding = private_memory(s32, words)
         for word in range(0, words if self.patches.is_padded or self.product.has_offset else 0, 16):
             padding.store(word, self.product.padding().spread(16))
         sums = private_memory(self.product.dtype, (tile.job_rows + tile.width) * tile.columns)
-        origins = private_memory(INDEX, tile.job_rows * (2 + len(self.patches.slides)))
+        origins = Origins.new(self.patches, tile, job, self.product.has_offset)
         return Workspace(sums, origins, padding.view(self.product.src_type), self.panel.new_memory())
 
-    def tiled_rows(self, job: Job) -> Span:
-        return Span(0, ceil_div(job.rows, self.tile.rows) * self.tile.rows)
+    @property
+    def _batch_rows(self) -> Index:
+        """Of sorted rows, none is sure to be done before the last tile."""
+        return select(self.sorts != 0, self.tile.job_rows, self.drain.batch_rows)
 
     def batch_starts(self, job: Job) -> Span:
-        return Span(0, job.rows, self.drain.batch_rows)
+        return Span(0, job.rows, self._batch_rows)
 
     def tile_starts(self, job: Job, start: Index) -> Span:
-        return Span(start, minimum(start + self.drain.batch_rows, job.rows), self.tile.rows)
+        return Span(start, minimum(start + self._batch_rows, job.rows), self.tile.rows)
 
     def batch(self, space: Workspace, job: Job, column: Index, start: Index) -> Batch:
         """Sums that are done after one part need not be kept, so every batch of them can use the same memory."""
@@ -130,30 +134,13 @@ class RegisterTile(NamedTuple):
         count, shift = self.tile.rows // self.stretches, self.patches.shift(piece.at[TAP], piece.at[IC])
 
         def ask() -> None:
-            for row in range(self.tile.rows, self.tile.rows + count):
-                ahead = minimum(first_row + row + stretch * count, job.rows - 1)
-                first = self.patches.src.data + shift.offset + space.origins.load(self.tile.job_rows + ahead)
-                for channel in range(0, self.tile.run, 512 // first.dtype.bits):
+            ahead = minimum(first_row + stretch * count + self.tile.rows, space.origins.rows - count)
+            for origin in space.origins.spots(ahead)[:count]:
+                first = self.patches.src.data + shift.offset + origin.offset
+                for channel in range(0, self.tile.run * self.tile.joined, 512 // first.dtype.bits):
                     prefetch(first + channel)
 
         when(self.prefetches_source != 0, ask)
-
-    def note_origin(self, space: Workspace, job: Job, row: Index) -> None:
-        """Rows past the job's end repeat its last."""
-        origin = self.patches.origin(job.group, maximum(job.row + minimum(row, job.rows - 1), 0))
-        cuts = sum(
-            select(all_of([first >= 0, first + (slide.kernel - 1) * slide.dilation < slide.size]), 0, 1 << axis)
-            for axis, (first, slide) in enumerate(zip(origin.positions[::-1], self.patches.slides[::-1], strict=True))
-        )
-        if self.product.has_offset:
-            cuts = cuts | select(row == 0, 2, 0)
-        for field, value in enumerate([cuts, origin.offset, *origin.positions]):
-            space.origins.store(field * self.tile.job_rows + row, index(value))
-
-    def _origins(self, space: Workspace, first_row: Index) -> list[Spot]:
-        fields = [field * self.tile.job_rows for field in range(1, 2 + len(self.patches.slides))]
-        rows = ([space.origins.load(first_row + (field + i)) for field in fields] for i in range(self.tile.rows))
-        return [Spot(offset, tuple(positions)) for offset, *positions in rows]
 
     def blocks(self, job: Job) -> Span:
         return Span(job.column, job.column_stop, self.tile.columns)
@@ -184,71 +171,91 @@ class RegisterTile(NamedTuple):
         copy = space.panel + (segment - part * self.part_segments) * ceil_div(longest, tile.pack) * tile.columns
         return Slice((job.group, column, channel, tap), ceil_div(length, tile.pack), copy)
 
-    def cuts(self, space: Workspace, first_row: Index) -> Index:
-        """A bit for each spatial axis, from the last on, whose border cuts one of this tile's windows."""
-        if not (self.patches.is_padded or self.product.has_offset):
-            return 0
-        return reduce(or_, (space.origins.load(first_row + i) for i in range(self.tile.rows)))
-
     def joined(self, cuts: Index) -> Index:
         """Few channels make short segments. Away from the left and right borders, a row of taps can be one."""
         return select(self.tile.joined == 1 or cuts & 1 == 0, self.tile.joined, 1)
 
-    def locate(self, space: Workspace, job: Job, first_row: Index, piece: Slice, cuts: Index) -> Segment:
+    def locate(
+        self, space: Workspace, job: Job, first_row: Index, piece: Slice, cuts: Index, may_skip: Truth
+    ) -> Segment:
         (_, _, channel, tap), tile, joined = piece.at, self.tile, self.joined(cuts)
         shift = self.patches.shift(tap, channel)
 
-        def pointers(is_whole: bool) -> list[Pointer]:
-            rows = []
-            for i, origin in enumerate(self._origins(space, first_row)):
+        def pointers(is_whole: bool) -> list[Any]:
+            rows, insides = [], []
+            for i, origin in enumerate(space.origins.spots(first_row)):
                 is_real = not self.product.has_offset or i > 0 or first_row > 0
-                row = self.patches.src.data + shift.offset + origin.offset
-                rows.append(
-                    select(is_whole or all_of([self.patches.is_inside(origin, shift), is_real]), row, space.padding)
-                )
-            return rows
+                insides.append(is_whole or all_of([self.patches.is_inside(origin, shift), is_real]))
+                rows.append(select(insides[-1], self.patches.src.data + shift.offset + origin.offset, space.padding))
+            return [index(reduce(or_, insides)), *rows]
 
-        rows = either(cuts == 0, lambda: pointers(True), lambda: pointers(False))
+        reads_source, *rows = either(cuts == 0, lambda: pointers(True), lambda: pointers(False))
         weights, ahead = self.panel.words(piece), None
         if type(self.panel) is Packed:  # each of the first few tiles fetches a share of the next part, a vector a step
             part_words = self.part_segments * piece.steps * tile.columns
             ahead = weights + (part_words + first_row // tile.rows % tile.vectors * tile.width)
-        return Segment(rows, weights, piece.steps * (joined if tile.joined > 1 else 1) // tile.unroll, ahead)
+        trips = piece.steps * (joined if tile.joined > 1 else 1) // tile.unroll
+        return Segment(
+            rows, weights, select(all_of([tile.skips_padding, may_skip, reads_source == 0]), 0, trips), ahead
+        )
 
     def zeros(self) -> Sums:
         return [[constant(0, self.product.dtype, self.tile.width)] * self.tile.vectors] * self.tile.rows
 
+    def is_short(self, job: Job, column: Index) -> Truth:
+        return self.tile.tail > 0 and job.column_stop - column <= self.tile.tail * self.tile.width
+
     def multiply(self, sums: Sums, segment: Segment, trip: Index) -> Sums:
+        return self._multiply(sums, segment, trip, self.tile.vectors)
+
+    def multiply_tail(self, sums: Sums, segment: Segment, trip: Index) -> Sums:
+        return self._multiply(sums, segment, trip, self.tile.tail) if self.tile.tail else sums
+
+    def _multiply(self, sums: Sums, segment: Segment, trip: Index, vectors: int) -> Sums:
         tile, product = self.tile, self.product
         apart = 1 if tile.joined > 1 else self.patches.src.along(CHANNEL, 1)  # a lone channel's stride means nothing
         for step in (trip * tile.unroll + i for i in range(tile.unroll)):
             line = segment.weights + step * tile.columns
-            weights = [line.load(column, tile.width) for column in range(0, tile.columns, tile.width)]
+            weights = [line.load(vector * tile.width, tile.width) for vector in range(vectors)]
             sources = (product.source(row, step * apart) for row in segment.rows)
             sums = [  # were all sources loaded first, as LLVM sometimes would, some sums would have to leave registers
-                list(map(settled, [product.add(s, x, w) for s, w in zip(row, weights, strict=True)]))
+                [*map(settled, [product.add(s, x, w) for s, w in zip(row, weights, strict=False)]), *row[vectors:]]
                 for row, x in zip(sums, sources, strict=True)
             ]
             if segment.ahead:
                 prefetch(segment.ahead + step * tile.columns, 2)
         return sums
 
-    def keep(self, batch: Batch, job: Job, sums: Sums, first_row: Index, part: Index) -> None:
+    def allows_skipping(self, sums: Sums) -> Truth:
+        """Padding times an infinite or NaN weight is NaN. Any row that such a weight has met shows it."""
+        if not (self.tile.skips_padding and self.product.dtype.is_float):
+            return self.tile.skips_padding
+        return sum(reduce(add, (value - value for value in sums[0])).lanes()) == 0
+
+    def keep(self, space: Workspace, batch: Batch, job: Job, sums: Sums, first_row: Index, part: Index) -> None:
         """Adding part to part, and not term to term, also keeps very long sums accurate."""
-        first, values = batch.sums + (job.row + first_row) * self.tile.columns, [value for row in sums for value in row]
 
         def store(adds: bool) -> None:
-            for position, value in enumerate(values):
-                offset = position * self.tile.width
-                first.store(offset, value + first.load(offset, value.width) if adds else value)
+            lines = space.origins.lines(batch.sums + job.row * self.tile.columns, self.tile.columns, first_row)
+            for line, values in zip(lines, sums, strict=True):
+                for column, value in zip(range(0, self.tile.columns, self.tile.width), values, strict=True):
+                    line.store(column, value + line.load(column, value.width) if adds else value)
 
         either(self._has_one_part or part == 0, lambda: store(False), lambda: store(True))
 
 
 def register_tile(p: RegisterTile) -> None:
-    job, space, square = p.job(), p.workspace(), p.drain.new_square()
-    for row in p.tiled_rows(job):
-        p.note_origin(space, job, row)
+    job = p.job()
+    space, square = p.workspace(job), p.drain.new_square()
+    origins, noted = space.origins, index(0)
+    while noted < origins.rows:
+        noted += origins.note(noted)
+    for row in origins.rows_to_sort(p.sorts != 0):
+        origins.take_slot(row)
+    origins.reserve_slots()
+    for row in origins.rows_to_sort(p.sorts != 0):
+        origins.seat(row)
+
     for column in p.blocks(job):
         for part in range(p.parts):
             (first, stop), is_last = p.segment_range(part), part == p.parts - 1
@@ -258,22 +265,29 @@ def register_tile(p: RegisterTile) -> None:
                     for step in p.panel.chunks(piece):
                         p.panel.fill(piece, strip, step)
 
+            may_skip: Truth = False  # until the first tile has met all of this part's weights
             for start in p.batch_starts(job):
                 batch = p.batch(space, job, column, start)
                 for row in p.tile_starts(job, start):
-                    sums, number, cuts = p.zeros(), first, p.cuts(space, row)
+                    sums, number, cuts = p.zeros(), first, origins.cuts(row)
                     while number < stop:
                         piece = p.slice(space, job, column, part, number)
-                        segment = p.locate(space, job, row, piece, cuts)
+                        segment = p.locate(space, job, row, piece, cuts, may_skip)
                         for stretch in range(p.stretches):
                             if is_last and number == first:
                                 p.prefetch_output(batch, job, row, stretch)
                             if column == job.column:
                                 p.prefetch_source(space, job, row, piece, stretch)
-                            for trip in p.trips(segment, stretch):
-                                sums = p.multiply(sums, segment, trip)
+                            if p.is_short(job, column):
+                                for trip in p.trips(segment, stretch):
+                                    sums = p.multiply_tail(sums, segment, trip)
+                            else:
+                                for trip in p.trips(segment, stretch):
+                                    sums = p.multiply(sums, segment, trip)
                         number += p.joined(cuts)
-                    p.keep(batch, job, sums, row, part)
+                    p.keep(space, batch, job, sums, row, part)
+                    if row == 0:
+                        may_skip = p.allows_skipping(sums)
 
                 if is_last:
                     for image in p.drain.images(batch):
@@ -304,11 +318,16 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     scalars, weights = Vectors(device), gemm.flat_weights()
     zero_point = ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype)
     product = Product(gemm.dtype, tile.pack, gemm.src.dtype, weights.dtype, zero_point)
+    tile = tile._replace(skips_padding=gains_by_skipping(gemm, tile) and not product.has_offset)
     grid, jobs = choose_grid(gemm, tile, device, product.has_offset, kind is Packed)
     panel = kind(scalars.view(weights), product, argument(gemm.columns), tile)
     taps, segments = (
         size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
     )
     patches, drain = Patches.of(gemm, scalars), choose_drain(gemm, tile, device)
-    record = RegisterTile(patches, panel, taps, segments, product, tile, grid, drain, *choose_prefetches(gemm, tile))
+    sorts, prefetches = (
+        argument(int(gains_by_sorting(gemm))) if tile.skips_padding else 0,
+        choose_prefetches(gemm, tile),
+    )
+    record = RegisterTile(patches, panel, taps, segments, product, tile, grid, drain, sorts, *prefetches)
     return Launch.of(register_tile, record, jobs)

@@ -16,7 +16,7 @@ class Span(NamedTuple):
 
     start: Index
     stop: Index
-    step: int = 1
+    step: Index = 1
 
 
 def group_id() -> Value:
