@@ -20,7 +20,6 @@ _SHORTEST_STRETCH = 10  # steps
 _SHORTEST_RUN = 48  # that pays for its address calculation
 _MOST_SKIPPING_TAPS = 128
 _LEAST_SKIPPING_STEPS = 256
-_RAGGED_STEPS = 4  # that it costs more to store the sums if the last block is not full
 _CHEAPLY_PACKED = 1 << 16  # weights
 
 
@@ -59,7 +58,9 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         return min((device.registers - spare) // vectors, _MOST_POINTERS)
 
     def tail(vectors: int) -> int:
-        return ceil_div(gemm.columns, width) % vectors if gemm.has_fixed_channels else vectors // 2
+        """A lone vector would wait on its own sums, and makes LLVM spill those of the full loop."""
+        used = max(2, (ceil_div(gemm.columns, width) - 1) % vectors + 1 if gemm.has_fixed_channels else 0)
+        return used if used < vectors else 0
 
     def block_cost(vectors: int, used: int) -> float:
         loads_per_product = (rows(vectors) + used) / (rows(vectors) * used)
@@ -69,7 +70,8 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         blocks, rest = divmod(ceil_div(gemm.columns, width), vectors)
         last = rest and block_cost(vectors, tail(vectors) if rest <= tail(vectors) else vectors)
         is_ragged = gemm.has_fixed_channels and gemm.columns % (vectors * width) != 0
-        return (blocks * block_cost(vectors, vectors) + last) * (1 + is_ragged * _RAGGED_STEPS * pack / gemm.depth)
+        storing = 0.02 + 4 * pack / gemm.depth if is_ragged else 0  # takes masks then, which a short sum feels
+        return (blocks * block_cost(vectors, vectors) + last) * (1 + storing)
 
     most = 4 if device.registers > 16 else 3 if gemm.columns < 128 else 2  # a wider tile streams more weights
     vectors = min(range(1, most + 1), key=cost)
