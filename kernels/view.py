@@ -83,12 +83,11 @@ class Vectors(NamedTuple):
         view = self.view(operand, constant_axes, is_written=True)
         if operand.dtype.bits == 4:
             return view if view.access == "vector" else view._replace(parity=argument(EachParity()))
-        is_huge = (
-            operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES
-            and view.access == "vector"
-            and self.width * operand.dtype.bits >= 256
-        )
-        return view._replace(bypasses_cache=self.may_bypass_cache and is_huge and not self.device.is_gpu)
+        is_huge = operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES and not self.device.is_gpu
+        is_wide = view.access == "vector" and self.width * operand.dtype.bits >= 256
+        # Only aligned vectors can bypass the cache, and a line that takes both kinds of store is several times slower.
+        is_aligned = is_wide and operand.alignment(self.axis) % self.width == 0
+        return view._replace(bypasses_cache=self.may_bypass_cache and is_huge and is_aligned)
 
 
 class EachParity(int):
