@@ -57,6 +57,13 @@ def test_small_channels_first_groups_share_vectors(cpu):
     call.check(cpu)
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 2), (7, 1)])
+def test_depthwise_patches_of_two_lines_overhang_an_odd_image(cpu, kernel, stride):
+    call = conv((2, 20, 21, 25), (20, 1, kernel, kernel), "axb", groups=20, padding=kernel // 2, stride=stride)
+    assert call.primitive(cpu).impl == "depthwise"
+    call.check(cpu)
+
+
 @pytest.mark.parametrize("outputs", [8, 24, 72, 250])
 def test_tiles_of_every_width(cpu, outputs):
     conv((2, 32, 15, 14), (outputs, 32, 1, 1), "axb").check(cpu)

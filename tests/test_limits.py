@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gpudnn.kernels.view import _UNCACHED_BYTES
+from harness import make_call, stored
 from numpy.testing import assert_array_equal
 from surroundings import python
 
@@ -41,6 +42,16 @@ def test_a_result_too_large_for_the_cache_lands_at_any_alignment(every_engine, s
     dnn.binary("add", every_engine.array(values), 1, out=memory[start : start + values.size])
     expected[start : start + values.size] = values + 1
     assert_array_equal(dnn.to_numpy(memory), expected)
+
+
+@pytest.mark.parametrize("groups", [1, 32], ids=["few channels", "depthwise"])
+def test_a_convolution_too_large_for_the_cache(every_engine, groups):
+    rng = np.random.default_rng(0)
+    src = stored(rng.integers(-3, 4, (1, max(groups, 2), 313, 315)), dnn.f32, "nhwc")
+    weights = stored(rng.integers(-3, 4, (32, src.shape[1] // groups, 3, 3)), dnn.f32)
+    call = make_call("conv", src, weights, padding=1, groups=groups, layout="nhwc")
+    assert call.out.desc.nbytes >= _UNCACHED_BYTES
+    call.check(every_engine)
 
 
 ABSURD = {

@@ -66,12 +66,24 @@ def depthwise(p: Depthwise) -> None:
             p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
 
 
-def candidate_patches(conv: Conv, device: Device) -> list[Patch]:
-    """The most promising first."""
+def _gpu_options(conv: Conv) -> list[tuple[tuple[int, ...], int]]:
     shared, wide = [((2, 4), 4), ((4,), 4), ((2, 2), 4), ((2, 2), 8), ((2,), 8), ((4, 4), 2)], [((1,), 8)]
     # Neighbours share few pixels under a stride, and a vector along the row holds neighbours already.
     shares_pixels = conv.src.order()[0] == 1 and all(window.stride == 1 for window in conv.windows)
-    options = [((4,), 16)] if not device.is_gpu else [*shared, *wide] if shares_pixels else [*wide, *shared]
+    return [*shared, *wide] if shares_pixels else [*wide, *shared]
+
+
+def _cpu_runs(conv: Conv) -> tuple[int, ...]:
+    """Loads set the pace, so a patch takes two lines of outputs where their windows overlap."""
+    if len(conv.windows) < 2 or conv.src.order()[0] != 1 or conv.weights.shape[IC] > 1:
+        return (4,)
+    shared_lines = conv.windows[-2].kernel - conv.windows[-2].stride
+    return (2, 4) if shared_lines > 1 else (2, 2) if shared_lines == 1 else (4,)
+
+
+def candidate_patches(conv: Conv, device: Device) -> list[Patch]:
+    """The most promising first."""
+    options = _gpu_options(conv) if device.is_gpu else [(_cpu_runs(conv), 16)]
     patches = [choose_patch([conv.src, *conv.output.tensors], conv.windows, device, *option) for option in options]
     whole_groups = [patch for patch in patches if patch.width % conv.weights.shape[IC] == 0]
     return list(dict.fromkeys(whole_groups or patches))
@@ -90,6 +102,6 @@ def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
         ZeroPoint.of(zero_point, vectors, conv.dtype),
         vectors.view(weights, range(weights.rank)),
         weights.shape[-2],
-        conv.output.epilogue(vectors),
+        conv.output.epilogue(vectors._replace(may_bypass_cache=patch.axis == 1)),
     )
     return plan.launch(depthwise, record)

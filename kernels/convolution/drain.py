@@ -28,6 +28,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
 
 _MOST_UNROLLED_STEPS = 4  # of a chain that is copied for every vector of a row
+_MOST_STORE_BOUND_STEPS = 48  # of a sum that takes less time than fetching the line that it overwrites
 
 
 class Batch(NamedTuple):
@@ -144,7 +145,8 @@ def choose_drain(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
         return AlongRows(epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, plane)
     if block not in (4, 8) and tile.columns == 2 * width <= 16:  # two registers at a time hide a long chain's latency
         width = tile.columns
-    epilogue = gemm.epilogue(gemm.vectors(device, COLUMN, width))
+    is_store_bound = gemm.has_fixed_channels and gemm.depth // tile.pack <= _MOST_STORE_BOUND_STEPS
+    epilogue = gemm.epilogue(gemm.vectors(device, COLUMN, width)._replace(may_bypass_cache=is_store_bound))
     is_small = len(epilogue.steps) <= _MOST_UNROLLED_STEPS and epilogue.dst.access == "vector"
     strip = tile.columns if is_small and gemm.has_fixed_channels and gemm.columns % tile.columns == 0 else width
     is_whole = gemm.has_fixed_channels and gemm.columns % strip == 0
