@@ -77,26 +77,26 @@ class InRegisters(NamedTuple):
     has_short_rows: bool  # whether the source runs along its channels
 
     def new_tile(self) -> Pointer:
-        return private_memory(self.epilogue.inputs[self.source].dtype, self.read.tile**2)
+        return private_memory(self.epilogue.inputs[self.source].dtype, self.read.tile * self.write.tile)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
-        size, view = self.read.tile, self.epilogue.inputs[self.source]
-        is_whole = all_of([self.read.left(corner) >= size, self.write.left(corner) >= size])
+        read, write, view = self.read, self.write, self.epilogue.inputs[self.source]
+        is_whole = all_of([read.left(corner) >= read.tile, read.tile > write.tile or write.left(corner) >= write.tile])
         either(is_whole, partial(self._fill, tile, corner, True), partial(self._fill, tile, corner, False))
-        ahead = corner.moved(self.write.axis if self.has_short_rows else self.read.axis, 2 * size)
-        for line in range(size):
-            view.prefetch(ahead.moved(self.write.axis, line))
+        along = write if self.has_short_rows else read
+        for line in range(write.tile):
+            view.prefetch(corner.moved(along.axis, 2 * along.tile).moved(write.axis, line))
 
     def _fill(self, tile: Pointer, corner: Place, is_whole: bool) -> None:
         """Lines past the end repeat the last. A masked load from an unmapped page would take hundreds of cycles."""
-        view, (axis, _, size, width) = self.epilogue.inputs[self.source], self.read
-        last = size if is_whole else self.write.left(corner) - 1
-        for first, position in product(range(0, size, width), repeat=2):
+        view, (axis, _, size, width), lines = self.epilogue.inputs[self.source], self.read, self.write.tile
+        last = lines if is_whole and size == lines else self.write.left(corner) - 1
+        for first, position in product(range(0, lines, width), range(0, size, width)):
             lanes = Lanes(width, None if is_whole else self.read.left(corner) - position)
             start = Place(corner.at, axis, lanes).moved(axis, position)
             rows = [view.load(start.moved(self.write.axis, minimum(first + i, last))) for i in range(width)]
             for line, row in enumerate(transposed(rows), position):
-                tile.store(line * size + first, row)
+                tile.store(line * lines + first, row)
 
     def turns(self, corner: Place) -> Span:
         return Span(0, minimum(self.read.left(corner), self.read.tile))
@@ -205,6 +205,8 @@ def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch
         channels = max(4, power_of_two_above(dst.shape[0 if 1 in runs[0] else 1]))
         tiles = [min(512 // max(32, src.dtype.bits), *blocks, channels)] * 2
         widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), tiles[0]), tiles[1]]
+        if 1 not in runs[0] and tiles[1] == channels < 16 and not src.block(0):
+            tiles[0] = 32  # few channels make too little work for a square
         lanes = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
     writes_whole_lines = write.width * dst.dtype.bits >= 512 or bool(dst.block(1))
