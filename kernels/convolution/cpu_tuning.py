@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import gcd
 from typing import NamedTuple
 
 from gpudnn.kernels.convolution.problem import CHANNEL, IC, IMAGE, OC, TAP, Gemm
@@ -80,7 +81,9 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         steps = block // pack
     elif gemm.has_fixed_channels:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
-        joined, unroll = _joinable_taps(gemm, steps, pack), steps if steps <= 4 else 1
+        is_slight = vectors == pack == 1  # so that a step could not hide the loop's own work
+        unroll = steps if steps <= 4 else gcd(steps, gemm.channels, 16) if is_slight else 1
+        joined = _joinable_taps(gemm, steps, pack)
     return Tile(
         rows(vectors),
         vectors,
