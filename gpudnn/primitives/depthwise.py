@@ -19,10 +19,20 @@ from gpudnn.primitives.selection import Implementation
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
     outputs, inputs, kernel = conv.weights.shape[OC], conv.weights.shape[IC], [window.kernel for window in conv.windows]
     patch = depthwise.candidate_patches(conv, device)[0]
-    if outputs != inputs or (inputs > 1 and (patch.axis != 1 or patch.width % inputs or conv.groups == 1)):
+    if inputs > 1 and (outputs != inputs or patch.axis != 1 or patch.width % inputs or conv.groups == 1):
         return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
-    if prod(kernel) * inputs > depthwise.MOST_PRODUCTS:
-        return f"it unrolls at most {depthwise.MOST_PRODUCTS} products, and an output takes {prod(kernel) * inputs}"
+    if (passes := prod(kernel) // prod(depthwise.piece_shape(conv, patch))) > depthwise.MOST_PASSES:
+        return f"it takes a window in at most {depthwise.MOST_PASSES} passes, and this one needs {passes}"
+    return None
+
+
+def _product_wins(conv: Conv, device: Device) -> str | None:
+    outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
+    streams_rows = conv.src.order()[0] == conv.output.dst.order()[0] > 1 and conv.windows[-1].stride == 1
+    if inputs == 1 and outputs > (16 if streams_rows and not device.is_gpu else 4):
+        return f"each channel feeds {outputs} outputs, which is enough for a matrix product"
+    if inputs > 8 and not depthwise.is_unrolled(conv):
+        return f"groups of {inputs} channels are enough for a matrix product"
     return None
 
 
@@ -61,5 +71,5 @@ def _plan_turned(plan: Plan, conv: Conv) -> None:
 
 IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
     Implementation("depthwise_via_reorder", _plan_turned, _not_depthwise_when_turned, _turning_loses),
-    Implementation("depthwise", _plan_depthwise, _not_depthwise),
+    Implementation("depthwise", _plan_depthwise, _not_depthwise, _product_wins),
 )

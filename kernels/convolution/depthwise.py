@@ -1,33 +1,57 @@
-"""Depthwise convolution, and small groups that map onto themselves: a vector holds the channels of several groups."""
+"""Groups of one input channel, and small groups that map onto themselves: a vector holds several groups."""
 
 from __future__ import annotations
 
+import operator
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from gpudnn.kernels.convolution.patches import ZeroPoint
 from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_taps
 from gpudnn.kernels.epilogue import Epilogue
-from gpudnn.kernels.language import Lanes, Launch, Value, constant, fma, select, shuffle, when
+from gpudnn.kernels.language import Index, Lanes, Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.operand import Operand
 from gpudnn.kernels.patch import Patch, choose_patch
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Sliding
-from gpudnn.kernels.sweep import Sweep
+from gpudnn.kernels.sliding import Sliding, ravel
+from gpudnn.kernels.sweep import Sweep, unravel
 from gpudnn.kernels.view import Place, View
 
 from gpudnn.descriptors.device import Device
 
-MOST_PRODUCTS = 81
+_MOST_PRODUCTS = 81  # for each output, that are unrolled
+_LONGEST_PIECE = 32
+MOST_PASSES = 1024  # whose sum stays accurate
 
 
 class Depthwise(NamedTuple):
+    """A window that is too large to unroll takes several passes, each over a piece that runs along one axis."""
+
     sweep: Sweep
-    sliding: Sliding
+    sliding: Sliding  # of the first piece
+    window: tuple[int, ...]
     zero_point: ZeroPoint
     weights: View  # (batch, channel, *spatial, channel within the group, tap), so that a place of the output indexes it
     group_size: int
     epilogue: Epilogue
+    first_tap: Index = 0
+
+    @property
+    def passes(self) -> Index:
+        return prod(self.window) // self.sliding.tap_count
+
+    def piece(self, number: Index) -> Depthwise:
+        if self.passes == 1:
+            return self
+        slides = self.sliding.slides
+        counts = [size // slide.kernel for size, slide in zip(self.window, slides, strict=True)]
+        firsts = [
+            0 if count == 1 else step * slide.kernel
+            for step, count, slide in zip(unravel(number, counts), counts, slides, strict=True)
+        ]
+        moved = (s._replace(before=s.before - first * s.dilation) for s, first in zip(slides, firsts, strict=True))
+        return self._replace(sliding=self.sliding._replace(slides=tuple(moved)), first_tap=ravel(firsts, self.window))
 
     def start(self) -> list[Value]:
         return [constant(0, self.sliding.dtype, self.sweep.width)] * len(self.sliding.patch)
@@ -40,8 +64,9 @@ class Depthwise(NamedTuple):
             x = tap.value if self.zero_point.stored is None else select(tap.is_inside, tap.value - zero_point, 0)
             for member in range(size):
                 if (member, number) not in weights:
-                    loaded = self.weights.load(channels._replace(at=(*place.at, member, number)))
-                    weights[member, number] = convert(loaded, self.sliding.dtype)
+                    steps = unravel(number, [slide.kernel for slide in self.sliding.slides])
+                    at = *place.at, member, self.first_tap + ravel(steps, self.window)
+                    weights[member, number] = convert(self.weights.load(channels._replace(at=at)), self.sliding.dtype)
                 spread = x if size == 1 else shuffle([x], (lane - lane % size + member for lane in range(x.width)))
                 sums[output] = fma(spread, weights[member, number], sums[output])
         return sums
@@ -51,6 +76,9 @@ class Depthwise(NamedTuple):
 
     def convolve_border(self, place: Place) -> list[Value]:
         return self._convolve(place, False)
+
+    def add(self, sums: list[Value], more: list[Value]) -> list[Value]:
+        return more if self.passes == 1 else list(map(operator.add, sums, more))
 
     def store(self, first: Place, sums: list[Value]) -> None:
         outputs = list(self.sliding.outputs(first))
@@ -62,8 +90,26 @@ class Depthwise(NamedTuple):
 def depthwise(p: Depthwise) -> None:
     for row in p.sweep.rows():
         for column in p.sweep.columns():
-            place = p.sweep.locate(row, column)
-            p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
+            place, sums = p.sweep.locate(row, column), p.start()
+            for number in range(p.passes):
+                piece = p.piece(number)
+                is_interior = piece.sliding.is_interior(place)
+                sums = p.add(sums, piece.convolve_interior(place) if is_interior else piece.convolve_border(place))
+            p.store(place, sums)
+
+
+def is_unrolled(conv: Conv) -> bool:
+    return prod(window.kernel for window in conv.windows) * conv.weights.shape[IC] <= _MOST_PRODUCTS
+
+
+def piece_shape(conv: Conv, patch: Patch) -> list[int]:
+    """The taps of one pass. They run the way that the patch does, so that its outputs share loads."""
+    if is_unrolled(conv):
+        return [window.kernel for window in conv.windows]
+    windows, most = conv.windows, max(1, _LONGEST_PIECE // conv.weights.shape[IC])
+    along = max(range(len(windows)), key=lambda axis: (windows[axis].kernel > 1, patch.runs[axis], axis))
+    length = max(length for length in range(1, most + 1) if windows[along].kernel % length == 0)
+    return [length if axis == along else 1 for axis in range(len(windows))]
 
 
 def _gpu_options(conv: Conv) -> list[tuple[tuple[int, ...], int]]:
@@ -77,16 +123,27 @@ def _cpu_runs(conv: Conv) -> tuple[int, ...]:
     """Loads set the pace, so a patch takes two lines of outputs where their windows overlap."""
     if len(conv.windows) < 2 or conv.src.order()[0] != 1 or conv.weights.shape[IC] > 1:
         return (4,)
-    shared_lines = conv.windows[-2].kernel - conv.windows[-2].stride
+    shared_lines = conv.windows[-2].kernel - conv.windows[-2].stride if conv.windows[-2].dilation == 1 else 0
     return (2, 4) if shared_lines > 1 else (2, 2) if shared_lines == 1 else (4,)
 
 
 def candidate_patches(conv: Conv, device: Device) -> list[Patch]:
     """The most promising first."""
     options = _gpu_options(conv) if device.is_gpu else [(_cpu_runs(conv), 16)]
+    if not is_unrolled(conv):  # a GPU's vectors along the row need to know each tap's alignment
+        options = [((8,), 16 if not device.is_gpu else 4 if conv.src.order()[0] == 1 else 1)]
     patches = [choose_patch([conv.src, *conv.output.tensors], conv.windows, device, *option) for option in options]
     whole_groups = [patch for patch in patches if patch.width % conv.weights.shape[IC] == 0]
     return list(dict.fromkeys(whole_groups or patches))
+
+
+def _for_each_output(operand: Operand, conv: Conv) -> Operand:
+    """With each channel repeated for all the outputs that it feeds."""
+    copies = conv.weights.shape[OC] // conv.weights.shape[IC]
+    if copies == 1:
+        return operand
+    repeated = operand.broadcast((copies, *operand.shape))
+    return repeated.arranged(1, (2, 0), *range(3, repeated.rank))
 
 
 def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
@@ -94,11 +151,14 @@ def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
     taps = range(TAP, conv.weights.rank)
     weights = used_taps(conv.weights, conv.tap_ranges).arranged((), (GROUP, OC), *spatial, IC, taps)
     if isinstance(zero_point, Operand):
-        zero_point = zero_point.arranged((), 0, *spatial)
+        zero_point = _for_each_output(zero_point.arranged((), 0, *spatial), conv)
     plan = patch.schedule(conv.src, conv.output.dst, device, weights.shape[-2] * weights.shape[-1])
+    sliding = patch.sliding(_for_each_output(conv.src, conv), conv.windows, device, conv.dtype)
+    slides = (slide._replace(kernel=size) for slide, size in zip(sliding.slides, piece_shape(conv, patch), strict=True))
     record = Depthwise(
         plan.sweep,
-        patch.sliding(conv.src, conv.windows, device, conv.dtype),
+        sliding._replace(slides=tuple(slides)),
+        tuple(window.kernel for window in conv.windows),
         ZeroPoint.of(zero_point, vectors, conv.dtype),
         vectors.view(weights, range(weights.rank)),
         weights.shape[-2],

@@ -1,0 +1,51 @@
+"""Depthwise windows that are too large to unroll, and channels that feed several outputs. Random calls have few."""
+
+import numpy as np
+import pytest
+from harness import make_call, stored
+
+import gpudnn as dnn
+from gpudnn import post
+
+RNG = np.random.default_rng(0)
+
+
+def data(shape, dtype=dnn.f32, layout=None):
+    return stored(RNG.integers(0, 4, shape), dtype, layout)
+
+
+def check(engine, call):
+    assert call.primitive(engine).impl == "depthwise"
+    call.check(engine)
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "layout", "keywords"),
+    [
+        ((2, 20, 19, 37), (20, 1, 11, 9), "axb", {"padding": "same"}),
+        ((2, 3, 37, 40), (3, 1, 11, 9), "abx", {"padding": "same"}),
+        ((1, 1, 50, 61), (1, 1, 10, 12), "abx", {"padding": 3, "stride": (2, 3), "dilation": (3, 2)}),
+        ((2, 8, 300), (8, 1, 101), "axb", {"padding": 50}),
+        ((2, 8, 300), (8, 1, 120), "abx", {"padding": 50}),
+        ((1, 8, 6, 7, 9), (8, 1, 5, 5, 5), "axb", {"padding": 2}),
+        ((2, 16, 9, 20), (16, 4, 5, 5), "axb", {"padding": 2}),
+    ],
+    ids=["channels-last", "channels-first", "strided", "a prime length", "several pieces", "3-D", "small groups"],
+)
+def test_a_large_window_takes_several_passes(every_engine, src, weights, layout, keywords):
+    operands = data(src, layout=layout), data(weights), data(weights[:1])
+    call = make_call("conv", *operands, groups=src[1] // weights[1], post=[post.abs()], layout=layout, **keywords)
+    check(every_engine, call)
+
+
+@pytest.mark.parametrize(("channels", "copies", "layout"), [(12, 2, "axb"), (5, 3, "abx"), (1, 4, "abx")])
+def test_a_channel_feeds_several_outputs(every_engine, channels, copies, layout):
+    src, weights = data((2, channels, 9, 20), dnn.u8, layout), data((channels * copies, 1, 3, 3), dnn.s8)
+    quant = dnn.Quant(src_zero_point=data((channels,), dnn.s32))
+    check(every_engine, make_call("conv", src, weights, groups=channels, padding=1, quant=quant, layout=layout))
+
+
+def test_a_window_past_the_limit_of_passes_goes_elsewhere(host):
+    call = make_call("conv", data((1, 1, 1100)), data((1, 1, 1031)))
+    assert call.primitive(host).impl != "depthwise"
+    call.check(host)
