@@ -42,8 +42,6 @@ class Depthwise(NamedTuple):
         return prod(self.window) // self.sliding.tap_count
 
     def piece(self, number: Index) -> Depthwise:
-        if self.passes == 1:
-            return self
         slides = self.sliding.slides
         counts = [size // slide.kernel for size, slide in zip(self.window, slides, strict=True)]
         firsts = [
@@ -78,7 +76,7 @@ class Depthwise(NamedTuple):
         return self._convolve(place, False)
 
     def add(self, sums: list[Value], more: list[Value]) -> list[Value]:
-        return more if self.passes == 1 else list(map(operator.add, sums, more))
+        return list(map(operator.add, sums, more))
 
     def store(self, first: Place, sums: list[Value]) -> None:
         outputs = list(self.sliding.outputs(first))
@@ -88,6 +86,13 @@ class Depthwise(NamedTuple):
 
 
 def depthwise(p: Depthwise) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            place = p.sweep.locate(row, column)
+            p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
+
+
+def depthwise_in_passes(p: Depthwise) -> None:
     for row in p.sweep.rows():
         for column in p.sweep.columns():
             place, sums = p.sweep.locate(row, column), p.start()
@@ -164,4 +169,4 @@ def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
         weights.shape[-2],
         conv.output.epilogue(vectors._replace(may_bypass_cache=patch.axis == 1)),
     )
-    return plan.launch(depthwise, record)
+    return plan.launch(depthwise if record.passes == 1 else depthwise_in_passes, record)
