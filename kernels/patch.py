@@ -81,7 +81,7 @@ def choose_patch(
         sizes = window.size | window.outputs  # the width must divide both
         width = widest(device, axis, [src], min(limit, sizes & -sizes or 1)).width if is_tiled else 1
     else:
-        width = widest(device, axis, [src]).width if src.is_plain(axis) else 1
+        width = widest(device, axis, [src], limit).width if src.is_plain(axis) else 1
     free = [number for number in range(len(windows)) if number + FIRST_SPATIAL != axis]
     chosen = [1] * len(windows)
     for number, run in zip(reversed(free), reversed(runs), strict=False):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import gcd
 from typing import NamedTuple
 
 from gpudnn.kernels.language import (
@@ -33,6 +34,7 @@ class Reduction(NamedTuple):
     width: int  # of vectors along the axis; 1 where vectors run along another axis, and each lane has its own result
     team: int  # GPU lanes that share a result
     teams: int  # in a work-group. Their lanes alternate, so that neighbouring lanes read neighbouring memory
+    neighbours: int  # vectors of results that a CPU takes at once, so that it reads longer runs
 
     def positions(self) -> Span:
         return Span(lane_id() // self.teams * self.width if self.team > 1 else 0, self.length, self.team * self.width)
@@ -83,7 +85,7 @@ class ReductionPlan(NamedTuple):
     results: Vectors  # for those that have one element along it
 
 
-def plan_reduction(src: Operand, device: Device, work: int = 1) -> ReductionPlan:
+def plan_reduction(src: Operand, device: Device, work: int = 1, most_neighbours: int = 1) -> ReductionPlan:
     last, length = src.rank - 1, src.shape[-1]
     order = [axis for axis in src.order() if axis != last]
     runs_along = src.order()[0] == last and length > 1
@@ -97,5 +99,9 @@ def plan_reduction(src: Operand, device: Device, work: int = 1) -> ReductionPlan
         team = min(power_of_two_above(min(wanted, length // 4)), lanes // 2)
         teams = lanes // team
     like = replace(src, shape=(*src.shape[:-1], 1))
-    plan = schedule(like, results, work=work * ceil_div(length, width), team=team, teams=teams, order=order)
-    return ReductionPlan(Reduction(argument(length), width, team, teams), plan, elements, results)
+    vectors, rest = divmod(src.shape[order[0]], results.width)
+    has_runs = not (device.is_gpu or runs_along or rest) and src.is_plain(order[0])
+    neighbours = gcd(vectors, most_neighbours) if has_runs else 1
+    work, steps = work * neighbours * ceil_div(length, width), {order[0]: neighbours * results.width}
+    plan = schedule(like, results, steps=steps, work=work, team=team, teams=teams, order=order)
+    return ReductionPlan(Reduction(argument(length), width, team, teams, neighbours), plan, elements, results)

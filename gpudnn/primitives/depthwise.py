@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -17,13 +16,11 @@ from gpudnn.primitives.selection import Implementation
 
 
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
-    outputs, inputs, kernel = conv.weights.shape[OC], conv.weights.shape[IC], [window.kernel for window in conv.windows]
+    outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
     patch = depthwise.candidate_patches(conv, device)[0]
     if inputs > 1 and (outputs != inputs or patch.axis != 1 or patch.width % inputs or conv.groups == 1):
         return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
-    if (passes := prod(kernel) // prod(depthwise.piece_shape(conv, patch))) > depthwise.MOST_PASSES:
-        return f"it takes a window in at most {depthwise.MOST_PASSES} passes, and this one needs {passes}"
-    return None
+    return depthwise.passes(conv, patch).objection()
 
 
 def _product_wins(conv: Conv, device: Device) -> str | None:

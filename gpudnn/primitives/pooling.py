@@ -26,9 +26,8 @@ def _not_global(problem: Pooling, device: Device) -> str | None:
 
 
 def _too_many_taps(problem: Pooling, device: Device) -> str | None:
-    if problem.taps > windowed.MOST_UNROLLED_TAPS:
-        return f"it unrolls at most {windowed.MOST_UNROLLED_TAPS} taps, and the window has {problem.taps}"
-    return None
+    passes = windowed.passes(problem, windowed.candidate_patches(problem, device)[0])
+    return passes.objection() if passes else None
 
 
 def _plan_unrolled(plan: Plan, problem: Pooling) -> None:

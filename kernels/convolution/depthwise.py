@@ -12,44 +12,30 @@ from gpudnn.kernels.convolution.problem import GROUP, IC, OC, TAP, Conv, used_ta
 from gpudnn.kernels.epilogue import Epilogue
 from gpudnn.kernels.language import Index, Lanes, Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.passes import Passes, patch_for_passes
 from gpudnn.kernels.patch import Patch, choose_patch
 from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sliding import Sliding, ravel
-from gpudnn.kernels.sweep import Sweep, unravel
+from gpudnn.kernels.sliding import Sliding
+from gpudnn.kernels.sweep import Sweep
 from gpudnn.kernels.view import Place, View
 
 from gpudnn.descriptors.device import Device
 
 _MOST_PRODUCTS = 81  # for each output, that are unrolled
-_LONGEST_PIECE = 32
-MOST_PASSES = 1024  # whose sum stays accurate
 
 
 class Depthwise(NamedTuple):
-    """A window that is too large to unroll takes several passes, each over a piece that runs along one axis."""
-
     sweep: Sweep
-    sliding: Sliding  # of the first piece
-    window: tuple[int, ...]
+    sliding: Sliding
     zero_point: ZeroPoint
     weights: View  # (batch, channel, *spatial, channel within the group, tap), so that a place of the output indexes it
     group_size: int
     epilogue: Epilogue
-    first_tap: Index = 0
-
-    @property
-    def passes(self) -> Index:
-        return prod(self.window) // self.sliding.tap_count
+    passes: Passes
+    number: Index = 0  # of the pass
 
     def piece(self, number: Index) -> Depthwise:
-        slides = self.sliding.slides
-        counts = [size // slide.kernel for size, slide in zip(self.window, slides, strict=True)]
-        firsts = [
-            0 if count == 1 else step * slide.kernel
-            for step, count, slide in zip(unravel(number, counts), counts, slides, strict=True)
-        ]
-        moved = (s._replace(before=s.before - first * s.dilation) for s, first in zip(slides, firsts, strict=True))
-        return self._replace(sliding=self.sliding._replace(slides=tuple(moved)), first_tap=ravel(firsts, self.window))
+        return self._replace(sliding=self.passes.sliding(self.sliding, number), number=number)
 
     def start(self) -> list[Value]:
         return [constant(0, self.sliding.dtype, self.sweep.width)] * len(self.sliding.patch)
@@ -62,8 +48,7 @@ class Depthwise(NamedTuple):
             x = tap.value if self.zero_point.stored is None else select(tap.is_inside, tap.value - zero_point, 0)
             for member in range(size):
                 if (member, number) not in weights:
-                    steps = unravel(number, [slide.kernel for slide in self.sliding.slides])
-                    at = *place.at, member, self.first_tap + ravel(steps, self.window)
+                    at = *place.at, member, self.passes.tap(self.number, number)
                     weights[member, number] = convert(self.weights.load(channels._replace(at=at)), self.sliding.dtype)
                 spread = x if size == 1 else shuffle([x], (lane - lane % size + member for lane in range(x.width)))
                 sums[output] = fma(spread, weights[member, number], sums[output])
@@ -96,7 +81,7 @@ def depthwise_in_passes(p: Depthwise) -> None:
     for row in p.sweep.rows():
         for column in p.sweep.columns():
             place, sums = p.sweep.locate(row, column), p.start()
-            for number in range(p.passes):
+            for number in range(p.passes.total):
                 piece = p.piece(number)
                 is_interior = piece.sliding.is_interior(place)
                 sums = p.add(sums, piece.convolve_interior(place) if is_interior else piece.convolve_border(place))
@@ -107,14 +92,8 @@ def is_unrolled(conv: Conv) -> bool:
     return prod(window.kernel for window in conv.windows) * conv.weights.shape[IC] <= _MOST_PRODUCTS
 
 
-def piece_shape(conv: Conv, patch: Patch) -> list[int]:
-    """The taps of one pass. They run the way that the patch does, so that its outputs share loads."""
-    if is_unrolled(conv):
-        return [window.kernel for window in conv.windows]
-    windows, most = conv.windows, max(1, _LONGEST_PIECE // conv.weights.shape[IC])
-    along = max(range(len(windows)), key=lambda axis: (windows[axis].kernel > 1, patch.runs[axis], axis))
-    length = max(length for length in range(1, most + 1) if windows[along].kernel % length == 0)
-    return [length if axis == along else 1 for axis in range(len(windows))]
+def passes(conv: Conv, patch: Patch) -> Passes:
+    return Passes.one(conv.windows) if is_unrolled(conv) else Passes.of(conv.windows, patch, conv.weights.shape[IC])
 
 
 def _gpu_options(conv: Conv) -> list[tuple[tuple[int, ...], int]]:
@@ -134,10 +113,11 @@ def _cpu_runs(conv: Conv) -> tuple[int, ...]:
 
 def candidate_patches(conv: Conv, device: Device) -> list[Patch]:
     """The most promising first."""
+    tensors = [conv.src, *conv.output.tensors]
+    if not is_unrolled(conv):
+        return [patch_for_passes(tensors, conv.windows, device, 8)]
     options = _gpu_options(conv) if device.is_gpu else [(_cpu_runs(conv), 16)]
-    if not is_unrolled(conv):  # a GPU's vectors along the row need to know each tap's alignment
-        options = [((8,), 16 if not device.is_gpu else 4 if conv.src.order()[0] == 1 else 1)]
-    patches = [choose_patch([conv.src, *conv.output.tensors], conv.windows, device, *option) for option in options]
+    patches = [choose_patch(tensors, conv.windows, device, *option) for option in options]
     whole_groups = [patch for patch in patches if patch.width % conv.weights.shape[IC] == 0]
     return list(dict.fromkeys(whole_groups or patches))
 
@@ -158,15 +138,13 @@ def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
     if isinstance(zero_point, Operand):
         zero_point = _for_each_output(zero_point.arranged((), 0, *spatial), conv)
     plan = patch.schedule(conv.src, conv.output.dst, device, weights.shape[-2] * weights.shape[-1])
-    sliding = patch.sliding(_for_each_output(conv.src, conv), conv.windows, device, conv.dtype)
-    slides = (slide._replace(kernel=size) for slide, size in zip(sliding.slides, piece_shape(conv, patch), strict=True))
     record = Depthwise(
         plan.sweep,
-        sliding._replace(slides=tuple(slides)),
-        tuple(window.kernel for window in conv.windows),
+        patch.sliding(_for_each_output(conv.src, conv), conv.windows, device, conv.dtype),
         ZeroPoint.of(zero_point, vectors, conv.dtype),
         vectors.view(weights, range(weights.rank)),
         weights.shape[-2],
         conv.output.epilogue(vectors._replace(may_bypass_cache=patch.axis == 1)),
+        passes(conv, patch),
     )
-    return plan.launch(depthwise if record.passes == 1 else depthwise_in_passes, record)
+    return plan.launch(depthwise if is_unrolled(conv) else depthwise_in_passes, record)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.chain import Output
@@ -42,6 +44,11 @@ class Max(NamedTuple):
         wins = all_of([tap.is_inside, (tap.value > best) | (tap.value != tap.value) | (position < 0)])
         return [select(wins, tap.value, best), select(wins, index(tap.position), position)]
 
+    def add_all(self, state: State, taps: Sequence[Tap]) -> State:
+        if self.indices:
+            return reduce(self.add, taps, state)
+        return [maximum(state[0], reduce(maximum, (tap.value for tap in taps)))]
+
     def merge(self, a: State, b: State) -> State:
         if not self.indices:
             return [maximum(a[0], b[0])]
@@ -73,6 +80,10 @@ class Mean(NamedTuple):
 
     def add(self, state: State, tap: Tap) -> State:
         return [x for x in Total(state[0], state[-1] if self.is_long else None).plus(tap.value) if x is not None]
+
+    def add_all(self, state: State, taps: Sequence[Tap]) -> State:
+        """For a few taps, whose plain sum is accurate."""
+        return self.add(state, taps[0]._replace(value=reduce(operator.add, (tap.value for tap in taps))))
 
     def merge(self, a: State, b: State) -> State:
         return [a[0] + b[0], *a[1:]]

@@ -1,4 +1,4 @@
-"""Pooling with a lane for each output. Small windows are compiled in and unrolled; any other is a loop."""
+"""Pooling with a lane for each output. A window is unrolled, whole or a piece at a time, or else is a plain loop."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.language import Index, Launch, when
+from gpudnn.kernels.passes import Passes, patch_for_passes
 from gpudnn.kernels.patch import Patch, choose_patch
 from gpudnn.kernels.pooling.reducers import Max, Mean, Pooling, State
 from gpudnn.kernels.sliding import FIRST_SPATIAL, Slide, Sliding
@@ -14,13 +15,21 @@ from gpudnn.kernels.view import Place
 
 from gpudnn.descriptors.device import Device
 
-MOST_UNROLLED_TAPS = 32
+_MOST_UNROLLED_TAPS = 32
 
 
 class Windowed(NamedTuple):
     sweep: Sweep
     sliding: Sliding
     reducer: Max | Mean
+    passes: Passes | None
+
+    def piece(self, number: Index) -> Windowed:
+        assert self.passes is not None
+        return self._replace(sliding=self.passes.sliding(self.sliding, number))
+
+    def merge(self, states: list[State], more: list[State]) -> list[State]:
+        return list(map(self.reducer.merge, states, more))
 
     def start(self) -> list[State]:
         return [self.reducer.start(self.sweep.width) for _ in self.sliding.patch]
@@ -54,6 +63,17 @@ def unrolled(p: Windowed) -> None:
             p.store(place, p.reduce_interior(place) if p.sliding.is_interior(place) else p.reduce_border(place))
 
 
+def in_passes(p: Windowed) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            place, states = p.sweep.locate(row, column), p.start()
+            for number in range(p.passes.total):  # type: ignore[union-attr]
+                piece = p.piece(number)
+                is_interior = piece.sliding.is_interior(place)
+                states = p.merge(states, piece.reduce_interior(place) if is_interior else piece.reduce_border(place))
+            p.store(place, states)
+
+
 def looped(p: Windowed) -> None:
     for row in p.sweep.rows():
         for column in p.sweep.columns():
@@ -63,8 +83,15 @@ def looped(p: Windowed) -> None:
             p.store(place, states)
 
 
+def passes(problem: Pooling, patch: Patch) -> Passes | None:
+    return Passes.of(problem.windows, patch) if problem.taps > _MOST_UNROLLED_TAPS else None
+
+
 def candidate_patches(problem: Pooling, device: Device) -> list[Patch]:
     tensors, shares_loads = [problem.src, *problem.output.tensors], problem.taps <= 9 and not problem.indices
+    if problem.taps > _MOST_UNROLLED_TAPS:
+        overlaps = all(window.kernel > 2 * window.stride for window in problem.windows) and not problem.indices
+        return [patch_for_passes(tensors, problem.windows, device, 4 if overlaps else 1)]
     options = [((2,), 16), ((1,), 16), ((2,), 4), ((4,), 4)] if shares_loads else [((1,), 16)]
     patches = (
         choose_patch(tensors, problem.windows, device, *option) for option in options[: 4 if device.is_gpu else 1]
@@ -81,4 +108,5 @@ def launch(problem: Pooling, patch: Patch | None, device: Device) -> Launch:
         src, problem.windows, device, reducer.dtype, reducer.fill, is_unrolled, bool(problem.indices)
     )
     plan = patch.schedule(src, problem.output.dst, device, problem.taps)
-    return plan.launch(unrolled if is_unrolled else looped, Windowed(plan.sweep, sliding, reducer))
+    record = Windowed(plan.sweep, sliding, reducer, passes(problem, patch) if is_unrolled else None)
+    return plan.launch(in_passes if record.passes else unrolled if is_unrolled else looped, record)

@@ -1,4 +1,4 @@
-"""Depthwise windows that are too large to unroll, and channels that feed several outputs. Random calls have few."""
+"""The ways of depthwise convolution and pooling that random calls seldom take, such as very large windows."""
 
 import numpy as np
 import pytest
@@ -49,3 +49,30 @@ def test_a_window_past_the_limit_of_passes_goes_elsewhere(host):
     call = make_call("conv", data((1, 1, 1100)), data((1, 1, 1031)))
     assert call.primitive(host).impl != "depthwise"
     call.check(host)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "kernel", "keywords"),
+    [
+        ((2, 20, 15, 14), "axb", (13, 13), {"stride": 1, "padding": 6}),
+        ((2, 3, 21, 40), "abx", (7, 9), {"stride": 1, "padding": 3}),
+        ((2, 3, 31, 43), "abx", (6, 10), {"ceil_mode": True}),
+    ],
+    ids=["channels-last", "channels-first", "a long stride"],
+)
+@pytest.mark.parametrize(
+    ("function", "option"), [("max_pool", {"return_indices": True}), ("avg_pool", {"count_include_pad": False})]
+)
+def test_a_large_pooling_window_takes_several_passes(every_engine, function, option, shape, layout, kernel, keywords):
+    values = RNG.integers(-60, 0, shape).astype(np.float32)  # with ties, and below any fill of zero
+    values.flat[::211] = np.nan
+    call = make_call(function, stored(values, layout=layout), kernel, **keywords, **option, layout=layout)
+    assert call.primitive(every_engine).impl == "vector"
+    call.check(every_engine)
+
+
+@pytest.mark.parametrize(("channels", "layout"), [(128, "axb"), (96, "axb"), (3, "abx")])
+@pytest.mark.parametrize(("function", "option"), [("max_pool", {"return_indices": True}), ("avg_pool", {})])
+def test_global_pooling_takes_bundles_and_the_rest(every_engine, function, option, channels, layout):
+    src = stored(RNG.integers(-200, 0, (2, channels, 17, 19)), dnn.f32, layout)
+    make_call(function, src, (17, 19), **option, layout=layout).check(every_engine)
