@@ -64,6 +64,11 @@ SUITES = {
     "resnet50-3x3": [layer for layer in _resnet50() if "3x3" in layer],
     "other": _OTHER,
     "depthwise": [_conv(f"mobilenet2:{c}@{size}/{s}", c, c, size, 3, s, groups=c) for c, size, s in _MOBILENET2],
+    "large-depthwise": [
+        _conv("efficientnet_b0:5x5", 672, 672, 14, 5, groups=672),
+        _conv("convnext:7x7", 192, 192, 28, 7, groups=192),
+        _conv("replknet:13x13", 128, 128, 28, 13, groups=128),
+    ],
     "grouped": [
         _conv(f"resnext50:res{stage}/{stride}", 2 * width, 2 * width, stride * size, 3, stride, groups=32)
         for stage, width, size in _RESNET_STAGES

@@ -84,17 +84,8 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         is_slight = vectors == pack == 1  # so that a step could not hide the loop's own work
         unroll = steps if steps <= 4 else gcd(steps, gemm.channels, 16) if is_slight else 1
         joined = _joinable_taps(gemm, steps, pack)
-    return Tile(
-        rows(vectors),
-        vectors,
-        tail(vectors),
-        width,
-        pack,
-        steps * pack,
-        joined,
-        unroll,
-        384 // rows(vectors) * rows(vectors),
-    )
+    job_rows = 384 // rows(vectors) * rows(vectors)
+    return Tile(rows(vectors), vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows)
 
 
 def following_taps(gemm: Gemm, tile: Tile) -> Tile:

@@ -195,9 +195,8 @@ class RegisterTile(NamedTuple):
             part_words = self.part_segments * piece.steps * tile.columns
             ahead = weights + (part_words + first_row // tile.rows % tile.vectors * tile.width)
         trips = piece.steps * (joined if tile.joined > 1 else 1) // tile.unroll
-        return Segment(
-            rows, weights, select(all_of([tile.skips_padding, may_skip, reads_source == 0]), 0, trips), ahead
-        )
+        skips = all_of([tile.skips_padding, may_skip, reads_source == 0])
+        return Segment(rows, weights, select(skips, 0, trips), ahead)
 
     def zeros(self) -> Sums:
         return [[constant(0, self.product.dtype, self.tile.width)] * self.tile.vectors] * self.tile.rows
@@ -325,9 +324,7 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
         size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
     )
     patches, drain = Patches.of(gemm, scalars), choose_drain(gemm, tile, device)
-    sorts, prefetches = (
-        argument(int(gains_by_sorting(gemm))) if tile.skips_padding else 0,
-        choose_prefetches(gemm, tile),
-    )
+    sorts = argument(int(gains_by_sorting(gemm))) if tile.skips_padding else 0
+    prefetches = choose_prefetches(gemm, tile)
     record = RegisterTile(patches, panel, taps, segments, product, tile, grid, drain, sorts, *prefetches)
     return Launch.of(register_tile, record, jobs)

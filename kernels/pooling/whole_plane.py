@@ -51,9 +51,8 @@ class WholePlane(NamedTuple):
 
     def _bundled(self) -> Index:
         """How much of the axis is taken in bundles."""
-        return (
-            self.reduction.length - self.reduction.length % (self.bundle * self.reduction.width) if self.bundle else 0
-        )
+        length, width = self.reduction.length, self.reduction.width
+        return length - length % (self.bundle * width) if self.bundle else 0
 
     def bundles(self) -> Span:
         return Span(0, self._bundled(), max(self.bundle, 1) * self.reduction.width)
@@ -104,9 +103,8 @@ def launch(problem: Pooling, device: Device) -> Launch:
     def flattened(operand: Operand) -> Operand:
         return operand.arranged(0, 1, range(FIRST_SPATIAL, operand.rank))
 
-    flat = replace(
-        problem, output=problem.output.map(flattened), indices=problem.indices and flattened(problem.indices)
-    )
+    indices = problem.indices and flattened(problem.indices)
+    flat = replace(problem, output=problem.output.map(flattened), indices=indices)
     return _launch(flattened(problem.src), device, partial(flat.reducer, is_long=True), True)
 
 
