@@ -2,13 +2,14 @@
 
 import json
 import math
+import platform
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from surroundings import PYTHON
+from surroundings import PYTHON, python
 
 import gpudnn as dnn
 from gpudnn.cli import main, measure, workload
@@ -139,6 +140,24 @@ def test_a_peer_that_computes_something_else_does_not_count():
     words = "bench eltwise 5x4x3x3 --alg swish:3 --engine host --peers torch --seconds 0"
     (result,) = measure(words.split())
     assert (result.rivals, result.notes) == ({}, ["torch eager is left out: it disagrees with the reference"])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that gives large blocks back")
+def test_a_peer_does_not_pay_for_fresh_pages():
+    script = """
+        import resource
+        from gpudnn.cli.clocks import wall_times
+
+        faults = []
+
+        def peer():
+            b"x" * (48 << 20)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+
+        wall_times({"peer": peer}, lambda: None, seconds=float(sys.argv[1]))
+        print(faults[-1] - faults[-2])
+    """
+    assert int(python(script, 0.01)) < int(python(script, 0)) / 4
 
 
 def test_a_name_in_a_chart_stays_text(gpudnn, tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -18,10 +20,13 @@ _ROUNDS = 5
 _REST = 0.02  # seconds, for the spinning threads of OpenMP, TBB or our own team to fall asleep
 _MOST_BUFFER_SETS = 64
 _CALLS_IN_GRAPH = 12
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's mallopt
 
 
 def wall_times(contenders: Mapping[Key, Run], wait: Run, seconds: float) -> dict[Key, float]:
     """The median seconds of a call and a `wait` for it. Each contender is timed for about `seconds` in all."""
+    if seconds:
+        _keep_freed_memory()
     samples: dict[Key, list[float]] = {key: [] for key in contenders}
     for _ in range(_ROUNDS if seconds else 1):
         for key, run in contenders.items():
@@ -34,6 +39,13 @@ def wall_times(contenders: Mapping[Key, Run], wait: Run, seconds: float) -> dict
                 spent += block[-1]
             samples[key] += block
     return {key: median(times) for key, times in samples.items()}
+
+
+def _keep_freed_memory() -> None:
+    """Our results come from a pool. A peer that got fresh pages for each of its own could take six times as long."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _timed(run: Run, wait: Run) -> float:
