@@ -75,6 +75,12 @@ class CpuInstructions(Target):
         hints = [ir.IntType(32)(hint) for hint in (reads, locality, data)]
         self.call(f"llvm.prefetch.p{line.type.addrspace}i8", ir.VoidType(), [line, *hints])
 
+    def settled(self, value: Value) -> Value:
+        """Empty assembly that reads the value. No result passes through it, so it cannot spoil one."""
+        if self.device.vector_bytes >= 32:
+            builder().asm(ir.FunctionType(ir.VoidType(), [value.ir.type]), "", "v", [value.ir], side_effect=True)
+        return value
+
     def _converts_f16(self) -> bool:
         return bool({"f16c", "neon"} & self.device.features)
 
@@ -85,12 +91,6 @@ def _halves(width: int) -> ir.Type:
 
 class HostTarget(CpuInstructions):
     takes_group_id = True
-
-    def settled(self, value: Value) -> Value | None:
-        if self.device.vector_bytes < 32:
-            return None
-        nothing = ir.InlineAsm(ir.FunctionType(value.ir.type, [value.ir.type]), "", "=v,0", side_effect=True)
-        return value.like(builder().call(nothing, [value.ir]))
 
     def group_id(self) -> ir.Value:
         return builder().function.args[-1]

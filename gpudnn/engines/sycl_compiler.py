@@ -23,6 +23,10 @@ from gpudnn.kernels.language.target import Space
 
 _UINT, _WORD = ir.IntType(32), ir.IntType(64)
 _BUNDLE = ir.VectorType(_WORD, BUNDLE_WORDS)
+_CPU_OPTIONS = (
+    "--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch.",
+    "--spirv-ext=+SPV_INTEL_inline_assembly",
+)
 
 
 class SpirvTarget(Target):
@@ -53,7 +57,7 @@ class SpirvTarget(Target):
 
 
 class SpirvCpuTarget(CpuInstructions, SpirvTarget):
-    """The CPU device hands x86 intrinsics on to its own LLVM."""
+    """The CPU device hands x86 intrinsics and inline assembly on to its own LLVM."""
 
 
 class _BundledRecord(numba_types.RecordModel):
@@ -130,9 +134,7 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     dpex, is_vectorized = _dpex(), not device.is_gpu and kernel.lanes == 1
     target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits)
     body, record = numba_types.for_numba(kernel, target)
-    options = ["--spirv-max-version=1.2"] + [
-        "--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch."
-    ] * is_vectorized
+    options = ["--spirv-max-version=1.2", *(_CPU_OPTIONS if is_vectorized else ())]
     dpex.target.target_context.extra_compile_options[dpex.generator.LLVM_SPIRV_ARGS] = options
     with mock.patch.object(dpex.library, "_optimize_final_module", _simplify):
         compiled = dpex.kernel(body).get_compile_result(types.void(record))
