@@ -10,7 +10,7 @@ from functools import cache
 from gpudnn.descriptors.device import Device
 
 # For each value of GPUDNN_MAX_CPU_ISA, the prefixes of the features that it rules out.
-_CAPS = {
+CAPS = {
     "avx512": ("avx512vnni", "avx512bf16", "avx512fp16", "avxvnni", "amx"),
     "avx2": ("avx512", "avx10", "evex", "avxvnni", "avxneconvert", "amx"),
 }
@@ -22,10 +22,10 @@ def feature_flags() -> dict[str, bool]:
     import llvmlite.binding as llvm
 
     cap = os.environ.get("GPUDNN_MAX_CPU_ISA", "").lower()
-    if cap and cap not in _CAPS:
-        raise ValueError(f"GPUDNN_MAX_CPU_ISA must be one of {', '.join(_CAPS)}, got {cap!r}")
+    if cap and cap not in CAPS:
+        raise ValueError(f"GPUDNN_MAX_CPU_ISA must be one of {', '.join(CAPS)}, got {cap!r}")
     found = llvm.get_host_cpu_features()
-    return {name: bool(on) and not name.startswith(_CAPS.get(cap, ())) for name, on in sorted(found.items())}
+    return {name: bool(on) and not name.startswith(CAPS.get(cap, ())) for name, on in sorted(found.items())}
 
 
 def model() -> str:

@@ -211,3 +211,15 @@ def test_results_are_right_with_avx2_alone(host):
         "uneven or zero_point or operand or size_1 or padding",
     ]
     assert "passed" in python(script, *tests, GPUDNN_MAX_CPU_ISA="avx2")
+
+
+@pytest.mark.parametrize(("target", "needs"), [("corei7", "sse4.2"), ("core-avx2", "avx2"), ("skx", "avx512bw")])
+def test_kernels_keep_to_what_the_sycl_driver_is_told_to_target(sycl, target, needs):
+    if not cpu.feature_flags().get(needs):
+        pytest.skip(f"this processor has no {needs}")
+    script = """
+        from gpudnn.cli import main
+        words = "compare mb2ic32oc64_ih9kh3ph1 --engine sycl:cpu --dtype"
+        sys.exit(main(f"{words} f32 --post relu+swish".split()) or main(f"{words} u8:s8:f16".split()))
+    """
+    assert python(script, CL_CONFIG_CPU_TARGET_ARCH=target).count("1 ok") == 2

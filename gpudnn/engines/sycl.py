@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,9 @@ from gpudnn.kernels.plan import Plan
 ENTRY = "gpudnn_kernel"
 _INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
 BUNDLE_WORDS = 16
+# What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
+_DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
+_DRIVER_CAPS |= dict.fromkeys(("corei7", "corei7-avx"), ("avx", "f16c"))
 
 
 def toolchain(device: Device) -> Toolchain:
@@ -49,9 +53,10 @@ def _describe(device: Any) -> Device:
     limits = device.max_work_group_size, device.local_mem_size
     if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
         return gpu_device(max(1, device.max_compute_units // 8), *limits, device.has_aspect_fp64)
-    processor = cpu.describe(device.max_compute_units)
-    features = processor.features - {"avx512bf16"}  # SPIR-V's vectors are too short for it to gain anything
-    return replace(processor, features=features, group_lanes=limits[0], group_memory=limits[1])
+    left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
+    left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
+    features = frozenset(name for name, on in cpu.feature_flags().items() if on and not name.startswith(left_out))
+    return replace(cpu.describe(device.max_compute_units, features), group_lanes=limits[0], group_memory=limits[1])
 
 
 @cache
