@@ -69,6 +69,11 @@ def test_tiles_of_every_width(cpu, outputs):
     conv((2, 32, 15, 14), (outputs, 32, 1, 1), "axb").check(cpu)
 
 
+@pytest.mark.parametrize("channels", [1023, 1026])
+def test_runs_of_channels_that_pairs_of_steps_may_not_divide(cpu, channels):
+    conv((1, channels, 4, 5), (32, channels, 1, 2), "axb").check(cpu)
+
+
 @pytest.mark.parametrize(("outputs", "layout"), [(80, "axb"), (100, "abx"), (208, "axb")])
 def test_a_short_last_block_of_columns(cpu, outputs, layout):
     conv((2, 300, 7, 5), (outputs, 300, 1, 1), layout).check(cpu)
@@ -77,7 +82,7 @@ def test_a_short_last_block_of_columns(cpu, outputs, layout):
 @pytest.mark.parametrize(
     ("src", "weights", "layout", "keywords"),
     [
-        ((9, 80, 7, 7), (70, 80, 3, 3), "axb", {"padding": 1}),
+        ((17, 80, 7, 7), (70, 80, 3, 3), "axb", {"padding": 1}),
         ((2, 32, 3, 90), (16, 32, 3, 3), "axb", {"padding": 1}),
         ((3, 24, 15, 17), (40, 12, 5, 5), "abx", {"padding": [(7, 0), (1, 6)], "stride": (1, 2), "groups": 2}),
         ((2, 30, 9, 8), (33, 30, 3, 3), "axb", {"padding": 6, "dilation": 6}),

@@ -14,6 +14,7 @@ from gpudnn.descriptors.device import Device
 PART_STEPS = 640  # of the reduction, whose weights all of a job's rows reuse from the L2 cache
 _RUN_STEPS = 512  # between two address calculations
 _WEIGHTS_BYTES = 256 << 10  # that a job goes through, and that the next finds in L2
+_JOB_ROWS = 768
 _MOST_POINTERS = 10  # each row of a tile takes a general register, and with more the inner loop spills
 _MOST_JOINED_STEPS = 256
 _CACHED_BYTES = 2 << 20  # of a source that gains nothing from prefetches
@@ -21,7 +22,8 @@ _SHORTEST_STRETCH = 10  # steps
 _SHORTEST_RUN = 48  # that pays for its address calculation
 _MOST_SKIPPING_TAPS = 128
 _LEAST_SKIPPING_STEPS = 256
-_CHEAPLY_PACKED = 1 << 16  # weights
+_FEW_CHANNELS = 16
+_FEW_WEIGHTS = 1 << 16  # which are cheap to pack, and to fetch when they are first needed
 
 
 class Tile(NamedTuple):
@@ -34,6 +36,8 @@ class Tile(NamedTuple):
     joined: int  # taps that may share a segment
     unroll: int  # steps in a trip of the inner loop
     job_rows: int  # the most that a job can have
+    lookahead: int  # words of the source beyond the tile that each step asks for
+    prefetches_weights: bool
     taps_together: int = 1  # if above 1, a part is one run of channels at each of this many taps
     skips_padding: bool = False
 
@@ -56,7 +60,8 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
 
     def rows(vectors: int) -> int:
         spare = (vectors + 1) * (1 + unpacks) + (pack == 4)
-        return min((device.registers - spare) // vectors, _MOST_POINTERS)
+        most = 8 if vectors == 2 else _MOST_POINTERS  # sixteen sums are plenty, and the prefetches need pointers too
+        return min((device.registers - spare) // vectors, most)
 
     def tail(vectors: int) -> int:
         """A lone vector would wait on its own sums, and makes LLVM spill those of the full loop."""
@@ -82,17 +87,25 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
     elif gemm.has_fixed_channels:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
         is_slight = vectors == pack == 1  # so that a step could not hide the loop's own work
-        unroll = steps if steps <= 4 else gcd(steps, gemm.channels, 16) if is_slight else 1
+        unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_slight else 2)
         joined = _joinable_taps(gemm, steps, pack)
-    job_rows = 384 // rows(vectors) * rows(vectors)
-    return Tile(rows(vectors), vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows)
+    job_rows = _JOB_ROWS // rows(vectors) * rows(vectors)
+    prefetches = _lookahead(gemm), not gemm.has_fixed_channels or gemm.weights.size > _FEW_WEIGHTS
+    return Tile(rows(vectors), vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows, *prefetches)
+
+
+def _lookahead(gemm: Gemm) -> int:
+    """Where windows read whole pixels, the next tile's follow on in memory. Eight pixels make a word for each step."""
+    if not (gemm.windows and gemm.has_fixed_channels and gemm.groups == 1) or gemm.channels < _FEW_CHANNELS:
+        return 0
+    return 8 * min(gemm.windows[-1].stride, 2)
 
 
 def following_taps(gemm: Gemm, tile: Tile) -> Tile:
     """The tile that sums in the order of large OIHW weights, if it can, so that they need not be packed first."""
     weights, longest = gemm.flat_weights(), PART_STEPS // gemm.taps // 16 * 16  # whole cache lines of the source
     is_plain = all(map(weights.is_plain, (OC, IC, TAP))) and weights.dtype.bits > 4 and not gemm.src.block(CHANNEL)
-    if not (is_plain and tile.pack == 1 and gemm.has_fixed_channels and weights.size > _CHEAPLY_PACKED):
+    if not (is_plain and tile.pack == 1 and gemm.has_fixed_channels and weights.size > _FEW_WEIGHTS):
         return tile
     if (weights.stride(TAP), weights.stride(IC)) != (1, gemm.taps) or min(longest, gemm.channels) < _SHORTEST_RUN:
         return tile
@@ -128,11 +141,11 @@ def part_segments(gemm: Gemm, tile: Tile) -> int:
 
 
 def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
-    """Into how many stretches to cut the inner loop, and whether to ask for the next tile's source."""
-    if gemm.windows:  # they overlap, and a processor follows long runs by itself, though not with a stride
-        is_strided = any(window.stride > 1 for window in gemm.windows) and tile.run // tile.pack >= tile.width
-        is_large = gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES
-        return 1, argument(int(is_large)) if tile.taps_together > 1 or (is_strided and gemm.has_fixed_channels) else 0
+    """Into how many stretches to cut the inner loop, and whether to ask for the next tile's source by rows."""
+    if gemm.windows:  # they overlap, so most requests are for nothing, and a tile of one vector has no loads to spare
+        can_afford = tile.vectors > 1 or any(window.stride > 1 for window in gemm.windows)
+        gains = can_afford and gemm.has_fixed_channels and not tile.lookahead and tile.run // tile.pack >= tile.width
+        return 1, argument(int(gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES)) if gains else 0
     # Rows that are whole pages apart share one set of the L1 cache, which on small cores cannot hold two tiles of them.
     is_crowded = tile.columns <= 16 and gemm.src.dtype.nbytes(gemm.src.stride(IMAGE)) % 4096 == 0
     if gemm.has_fixed_channels and is_crowded:
@@ -141,12 +154,12 @@ def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
     return max(count for count in range(1, most + 1) if tile.rows % count == 0), int(gemm.has_fixed_channels)
 
 
-def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool, is_packed: bool) -> tuple[Grid, int]:
-    """Every cut of the rows goes through the weights again, which costs more if each has to pack them."""
+def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool) -> tuple[Grid, int]:
+    """Every cut of the rows goes through the weights again, and may have to pack them, so columns are cut first."""
     blocks = ceil_div(gemm.columns, tile.columns)
     products = gemm.groups * gemm.rows * blocks * tile.vectors * ceil_div(gemm.depth, tile.pack)
     wanted = ceil_div(cpu_groups(device, products // 4), gemm.groups)
-    most_rows = tile.job_rows // (2 if is_packed else 1) - has_spare_row
+    most_rows = tile.job_rows - has_spare_row
     row_jobs = max(ceil_div(gemm.rows, most_rows), ceil_div(min(wanted, 2 * device.units), blocks))
     while (
         row_jobs * blocks * gemm.groups < 8 * device.units

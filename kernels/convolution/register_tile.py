@@ -191,7 +191,8 @@ class RegisterTile(NamedTuple):
 
         reads_source, *rows = either(cuts == 0, lambda: pointers(True), lambda: pointers(False))
         weights, ahead = self.panel.words(piece), None
-        if type(self.panel) is Packed:  # each of the first few tiles fetches a share of the next part, a vector a step
+        if type(self.panel) is Packed and tile.prefetches_weights:
+            # Each of the first few tiles fetches a share of the next part, a vector a step.
             part_words = self.part_segments * piece.steps * tile.columns
             ahead = weights + (part_words + first_row // tile.rows % tile.vectors * tile.width)
         trips = piece.steps * (joined if tile.joined > 1 else 1) // tile.unroll
@@ -213,7 +214,8 @@ class RegisterTile(NamedTuple):
     def _multiply(self, sums: Sums, segment: Segment, trip: Index, vectors: int) -> Sums:
         tile, product = self.tile, self.product
         apart = 1 if tile.joined > 1 else self.patches.src.along(CHANNEL, 1)  # a lone channel's stride means nothing
-        for step in (trip * tile.unroll + i for i in range(tile.unroll)):
+        for i in range(tile.unroll):
+            step = trip * tile.unroll + i
             line = segment.weights + step * tile.columns
             weights = [line.load(vector * tile.width, tile.width) for vector in range(vectors)]
             sources = (product.source(row, step * apart) for row in segment.rows)
@@ -223,6 +225,8 @@ class RegisterTile(NamedTuple):
             ]
             if segment.ahead:
                 prefetch(segment.ahead + step * tile.columns, 2)
+            if tile.lookahead and i * tile.lookahead % 16 == 0:
+                prefetch(segment.rows[-1].view(product.word) + step * tile.lookahead)
         return sums
 
     def allows_skipping(self, sums: Sums) -> Truth:
@@ -318,7 +322,7 @@ def launch(gemm: Gemm, tile: Tile, kind: type[Packed], device: Device) -> Launch
     zero_point = ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype)
     product = Product(gemm.dtype, tile.pack, gemm.src.dtype, weights.dtype, zero_point)
     tile = tile._replace(skips_padding=gains_by_skipping(gemm, tile) and not product.has_offset)
-    grid, jobs = choose_grid(gemm, tile, device, product.has_offset, kind is Packed)
+    grid, jobs = choose_grid(gemm, tile, device, product.has_offset)
     panel = kind(scalars.view(weights), product, argument(gemm.columns), tile)
     taps, segments = (
         size if gemm.has_fixed_channels else argument(size) for size in (gemm.taps, part_segments(gemm, tile))
