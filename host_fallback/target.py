@@ -77,8 +77,8 @@ class CpuInstructions(Target):
 
     def settled(self, value: Value) -> Value:
         """Empty assembly that reads the value. No result passes through it, so it cannot spoil one."""
-        if self.device.vector_bytes >= 32:
-            builder().asm(ir.FunctionType(ir.VoidType(), [value.ir.type]), "", "v", [value.ir], side_effect=True)
+        if register := "w" if "neon" in self.device.features else "v" if "sse2" in self.device.features else None:
+            builder().asm(ir.FunctionType(ir.VoidType(), [value.ir.type]), "", register, [value.ir], side_effect=True)
         return value
 
     def _converts_f16(self) -> bool:
