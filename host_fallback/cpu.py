@@ -28,6 +28,11 @@ def feature_flags() -> dict[str, bool]:
     return {name: bool(on) and not name.startswith(CAPS.get(cap, ())) for name, on in sorted(found.items())}
 
 
+def usable_features(left_out: tuple[str, ...] = ()) -> frozenset[str]:
+    """Those that kernels may use, but for any that start with one of these prefixes."""
+    return frozenset(name for name, on in feature_flags().items() if on and not name.startswith(left_out))
+
+
 def model() -> str:
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
@@ -47,7 +52,7 @@ def default_threads() -> int:
 def describe(threads: int, features: frozenset[str] | None = None) -> Device:
     """The vector unit of a processor with these features; by default, of this one."""
     if features is None:
-        features = frozenset(name for name, on in feature_flags().items() if on)
+        features = usable_features()
     vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
     registers = 16 if "sse2" in features and vector_bytes < 64 else 32
     return Device(False, threads, vector_bytes, registers, features=features)

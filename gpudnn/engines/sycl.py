@@ -55,8 +55,8 @@ def _describe(device: Any) -> Device:
         return gpu_device(max(1, device.max_compute_units // 8), *limits, device.has_aspect_fp64)
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
     left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
-    features = frozenset(name for name, on in cpu.feature_flags().items() if on and not name.startswith(left_out))
-    return replace(cpu.describe(device.max_compute_units, features), group_lanes=limits[0], group_memory=limits[1])
+    processor = cpu.describe(device.max_compute_units, cpu.usable_features(left_out))
+    return replace(processor, group_lanes=limits[0], group_memory=limits[1])
 
 
 @cache
