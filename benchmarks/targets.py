@@ -26,11 +26,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpudnn as dnn
-from gpudnn import cli
-from gpudnn.cli.cases import Case
-from gpudnn.cli.problem_files import read_problems
-from gpudnn.cli.report import summaries
-from gpudnn.cli.runner import BUSY, Result
+from gpudnn.tools import cli
+from gpudnn.tools.cli.cases import Case
+from gpudnn.tools.cli.problem_files import read_problems
+from gpudnn.tools.cli.report import summaries
+from gpudnn.tools.cli.runner import BUSY, Result
 
 
 class Figure(NamedTuple):

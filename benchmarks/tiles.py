@@ -16,10 +16,10 @@ from unittest import mock
 from gpudnn.kernels.plan import Plan
 
 import gpudnn as dnn
-from gpudnn.cli.cases import Case, read_cases
-from gpudnn.cli.options import parse
-from gpudnn.engines.offline import OfflineEngine
-from gpudnn.primitives import tuning
+from gpudnn.planning import tuning
+from gpudnn.runtime.offline import OfflineEngine
+from gpudnn.tools.cli.cases import Case, read_cases
+from gpudnn.tools.cli.options import parse
 
 ROTATED_BYTES = 150e6  # well past the L2 cache
 

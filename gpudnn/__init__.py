@@ -6,8 +6,27 @@ Import it before making the first dpnp array, so that dpnp finds the CPU device.
 import os as _os
 
 from gpudnn import math, post
-from gpudnn.capturing import Captured, capture
-from gpudnn.comparing import Comparison, compare
+from gpudnn.api.functions import (
+    avg_pool,
+    binary,
+    conv,
+    conv_transpose,
+    describe,
+    eltwise,
+    matmul,
+    max_pool,
+    reorder,
+    softmax,
+    zero_pad,
+)
+from gpudnn.api.gradients import (
+    avg_pool_backward,
+    conv_backward_data,
+    conv_backward_weights,
+    eltwise_backward,
+    max_pool_backward,
+)
+from gpudnn.backends.sycl import opencl as _opencl
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import DeviceError, Unsupported
@@ -34,30 +53,7 @@ from gpudnn.descriptors.types import (
     u32,
     u64,
 )
-from gpudnn.engines import forks as _forks  # noqa: F401
-from gpudnn.engines import opencl as _opencl
-from gpudnn.engines.arrays import Tensor, to_numpy
-from gpudnn.engines.base import Engine
-from gpudnn.functions import (
-    avg_pool,
-    binary,
-    conv,
-    conv_transpose,
-    describe,
-    eltwise,
-    matmul,
-    max_pool,
-    reorder,
-    softmax,
-    zero_pad,
-)
-from gpudnn.gradients import (
-    avg_pool_backward,
-    conv_backward_data,
-    conv_backward_weights,
-    eltwise_backward,
-    max_pool_backward,
-)
+from gpudnn.graph.capture import Captured, capture
 from gpudnn.primitives.backward import AvgPoolBackward, EltwiseBackward, MaxPoolBackward
 from gpudnn.primitives.backward_weights import ConvolutionBackwardWeights
 from gpudnn.primitives.binary import Binary, Eltwise
@@ -67,6 +63,10 @@ from gpudnn.primitives.pooling import AvgPool, MaxPool
 from gpudnn.primitives.reorder import Reorder, ZeroPad
 from gpudnn.primitives.softmax import Softmax
 from gpudnn.primitives.transposed import ConvolutionBackwardData, ConvolutionTranspose
+from gpudnn.runtime import forks as _forks  # noqa: F401
+from gpudnn.runtime.arrays import Tensor, to_numpy
+from gpudnn.runtime.engine import Engine
+from gpudnn.tools.comparing import Comparison, compare
 
 __all__ = [
     "AvgPool", "AvgPoolBackward", "Binary", "Captured", "Comparison", "Convolution", "ConvolutionBackwardData",
@@ -82,6 +82,6 @@ __all__ = [
 _opencl.register_cpu_runtime()
 
 if _os.environ.get("GPUDNN_VERBOSE", "0") not in ("", "0"):
-    from gpudnn import verbose as _verbose
+    from gpudnn.tools import verbose as _verbose
 
     _verbose.enable()

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpudnn.cli import main
+from gpudnn.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -20,7 +20,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from gpudnn import functions, gradients
+from gpudnn.api import functions, gradients
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.window import Padding, PerAxis
 from gpudnn.primitives.transposed import transposed_windows

@@ -12,9 +12,9 @@ from gpudnn.host_fallback.threads import Team
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
 
-from gpudnn.engines.arguments import Block, words_of
-from gpudnn.engines.base import Data, Engine, Event, Program
-from gpudnn.engines.toolchain import Toolchain
+from gpudnn.runtime.arguments import Block, words_of
+from gpudnn.runtime.engine import Data, Engine, Event, Program
+from gpudnn.runtime.toolchain import Toolchain
 
 MOST_THREADS = 1024
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import llvmlite.binding as llvm
 from gpudnn.host_fallback.cpu import feature_flags
 
-from gpudnn.engines.forks import COMPILING
+from gpudnn.runtime.forks import COMPILING
 
 ENTRY = "gpudnn_kernel"
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type
-from gpudnn.engines.arrays import Library, strided_desc
-from gpudnn.engines.base import Data, Engine, new_data
-from gpudnn.engines.pool import Block, Lease, Pool
+from gpudnn.runtime.arrays import Library, strided_desc
+from gpudnn.runtime.engine import Data, Engine, new_data
+from gpudnn.runtime.pool import Block, Lease, Pool
 
 _POOLED_BYTES = 64 << 10  # below this, malloc reuses memory by itself
 

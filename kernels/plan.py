@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.view import EachParity
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.view import EachParity
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device

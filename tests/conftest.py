@@ -8,7 +8,7 @@ os.environ.setdefault("GPUDNN_CACHE_DIR", str(Path(__file__).parents[1] / ".pyte
 import pytest
 
 import gpudnn as dnn
-from gpudnn.engines.base import NAMES
+from gpudnn.runtime.engine import NAMES
 
 # The SYCL CPU device, planned for as a GPU, runs the work-group kernels where there is no GPU.
 AS_GPU = "sycl:cpu-as-gpu"
@@ -33,7 +33,7 @@ def open_engine(name):
             return dnn.Engine(name)
         import dpctl
 
-        from gpudnn.engines import sycl
+        from gpudnn.backends.sycl import engine as sycl
 
         # Functions find their engine by the arrays' queue, so this one gets a queue of its own.
         return sycl.engine_of(dpctl.SyclQueue(dnn.Engine("sycl:cpu").queue.sycl_device)).plan_as_gpu()

@@ -1,7 +1,8 @@
 """Hardware that gpudnn can plan and compile for without having it."""
 
-from gpudnn.engines import cuda, sycl
-from gpudnn.engines.offline import OfflineEngine
+from gpudnn.backends.cuda import engine as cuda
+from gpudnn.backends.sycl import engine as sycl
+from gpudnn.runtime.offline import OfflineEngine
 
 # Iris Xe has the least of Intel's GPUs: few units, small work-groups, and no float64.
 INTEL = OfflineEngine(sycl.toolchain(sycl.gpu_device(12, 512, 64 << 10, has_f64=False)))

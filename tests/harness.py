@@ -7,7 +7,7 @@ import numpy as np
 
 import gpudnn as dnn
 from gpudnn import reference
-from gpudnn.engines.offline import OfflineEngine
+from gpudnn.runtime.offline import OfflineEngine
 
 _PLANNER = OfflineEngine(dnn.Engine("host").toolchain)
 GUARD = 256

@@ -8,7 +8,7 @@ import random
 from dataclasses import replace
 
 import numpy as np
-from gpudnn.kernels.scalar.derivatives import DERIVATIVES
+from gpudnn.kernels.math.derivatives import DERIVATIVES
 from harness import Stored, make_call
 
 import gpudnn as dnn

@@ -15,8 +15,8 @@ from surroundings import Foreign, python
 
 import gpudnn as dnn
 from gpudnn import post, reference
-from gpudnn.engines.arrays import inspect
-from gpudnn.primitives import gemm
+from gpudnn.planning import gemm
+from gpudnn.runtime.arrays import inspect
 
 RNG = np.random.default_rng(0)
 NAN, INF = np.nan, np.inf
@@ -233,7 +233,7 @@ def test_an_install_with_no_variables_set_finds_the_cpu_device(sycl):
 
 def test_a_missing_device_comes_with_advice(sycl):
     script = """
-        from gpudnn.engines.base import survey
+        from gpudnn.runtime.engine import survey
         print(survey()["sycl:cpu"], dnn.Engine().name)
     """
     advice, _, chosen = python(script, ONEAPI_DEVICE_SELECTOR="hip:*", CUDA_VISIBLE_DEVICES="").rpartition(" ")

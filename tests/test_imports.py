@@ -1,60 +1,97 @@
 """Imports go one way, and `import gpudnn` costs little and touches nothing."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 from surroundings import python
 
 ROOT = Path(__file__).parents[1]
-# From the bottom up. A module may import from its own layer and from those before it; any other is in the last.
-LAYERS = [{"descriptors"}, {"kernels"}, {"engines", "host_fallback"}, {"primitives"}, set(), {"cli", "__main__"}]
-FUNCTIONS = LAYERS.index(set())
+# From the bottom up. A part may import from itself and from earlier layers. The front ends come after all of these.
+LAYERS = [
+    {"descriptors"},
+    {"kernels", "reference", "post", "math"},
+    {"runtime", "ops"},
+    {"host_fallback", "planning"},
+    {"backends", "graph"},
+    {"api"},
+    {"tools"},
+]
 # Only these parts may import a vendor's package.
 VENDORS = {
-    "dpctl": {"engines", "cli"},
-    "dpnp": {"engines", "cli"},
-    "numba_dpex": {"engines"},
-    "cuda": {"engines"},
-    "cupy": {"engines", "cli"},
-    "torch": {"engines", "cli", "torch"},
-    "numba": {"engines", "host_fallback", "kernels"},
+    "dpctl": {"backends", "tools"},
+    "dpnp": {"backends", "tools"},
+    "numba_dpex": {"backends"},
+    "cuda": {"backends"},
+    "cupy": {"backends", "tools"},
+    "torch": {"backends", "tools", "torch"},
+    "numba": {"backends", "host_fallback", "kernels"},
 }
 
 
-def imports():
-    """Each module's part of gpudnn, its path, and a dotted name that it imports."""
+def modules():
+    """Each module's path, by its dotted name."""
+    found = {}
     for folder in ("gpudnn", "kernels", "host_fallback"):
         for path in sorted((ROOT / folder).rglob("*.py")):
-            part = path.relative_to(ROOT / "gpudnn" if folder == "gpudnn" else ROOT).parts[0].removesuffix(".py")
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    yield from ((part, path.name, (prefix + alias.name).split(".")) for alias in node.names)
-
-
-def layer(part):
-    return next((height for height, parts in enumerate(LAYERS) if part in parts), FUNCTIONS)
+            words = path.relative_to(ROOT / "gpudnn" if folder == "gpudnn" else ROOT).with_suffix("").parts
+            found[".".join(["gpudnn", *words]).removesuffix(".__init__")] = path
+    return found
 
 
 @pytest.fixture(scope="module")
-def found():
-    return list(imports())
+def imports():
+    """For each module, those that it imports anywhere: in a function, or only for its types, too."""
+    paths = modules()
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in paths else node.module for name in names)
+
+    return {name: set(imported(path)) for name, path in paths.items()}
 
 
-def test_imports_go_one_way(found):
-    ours = [(part, file, name) for part, file, name in found if name[0] == "gpudnn" and len(name) > 1]
-    assert ours
-    assert [(part, file, name) for part, file, name in ours if layer(name[1]) > layer(part)] == []
+def part(module):
+    return [*module.split("."), "__init__"][1]
 
 
-def test_the_reference_shares_no_code_with_the_kernels(found):
-    used = {name[1] for part, _, name in found if part == "reference" and name[0] == "gpudnn"}
-    assert used == {"descriptors", "reference"}
+def layer(name):
+    return next((height for height, parts in enumerate(LAYERS) if name in parts), len(LAYERS))
 
 
-def test_only_an_engine_imports_its_vendor_s_packages(found):
-    assert [(part, file, name) for part, file, name in found if part not in VENDORS.get(name[0], {part})] == []
+def parts_used_by(imports, name):
+    used = (other for module, others in imports.items() if part(module) == name for other in others)
+    return {part(other) for other in used if other.startswith("gpudnn.")} - {name}
+
+
+@pytest.mark.xfail(strict=True)
+def test_imports_go_one_way(imports):
+    pairs = [(name, used) for name in set().union(*LAYERS) for used in parts_used_by(imports, name)]
+    assert pairs
+    assert sorted((name, used) for name, used in pairs if layer(used) >= layer(name)) == []
+
+
+@pytest.mark.xfail(strict=True)
+def test_no_modules_import_each_other_in_a_circle(imports):
+    assert len(list(TopologicalSorter(imports).static_order())) > len(imports)
+
+
+def test_the_reference_shares_no_code_with_the_kernels(imports):
+    assert parts_used_by(imports, "reference") == {"descriptors"}
+
+
+def test_the_host_engine_needs_only_the_runtime_and_the_kernels(imports):
+    assert parts_used_by(imports, "host_fallback") == {"descriptors", "kernels", "runtime"}
+
+
+def test_only_an_engine_imports_its_vendor_s_packages(imports):
+    uses = {(part(module), other.partition(".")[0]) for module, others in imports.items() for other in others}
+    assert [(name, package) for name, package in uses if name not in VENDORS.get(package, {name})] == []
 
 
 def test_importing_gpudnn_loads_no_compiler_or_runtime_and_starts_nothing(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from surroundings import python
 
-from gpudnn.engines.arrays import inspect
+from gpudnn.runtime.arrays import inspect
 
 ROOT = Path(__file__).parents[1]
 
@@ -75,7 +75,7 @@ def test_numba_dpex_s_adapter_replaces_only_what_is_there(sycl):
             "_get_dispatcher_for_current_target",
         ],
     }
-    from gpudnn.engines import dpex_adapter
+    from gpudnn.backends.sycl import dpex_adapter
 
     folder = Path(dpex_adapter.load().generator.__file__).parents[2]
     assert [name for file, names in patched.items() for name in names if name not in (folder / file).read_text()] == []

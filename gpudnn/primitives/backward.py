@@ -7,32 +7,16 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, as_shape
-from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import f32
 from gpudnn.descriptors.window import Padding, PerAxis
-from gpudnn.kernels.chain import Computed, Link
-from gpudnn.kernels.gradients import pooling
-from gpudnn.kernels.gradients.pooling import PoolingGradient
-from gpudnn.kernels.scalar.derivatives import DERIVATIVES, Gradient
-from gpudnn.kernels.scalar.ops import OPS, Op
-from gpudnn.primitives import elementwise
+from gpudnn.kernels.epilogue.output import Computed, Link
+from gpudnn.kernels.math.derivatives import DERIVATIVES, Gradient
+from gpudnn.kernels.math.ops import OPS, ScalarOp
+from gpudnn.kernels.window.pooling_backward import PoolingGradient
+from gpudnn.planning import elementwise
+from gpudnn.planning.window.pooling_backward import IMPLEMENTATIONS
 from gpudnn.primitives.base import Primitive
 from gpudnn.primitives.pooling import pooling_windows
-from gpudnn.primitives.selection import Implementation
-
-
-def _too_large(problem: PoolingGradient, device: Device) -> str | None:
-    if not problem.diff_dst.size:
-        return "there are no windows"
-    if problem.patch > 9 or problem.covering > 9:
-        return f"it unrolls at most 9 inputs under 9 windows, and these are {problem.patch} under {problem.covering}"
-    return None
-
-
-IMPLEMENTATIONS: tuple[Implementation[PoolingGradient], ...] = (
-    Implementation("vector", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, True)), _too_large),
-    Implementation("general", lambda plan, problem: plan.add(pooling.launch(problem, plan.device, False))),
-)
 
 
 class _PoolBackward(Primitive):
@@ -130,5 +114,5 @@ class EltwiseBackward(Primitive):
             raise ValueError(f"{op.name} has no gradient; expected one of {', '.join(DERIVATIVES)}")
         if diff_dst.shape != src.shape:
             raise ValueError(f"diff_dst {diff_dst.shape} and src {src.shape} must have one shape")
-        link = Link(Op(Gradient(op.name), constants=OPS[op.name].constants), (source, *op.operands))
+        link = Link(ScalarOp(Gradient(op.name), constants=OPS[op.name].constants), (source, *op.operands))
         self._select(self._output(diff, [link], src.shape, diff_dst.layout, (dtype, layout, dst)), impl)

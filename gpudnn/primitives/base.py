@@ -14,20 +14,20 @@ from gpudnn.descriptors.desc import Desc, Shape, broadcast_shapes
 from gpudnn.descriptors.limits import MAX_POST_OPS
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType
-from gpudnn.engines.arrays import inspect
-from gpudnn.engines.base import Data, Engine, Event
-from gpudnn.engines.toolchain import Recent
-from gpudnn.kernels.chain import Chain, Computed, Link, Output
 from gpudnn.kernels.elementwise import zero_pad
-from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.epilogue.output import Chain, Computed, Link, Output
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.math.custom import Custom
+from gpudnn.kernels.math.ops import OPS, ScalarOp
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.scalar.custom import Custom
-from gpudnn.kernels.scalar.ops import OPS, Op
+from gpudnn.planning.selection import Choice, Implementation, choose, named
+from gpudnn.planning.tuning import fastest_plan
 from gpudnn.primitives import results
 from gpudnn.primitives.observers import OBSERVERS, Call
-from gpudnn.primitives.runner import RECORDER, Runner
-from gpudnn.primitives.selection import Choice, Implementation, choose, named
-from gpudnn.primitives.tuning import fastest_plan
+from gpudnn.runtime.arrays import inspect
+from gpudnn.runtime.engine import Data, Engine, Event
+from gpudnn.runtime.runner import RECORDER, Runner
+from gpudnn.runtime.toolchain import Recent
 
 QUANT_FIELDS = tuple(field.name for field in fields(Quant))
 
@@ -137,7 +137,7 @@ class Primitive:
             operands = tuple(self._operand(name, x, shape, op.name == "prelu") for x in op.operands)
             if name in self.descs:
                 self._operand_names.append(name)
-            scalar = Op(Custom(op.formula)) if op.formula else OPS[op.name]
+            scalar = ScalarOp(Custom(op.formula)) if op.formula else OPS[op.name]
             links.append(op if op.name == "sum" else Link(scalar, operands))
         return links
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import Number, PostOp, plain
 from gpudnn.descriptors.desc import Desc, broadcast_shapes
-from gpudnn.kernels.chain import Link
-from gpudnn.kernels.epilogue import Scaled
-from gpudnn.kernels.scalar.ops import BINARY, OPS
-from gpudnn.primitives import elementwise
+from gpudnn.kernels.epilogue.epilogue import Scaled
+from gpudnn.kernels.epilogue.output import Link
+from gpudnn.kernels.math.ops import BINARY, OPS
+from gpudnn.planning import elementwise
 from gpudnn.primitives.base import Primitive, describe_numbers
 
 

@@ -9,9 +9,9 @@ from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType, f32, f64, promote, s32, s64
-from gpudnn.kernels.chain import Computed, Link, Output
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.scalar.ops import OPS
+from gpudnn.kernels.epilogue.output import Computed, Link, Output
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.math.ops import OPS
 from gpudnn.primitives.quantization import Quantized
 
 

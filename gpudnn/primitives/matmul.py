@@ -7,9 +7,9 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc, broadcast_shapes
-from gpudnn.kernels.convolution.problem import IC, OC, Gemm
-from gpudnn.kernels.operand import Operand
-from gpudnn.primitives import gemm
+from gpudnn.kernels.gemm.problem import IC, OC, Gemm
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.planning import gemm
 from gpudnn.primitives.contraction import Contraction, check_math, relabelled
 
 

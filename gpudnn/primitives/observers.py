@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from gpudnn.engines.base import Data, Event
+from gpudnn.runtime.engine import Data, Event
 
 if TYPE_CHECKING:
     from gpudnn.primitives.base import Primitive

@@ -8,37 +8,14 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape
-from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.limits import MAX_WINDOW
 from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.types import f32, s64
 from gpudnn.descriptors.window import Padding, PerAxis, Window, is_sequence, make_windows
-from gpudnn.kernels.chain import Computed
-from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.pooling import whole_plane, windowed
-from gpudnn.kernels.pooling.reducers import Pooling
+from gpudnn.kernels.epilogue.output import Computed
+from gpudnn.kernels.reduce.reducers import Pooling
+from gpudnn.planning.window.pooling import IMPLEMENTATIONS
 from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.selection import Implementation
-
-
-def _not_global(problem: Pooling, device: Device) -> str | None:
-    return None if all(map(whole_plane.is_global, problem.windows)) else "the window is not the whole image"
-
-
-def _too_many_taps(problem: Pooling, device: Device) -> str | None:
-    passes = windowed.passes(problem, windowed.candidate_patches(problem, device)[0])
-    return passes.objection() if passes else None
-
-
-def _plan_unrolled(plan: Plan, problem: Pooling) -> None:
-    plan.add(windowed.launch(problem, plan.best(windowed.candidate_patches(problem, plan.device)), plan.device))
-
-
-IMPLEMENTATIONS: tuple[Implementation[Pooling], ...] = (
-    Implementation("global", lambda plan, problem: plan.add(whole_plane.launch(problem, plan.device)), _not_global),
-    Implementation("vector", _plan_unrolled, _too_many_taps),
-    Implementation("general", lambda plan, problem: plan.add(windowed.launch(problem, None, plan.device))),
-)
 
 
 def pooling_windows(

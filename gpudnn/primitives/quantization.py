@@ -7,9 +7,9 @@ from typing import Any
 from gpudnn.descriptors.attributes import Number, Quant
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import as_type
-from gpudnn.kernels.chain import Link
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.scalar.ops import OPS
+from gpudnn.kernels.epilogue.output import Link
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.math.ops import OPS
 from gpudnn.primitives.base import Primitive, describe_numbers
 
 

@@ -7,12 +7,12 @@ from typing import Any
 from gpudnn.descriptors.attributes import Number, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import f32
-from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.primitives import elementwise
+from gpudnn.planning import elementwise
+from gpudnn.planning.selection import Implementation
 from gpudnn.primitives.base import Primitive
 from gpudnn.primitives.quantization import Quantized
-from gpudnn.primitives.selection import Implementation
 
 
 class Reorder(Quantized):

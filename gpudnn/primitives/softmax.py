@@ -9,16 +9,16 @@ from typing import Any, SupportsIndex
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import f32
-from gpudnn.kernels.chain import Computed, Output
-from gpudnn.kernels.operand import Operand
+from gpudnn.kernels.epilogue.output import Computed, Output
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.softmax import three_pass
+from gpudnn.kernels.reduce import softmax
+from gpudnn.planning.selection import Implementation
 from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.selection import Implementation
 
 
 def _plan(plan: Plan, problem: tuple[Operand, int, Output]) -> None:
-    plan.add(three_pass.launch(*problem, plan.device))
+    plan.add(softmax.launch(*problem, plan.device))
 
 
 class Softmax(Primitive):

@@ -21,10 +21,10 @@ from gpudnn.kernels.language import (
     vector,
     within,
 )
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.scalar.convert import convert
-from gpudnn.kernels.sweep import Sweep, power_of_two_above, schedule, widest
-from gpudnn.kernels.view import Place, View
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import Sweep, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.device import Device
 

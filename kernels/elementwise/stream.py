@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.kernels.chain import Output
-from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Launch
-from gpudnn.kernels.operand import Digit
-from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
-from gpudnn.kernels.view import Place
+from gpudnn.kernels.layout.operand import Digit
+from gpudnn.kernels.layout.sweep import Sweep, merged_axes, schedule, widest
+from gpudnn.kernels.layout.view import Place
 
 from gpudnn.descriptors.device import Device
 

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from gpudnn.kernels.chain import Output
-from gpudnn.kernels.epilogue import Epilogue
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -30,9 +30,9 @@ from gpudnn.kernels.language import (
     vector,
     when,
 )
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
-from gpudnn.kernels.view import Place, Vectors
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.view import Place, Vectors
 
 from gpudnn.descriptors.device import Device
 

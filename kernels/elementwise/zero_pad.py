@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpudnn.kernels.language import Index, Launch, argument, constant
-from gpudnn.kernels.operand import Operand
-from gpudnn.kernels.sweep import Sweep, merged_axes, schedule, widest
-from gpudnn.kernels.view import Place, View
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import Sweep, merged_axes, schedule, widest
+from gpudnn.kernels.layout.view import Place, View
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device

@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 
 import gpudnn as dnn
-from gpudnn.engines import cuda, cuda_compiler
-from gpudnn.engines.arguments import Block, words_of
-from gpudnn.engines.arrays import lowest_address
-from gpudnn.engines.base import Engine
+from gpudnn.backends.cuda import compiler as cuda_compiler
+from gpudnn.backends.cuda import engine as cuda
+from gpudnn.runtime.arguments import Block, words_of
+from gpudnn.runtime.arrays import lowest_address
+from gpudnn.runtime.engine import Engine
 from ptx.machine import Code, WorkGroup
 
 

@@ -1,0 +1,1 @@
+"""What users call: the functions and the primitive classes, both thin shells around an `Op`."""

@@ -1,0 +1,1 @@
+"""The engines that need a vendor's packages, and the array libraries that live on them."""

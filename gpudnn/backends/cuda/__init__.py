@@ -1,0 +1,1 @@
+"""The CUDA engine, for NVIDIA's GPUs, and CuPy's arrays."""

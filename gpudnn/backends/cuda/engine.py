@@ -1,0 +1,218 @@
+"""The CUDA engine. It launches on the caller's current stream, unless it was given a stream of its own."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import math
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from gpudnn.backends.cuda.driver import INSTALL, CudaEvent, Current, Stream, check, driver, outside_capture
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import DeviceError
+from gpudnn.kernels.language import Kernel, Launch
+from gpudnn.kernels.plan import Plan
+from gpudnn.runtime.arguments import Block, words_of
+from gpudnn.runtime.engine import Data, Engine, Event, Program
+from gpudnn.runtime.forks import refuse_after_fork
+from gpudnn.runtime.in_flight import InFlight
+from gpudnn.runtime.toolchain import Recent, Toolchain
+
+ENTRY = "gpudnn_kernel"
+
+
+def gpu_device(capability: int, units: int, group_memory: int) -> Device:
+    """`capability` is 90 for Hopper. Features name its architecture, and the earlier ones that kernels ask about."""
+    features = {f"sm_{older}" for older in (80, 89, capability) if older <= capability}
+    features |= {"sm_90a"} if capability == 90 else set()
+    return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features))
+
+
+def architecture(device: Device) -> str:
+    return max(device.features, key=lambda name: (int(name[3:].rstrip("a")), name))
+
+
+def toolchain(device: Device) -> Toolchain:
+    return Toolchain(
+        "gpudnn.backends.cuda.compiler", ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"), device
+    )
+
+
+class _Bound:
+    """A launch with a block for its arguments. The driver copies them, so the lock is held only for the call."""
+
+    def __init__(self, function: Any, launch: Launch) -> None:
+        if launch.groups >= 1 << 31:
+            raise MemoryError(f"a tensor that takes {launch.groups} work-groups is too large for a GPU")
+        self.words, self.lock, count = Block(words_of(launch)), threading.Lock(), len(launch.arguments)
+        self.block = ctypes.create_string_buffer(8 * count)
+        self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))
+        self.shape = function, launch.groups, 1, 1, launch.kernel.lanes, 1, 1, launch.shared_bytes
+        self.parameters = ctypes.addressof(self.table)
+        self.addresses: Mapping[str, int] | None = None  # that the block holds now
+
+
+class CudaEngine(Engine):
+    name = "cuda"
+    # A user's CUDA graph may hold a kernel for as long as it likes, so none is ever unloaded.
+    _kernels = Recent(math.inf)
+
+    def __init__(self, ordinal: int, stream: Any = None) -> None:
+        self.bindings = cu = driver()
+        gpu, names = check(cu.cuDeviceGet(ordinal)), cu.CUdevice_attribute
+
+        def attribute(name: str) -> int:
+            return int(check(cu.cuDeviceGetAttribute(getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), gpu)))
+
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        limits = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.device, self.ordinal, self.memory = gpu_device(capability, *limits), ordinal, ("cuda", ordinal)
+        self.hardware = check(cu.cuDeviceGetName(128, gpu)).partition(b"\0")[0].decode()
+        self.toolchain, self.context = toolchain(self.device), check(cu.cuDevicePrimaryCtxRetain(gpu))
+        self._context_handle, self.stream = int(self.context), None if stream is None else Stream.of(stream)
+        self._in_flight = InFlight(CudaEvent.is_done)
+
+    @cached_property
+    def library(self) -> Any:  # type: ignore[override]
+        given = type(self.stream and self.stream.owner).__module__.partition(".")[0]
+        for package in (given, "cupy", "torch"):
+            if package in ("cupy", "torch") and importlib.util.find_spec(package):
+                return importlib.import_module(
+                    f"gpudnn.backends.{'cuda.' * (package == 'cupy')}{package}_arrays"
+                ).LIBRARY
+        raise DeviceError(f"CUDA arrays need CuPy or torch; {INSTALL}")
+
+    def current(self) -> Current:
+        return Current(self.context)
+
+    def wait(self) -> None:
+        with self.current():
+            check(driver().cuStreamSynchronize(self.stream.handle) if self.stream else driver().cuCtxSynchronize())
+        self._in_flight.release_finished()
+
+    def _code_owner(self) -> Any:
+        return self.ordinal
+
+    def _load(self, code: bytes, kernel: Kernel) -> Any:
+        cu = driver()
+        with self.current(), outside_capture():
+            function = check(cu.cuModuleGetFunction(check(cu.cuModuleLoadData(code)), ENTRY.encode()))
+            names = cu.CUfunction_attribute
+            spare = self.device.group_memory - check(
+                cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            )
+            check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare))
+        return function
+
+    def program(self, plan: Plan) -> Program:
+        refuse_after_fork("cuda.bindings")
+        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        return lambda arrays, depends: self._submit(launches, plan.scratch, arrays, depends)
+
+    def _submit(
+        self, launches: Sequence[_Bound], scratch: Mapping[str, int], arrays: Mapping[str, Data], depends: Sequence[Any]
+    ) -> Event:
+        """Scratch memory comes from the arrays' own library, whose allocator knows about streams and graphs."""
+        refuse_after_fork("cuda.bindings")
+        if int(check(self.bindings.cuCtxGetCurrent())) != self._context_handle:  # a `with` on every call takes a tenth
+            with self.current():
+                return self._submit(launches, scratch, arrays, depends)
+        library: Any = arrays["dst"].library
+        usual, addresses, held = library.current_stream(self), {}, [arrays]
+        stream = self.stream or usual
+        for name, data in arrays.items():
+            addresses[name] = data.address
+            if data.library is not library and self._stream_of(data).handle != usual.handle:
+                raise TypeError("these arrays belong to libraries whose current streams differ; make them the same")
+        for name, size in scratch.items():
+            addresses[name], owner = library.scratch(self, size, stream)
+            held.append(owner)
+
+        for event in depends:
+            stream.follow(event)
+        # The library may still be writing these arrays, or using their memory for arrays that were dropped. And it
+        # would reuse that memory as soon as its own stream allows, not knowing of ours.
+        is_apart = stream.handle != usual.handle and not stream.is_capturing()
+        if is_apart:
+            stream.follow(CudaEvent(self.context, usual))
+        self._launch(launches, addresses, stream.handle)
+        event = CudaEvent(self.context, stream)
+        if is_apart and not stream.is_capturing():
+            self._in_flight.hold(event.recorded(), held)
+        return event
+
+    def _stream_of(self, data: Any) -> Stream:
+        return data.library.current_stream(self)  # type: ignore[no-any-return]
+
+    def mark(self, data: Data) -> CudaEvent:
+        return CudaEvent(self.context, self._stream_of(data))
+
+    def follow(self, event: Event, data: Data) -> None:
+        with self.current():
+            if not (stream := self._stream_of(data)).is_capturing():  # a graph cannot wait for work outside it
+                stream.follow(event)
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        cu, home = driver(), self._stream_of(arrays["dst"])
+        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        with self.current():
+            stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+                self._launch(launches, {name: data.address for name, data in arrays.items()}, stream)
+                graph = check(cu.cuStreamEndCapture(stream))
+                executable = check(cu.cuGraphInstantiate(graph, 0))
+                cu.cuGraphDestroy(graph)
+            finally:
+                cu.cuStreamDestroy(stream)
+
+        def replay() -> Event:
+            stream = self.stream or self._stream_of(arrays["dst"])
+            with self.current():
+                if stream.is_capturing():  # a graph cannot be launched into another
+                    return self._submit(launches, {}, arrays, ())
+                check(cu.cuGraphLaunch(executable, stream.handle))
+                event = CudaEvent(self.context, stream)
+                if stream.handle != home.handle:
+                    self._in_flight.hold(event.recorded(), arrays)
+            return event
+
+        weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
+        return replay
+
+    def _launch(self, launches: Sequence[_Bound], addresses: Mapping[str, int], stream: Any) -> None:
+        for launch in launches:
+            with launch.lock:
+                if addresses != launch.addresses:
+                    launch.block.raw, launch.addresses = launch.words.pack(addresses), addresses
+                check(self.bindings.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
+
+
+engine_of = cache(CudaEngine)
+
+
+def open_engine(where: Any) -> CudaEngine:
+    refuse_after_fork("cuda.bindings")
+    cu = driver()
+    if not importlib.util.find_spec("numba_cuda"):
+        raise DeviceError(f"numba-cuda is not installed; {INSTALL}")
+    stream = None if isinstance(where, str) else where
+    error, context = cu.cuCtxGetCurrent() if stream is None else cu.cuStreamGetCtx(Stream.of(stream).handle)
+    ordinal = 0
+    if not error and int(context):
+        with Current(context):
+            ordinal = int(check(cu.cuCtxGetDevice()))
+    return engine_of(ordinal) if stream is None else CudaEngine(ordinal, stream)
+
+
+def copy(data: Any, to: int, source: int, size: int) -> None:
+    """Copy between the host and `data`, in order with its library's current stream."""
+    stream = data.library.current_stream(data.engine).handle
+    with data.engine.current():
+        check(driver().cuMemcpyAsync(to, source, size, stream))
+        check(driver().cuStreamSynchronize(stream))

@@ -1,0 +1,96 @@
+"""dpnp's arrays, and the `usm_ndarray`s inside them."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import dpctl.memory
+import dpctl.utils
+import dpnp
+import numpy as np
+from dpnp.tensor import usm_ndarray
+
+from gpudnn.backends.sycl.engine import engine_of
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.types import DataType, f16, f64
+from gpudnn.runtime.arrays import Library, lowest_address, strided_desc
+from gpudnn.runtime.engine import Data, new_data
+from gpudnn.runtime.forks import refuse_after_fork
+from gpudnn.runtime.pool import Lease
+
+_POOLED_BYTES = 64 << 10
+
+
+class _Bytes:
+    """Shows dpctl a stretch of USM."""
+
+    def __init__(self, queue: Any, address: int, size: int) -> None:
+        self.__sycl_usm_array_interface__ = {
+            "version": 1,
+            "shape": (size,),
+            "strides": None,
+            "typestr": "|u1",
+            "data": (address, True),
+            "syclobj": queue,
+        }
+
+
+class _UsmLease(Lease, _Bytes):
+    def __init__(self, engine: Any, size: int) -> None:
+        Lease.__init__(self, engine.pool, size)
+        _Bytes.__init__(self, engine.queue, self.block.address, size)
+
+
+class Dpnp(Library):
+    def __init__(self, wraps: bool) -> None:
+        self._wraps = wraps  # whether results are dpnp arrays, or bare
+        self._last: tuple[Any, Any] = None, None
+
+    def inspect(self, array: Any) -> Data:
+        refuse_after_fork("dpctl")
+        library, usm = (_BARE, array) if isinstance(array, usm_ndarray) else (LIBRARY, array.get_array())
+        desc, memory, queue, (last_queue, engine) = (
+            strided_desc(usm.shape, usm.strides, usm.dtype),
+            usm.usm_data,
+            usm.sycl_queue,
+            self._last,
+        )
+        if queue is not last_queue:  # hashing a queue takes microseconds
+            self._last = queue, (engine := engine_of(queue))
+        return new_data((desc, usm._pointer, memory, engine, library, usm.flags.writable))
+
+    def has_type(self, engine: Any, dtype: DataType) -> bool:
+        if dtype in (f16, f64):
+            return engine.device.has_f64 if dtype is f64 else engine.queue.sycl_device.has_aspect_fp16  # type: ignore[no-any-return]
+        return dtype.is_native
+
+    def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
+        """A result is in the same kind of USM as the input."""
+        kind, size = type(like.owner) if like else dpctl.memory.MemoryUSMDevice, desc.nbytes
+        try:
+            if like and size >= _POOLED_BYTES and kind is dpctl.memory.MemoryUSMDevice:
+                memory = kind(_UsmLease(engine, size))
+            else:
+                memory = kind(max(size, 8), queue=engine.queue)
+        except dpctl.memory.USMAllocationError as error:
+            raise MemoryError(f"could not allocate {size} bytes on {engine.hardware}") from error
+        usm = usm_ndarray(desc.shape, desc.dtype.dtype, desc.strides or None, memory)
+        return dpnp.ndarray._create_from_usm_ndarray(usm) if self._wraps else usm
+
+    def as_bytes(self, array: Any) -> Any:
+        data = self.inspect(array)
+        usm = usm_ndarray((data.desc.nbytes,), "u1", buffer=data.owner, offset=data.address - data.owner._pointer)
+        if not data.is_writable:
+            usm.flags.writable = False
+        return dpnp.ndarray._create_from_usm_ndarray(usm) if self._wraps else usm
+
+    def copy(self, data: Any, to: int, source: int, size: int) -> None:
+        queue, is_upload = data.engine.queue, to == lowest_address(data)
+        memory = type(data.owner)(_Bytes(queue, lowest_address(data), size))
+        host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(source if is_upload else to))
+        dpctl.SyclEvent.wait_for(dpctl.utils.SequentialOrderManager[queue].submitted_events)
+        memory.copy_from_host(host) if is_upload else memory.copy_to_host(host)
+
+
+LIBRARY, _BARE = Dpnp(wraps=True), Dpnp(wraps=False)

@@ -1,0 +1,225 @@
+"""The SYCL engine: SPIR-V launched through dpctl, asynchronously, and in order with dpnp's own work."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, lru_cache
+from importlib import metadata
+from typing import Any
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import CannotCompile, DeviceError
+from gpudnn.descriptors.types import f64
+from gpudnn.host_fallback import cpu
+from gpudnn.kernels.language import Kernel, Launch
+from gpudnn.kernels.language.records import Buffer, uses_type
+from gpudnn.kernels.plan import Plan
+from gpudnn.runtime import arguments
+from gpudnn.runtime.engine import Data, Engine, Event, Program
+from gpudnn.runtime.forks import refuse_after_fork
+from gpudnn.runtime.in_flight import InFlight
+from gpudnn.runtime.pool import MOST_IDLE_BYTES, Block, Lease, Pool
+from gpudnn.runtime.toolchain import Toolchain
+
+ENTRY = "gpudnn_kernel"
+_INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
+BUNDLE_WORDS = 16
+# What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
+_DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
+_DRIVER_CAPS |= dict.fromkeys(("corei7", "corei7-avx"), ("avx", "f16c"))
+
+
+def toolchain(device: Device) -> Toolchain:
+    return Toolchain("gpudnn.backends.sycl.compiler", ("numba", "numba-dpex", "dpcpp-llvm-spirv"), device)
+
+
+def gpu_device(units: int, group_lanes: int, group_memory: int, has_f64: bool) -> Device:
+    """Intel's threads have 128 registers of 8 or 16 lanes, and their compiler keeps a good part for addresses."""
+    return Device(True, units, 16, 72, group_lanes, group_memory, has_f64)
+
+
+def build_options(kernel: Kernel, device: Device) -> str:
+    """Max GPUs, which have float64, can trade half of their threads for registers. Else the int8 tile spills there."""
+    wants_registers = 0 < kernel.residents * kernel.lanes <= 512 and device.is_gpu and device.has_f64
+    return "-cl-fp32-correctly-rounded-divide-sqrt" + " -ze-opt-large-register-file" * wants_registers
+
+
+def _describe(device: Any) -> Device:
+    limits = device.max_work_group_size, device.local_mem_size
+    if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
+        return gpu_device(max(1, device.max_compute_units // 8), *limits, device.has_aspect_fp64)
+    left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
+    left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
+    processor = cpu.describe(device.max_compute_units, cpu.usable_features(left_out))
+    return replace(processor, group_lanes=limits[0], group_memory=limits[1])
+
+
+@cache
+def missing_compiler() -> str | None:
+    if "numba_dpex" not in sys.modules and not importlib.util.find_spec("numba_dpex"):
+        return f"numba-dpex is not installed; {_INSTALL}"
+    if not metadata.version("numba").startswith(("0.59.", "0.60.")):
+        return f"numba-dpex needs Numba 0.60, not {metadata.version('numba')}; {_INSTALL}"
+    return None
+
+
+@contextmanager
+def _failures(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (DeviceError, MemoryError):
+        raise
+    except Exception as error:
+        kind = MemoryError if type(error).__name__ == "USMAllocationError" else DeviceError
+        raise kind(f"SYCL could not {doing}: {error}") from error
+
+
+class _Bound:
+    """A launch with all of its arguments but the tensors."""
+
+    def __init__(self, kernel: Any, launch: Launch) -> None:
+        self._kernel, self._ranges = kernel, ([launch.groups * launch.kernel.lanes], [launch.kernel.lanes])
+        self._names = [x.name for x in launch.arguments if isinstance(x, Buffer)]
+        self._words = arguments.Block(arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS))
+        self._usual_bundles = self._bundles(dict.fromkeys(self._names, 0))
+
+    def _bundles(self, offsets: Mapping[str, int]) -> list[Any]:
+        from dpctl import RawKernelArg
+
+        words, size = self._words.pack(offsets), 8 * BUNDLE_WORDS
+        return [RawKernelArg(words[first : first + size]) for first in range(0, len(words), size)]
+
+    def call(self, allocations: Mapping[str, Any], offsets: Mapping[str, int]) -> tuple[Any, ...]:
+        bundles = self._bundles(offsets) if any(offsets.values()) else self._usual_bundles
+        return self._kernel, [allocations[name] for name in self._names] + bundles, *self._ranges
+
+
+class SyclEngine(Engine):
+    def __init__(self, queue: Any) -> None:
+        import dpctl.utils
+
+        from gpudnn.backends.sycl import dpnp_arrays
+
+        self.queue = self.memory = queue
+        self.name = "sycl:cpu" if queue.sycl_device.is_cpu else "sycl:gpu"
+        self.hardware = queue.sycl_device.name.strip()
+        self.device = _describe(queue.sycl_device)
+        self.toolchain, self.library = toolchain(self.device), dpnp_arrays.LIBRARY
+        self._in_flight = InFlight(lambda event: event.execution_status is dpctl.event_status_type.complete)
+        self.pool = Pool(self._allocate, min(MOST_IDLE_BYTES, queue.sycl_device.global_mem_size // 8))
+        self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
+
+    def plan_as_gpu(self) -> SyclEngine:
+        """Give this queue the kernels that a GPU would get. It is for tests, before the queue's first use."""
+        self.device = self.device.as_gpu()
+        self.toolchain = toolchain(self.device)
+        return self
+
+    def _allocate(self, size: int) -> Block:
+        import dpctl.memory
+
+        with _failures(f"allocate {size} bytes"):
+            memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=64)
+        return Block(size, memory._pointer, memory)
+
+    def wait(self) -> None:
+        self.queue.wait()
+        self._in_flight.release_finished()
+
+    def _code_owner(self) -> Any:
+        return self.toolchain, self.queue.sycl_context, self.queue.sycl_device
+
+    def kernel(self, kernel: Kernel) -> Any:
+        if reason := missing_compiler():
+            raise CannotCompile(reason)
+        if not self.device.has_f64 and uses_type(kernel.structure, f64):
+            raise CannotCompile(f"{self.hardware} has no float64")
+        return super().kernel(kernel)
+
+    def _load(self, code: bytes, kernel: Kernel) -> Any:
+        import dpctl.program
+
+        with _failures(f"build the {kernel.body.__name__} kernel"):
+            options = build_options(kernel, _describe(self.queue.sycl_device))  # not one that it only plans as
+            return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
+
+    def program(self, plan: Plan) -> Program:
+        refuse_after_fork("dpctl")
+        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+
+        def program(arrays: Mapping[str, Data], depends: Sequence[Any]) -> Event:
+            (allocations, offsets), blocks = self._locate(arrays), []
+            for name, size in plan.scratch.items():
+                blocks.append(self.pool.take(size))
+                allocations[name], offsets[name] = blocks[-1].memory, 0
+            event = self._submit([launch.call(allocations, offsets) for launch in launches], allocations, depends)
+            for block in blocks:
+                self.pool.give(block)
+            return event
+
+        return program
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        located = self._locate(arrays)
+        calls = [_Bound(self.kernel(launch.kernel), launch).call(*located) for launch in plan.launches]
+        return lambda: self._submit(calls, arrays, ())
+
+    def _locate(self, arrays: Mapping[str, Data]) -> tuple[dict[str, Any], dict[str, int]]:
+        """An allocation and an offset for each array. A kernel holds on to a pooled block, not to its lease.
+
+        So the block can be lent again while still in use, which is safe because every launch follows all earlier ones.
+        """
+        allocations, offsets = {}, {}
+        for name, data in arrays.items():
+            memory, lease = data.owner, data.owner.reference_obj
+            if lease is not None and isinstance(lease, Lease) and lease.pool is self.pool:
+                memory = lease.block.memory
+            allocations[name], offsets[name] = memory, data.address - memory._pointer
+        return allocations, offsets
+
+    def _submit(self, calls: Sequence[tuple[Any, ...]], in_use: Any, depends: Sequence[Any]) -> Event:
+        """Launch one after another, after all that dpnp has queued."""
+        refuse_after_fork("dpctl")
+        queue, order = self.queue, self._orders[self.queue]
+        events, event = order.submitted_events, None
+        for other in depends:
+            events.append(other) if isinstance(other, self._event_type) else other.wait()
+        try:
+            for call in calls:
+                event = queue.submit_async(*call, events)
+                events = [event]
+        except Exception as error:
+            raise DeviceError(f"SYCL could not launch a kernel: {error}") from error
+        finally:
+            if event is not None:
+                order.add_event_pair(event, event)
+                self._in_flight.hold(event, in_use)
+        return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
+
+
+engine_of = lru_cache(32)(SyclEngine)
+
+
+def open_engine(where: Any) -> SyclEngine:
+    refuse_after_fork("dpctl")
+    if not isinstance(where, str):
+        return engine_of(where)
+    try:
+        import dpctl
+        import dpnp  # noqa: F401
+    except ImportError as error:
+        raise DeviceError(f"{error.name or 'dpctl'} is not installed; {_INSTALL}") from error
+    if reason := missing_compiler():
+        raise CannotCompile(reason)
+    for kind in [where[5:]] if ":" in where else ["gpu", "cpu"]:
+        for backend in ("level_zero", "opencl"):  # those that take SPIR-V
+            if dpctl.get_num_devices(backend, kind):
+                return engine_of(dpctl.get_device_cached_queue(f"{backend}:{kind}"))
+    if where == "sycl:gpu":
+        raise DeviceError("SYCL finds no GPU; an Intel GPU needs its compute runtime (intel-opencl-icd or Level Zero)")
+    raise DeviceError("SYCL finds no device; install intel-opencl-rt, and import gpudnn before making any dpnp array")

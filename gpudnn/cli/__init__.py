@@ -1,8 +1,0 @@
-"""The `gpudnn` command.
-
-`options` reads the words, `cases` joins each problem to them, `runner` checks and times, and `report` shows it.
-"""
-
-from gpudnn.cli.commands import main, measure
-
-__all__ = ["main", "measure"]

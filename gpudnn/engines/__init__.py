@@ -1,1 +1,0 @@
-"""Engines compile, cache and launch kernels, and know the arrays that live on their devices."""

@@ -1,0 +1,1 @@
+"""Several operations at once: tracing, fusion, shared memory and capture."""

@@ -1,0 +1,106 @@
+"""The implementations of the gradients of a convolution's weights and bias."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.tags import channels_last
+from gpudnn.descriptors.types import DataType
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.problem import GROUP, IC, TAP, Gemm
+from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.reduce.whole_plane import launch_sum
+from gpudnn.kernels.window import depthwise_backward
+from gpudnn.planning import gemm
+from gpudnn.planning.elementwise import staged, unblocked, with_padding
+from gpudnn.planning.gemm import cpu, tensor_core
+from gpudnn.planning.selection import Implementation, named
+
+
+def _channels_last(plan: Plan, operand: Operand, dtype: DataType) -> Operand:
+    if operand.dtype is dtype and (operand.stride(1) == 1 or operand.shape[1] == 1):
+        return operand
+    return staged(plan, operand, Desc(operand.shape, dtype, channels_last(operand.rank)))
+
+
+def _with_padding(plan: Plan, problem: WeightsGradient, dtype: DataType) -> WeightsGradient:
+    if not any(window.reads_padding for window in problem.windows):
+        return problem
+    src, windows = with_padding(plan, problem.src, problem.windows, dtype, channels_last(problem.src.rank))
+    return replace(problem, src=src, windows=windows)
+
+
+def _not_depthwise(problem: WeightsGradient, device: Device) -> str | None:
+    _, outputs, inputs, *kernel = problem.output.dst.shape
+    if (outputs, inputs) != (1, 1):
+        return f"it needs groups of one channel, and these take {inputs} to {outputs}"
+    return (
+        f"it unrolls at most {depthwise_backward.MOST_TAPS} taps"
+        if prod(kernel) > depthwise_backward.MOST_TAPS
+        else None
+    )
+
+
+def _plan_depthwise(plan: Plan, problem: WeightsGradient) -> None:
+    src, diff_dst = (_channels_last(plan, x, x.dtype) for x in (problem.src, problem.diff_dst))
+    problem, output = replace(problem, src=src, diff_dst=diff_dst), problem.output
+    output = output.arranged(GROUP, range(TAP, output.dst.rank))
+    patch = plan.best(depthwise_backward.candidate_patches(problem, plan.device))
+    stretches = depthwise_backward.stretches(problem, patch, plan.device)
+    parts = plan.temporary(Desc((stretches, *output.dst.shape), problem.dtype, "acb"))
+    plan.add(depthwise_backward.launch(problem, patch, parts, plan.device))
+    plan.add(launch_sum(parts.arranged(1, 2, 0), output, problem.dtype, plan.device))
+
+
+def _plan_register_tile(plan: Plan, problem: WeightsGradient) -> None:
+    problem = _with_padding(plan, problem, problem.dtype)
+    src, diff_dst = (_channels_last(plan, x, problem.dtype) for x in (problem.src, problem.diff_dst))
+    problem = replace(problem, src=src, diff_dst=diff_dst)
+    # The innermost loop runs over as many of the positions' axes as lie evenly in both tensors.
+    options = map(problem.as_gemm, range(len(problem.positions)))
+    cpu.plan_split(plan, next(x for x in options if x.src.is_plain(1) and x.weights.is_plain(IC)))
+
+
+def _unfolded(plan: Plan, problem: WeightsGradient) -> Gemm:
+    """A plain matmul, whose left matrix is the source read through overlapping strides."""
+    src = problem.src
+    if src.dtype.bits == 4:
+        problem = replace(problem, src=staged(plan, src, Desc(src.shape, problem.dtype, src.layout)))
+    return _with_padding(plan, problem, problem.src.dtype).as_gemm()
+
+
+def _asks(question: Callable[[Gemm, Device], str | None]) -> Callable[[WeightsGradient, Device], str | None]:
+    return lambda problem, device: question(problem.as_gemm(), device)
+
+
+def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
+    src, diff_dst = (unblocked(plan, x, *range(x.rank)) for x in (problem.src, problem.diff_dst))
+    return replace(problem, src=src, diff_dst=diff_dst)
+
+
+IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
+    Implementation("depthwise", _plan_depthwise, _not_depthwise),
+    Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(gemm.tiny)),
+    Implementation("register_tile", _plan_register_tile, _asks(cpu.REGISTER_TILE.objection), _asks(gemm.tiny)),
+    *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),
+)
+
+
+def _plan_bias(plan: Plan, diff_dst: Operand, output: Output, dtype: DataType) -> None:
+    """In two stages, so that even a few channels fill the device: along the fastest axes, and then along the rest."""
+    axes = [axis for axis in reversed(diff_dst.order()) if axis != 1]
+    cut = next((cut for cut in reversed(range(len(axes))) if prod(diff_dst.shape[a] for a in axes[cut:]) >= 32), 0)
+    if diff_dst.stride(1) != 1:
+        cut = next(cut for cut in range(len(axes)) if diff_dst.arranged(axes[cut:]).is_plain(0) or cut == len(axes) - 1)
+    src = diff_dst.arranged(axes[:cut], 1, axes[cut:])
+    if src.shape[0] > 1:
+        parts = plan.temporary(Desc(src.shape[:2], dtype))
+        plan.add(launch_sum(src, Output(parts), dtype, plan.device))
+        src = parts.arranged((), 1, 0)
+    plan.add(launch_sum(src, output.arranged((), 0), dtype, plan.device))

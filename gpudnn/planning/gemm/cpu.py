@@ -1,0 +1,102 @@
+"""When and how a CPU runs the register-tile kernel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import bf16
+from gpudnn.descriptors.window import Window
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm import partial_sums
+from gpudnn.kernels.gemm.cpu import register_tile
+from gpudnn.kernels.gemm.cpu.panel import Packed
+from gpudnn.kernels.gemm.cpu.tuning import choose_tile, following_taps
+from gpudnn.kernels.gemm.patches import has_plain_windows
+from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
+from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
+from gpudnn.kernels.plan import Plan
+from gpudnn.planning.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
+from gpudnn.runtime.runner import RECORDER
+
+
+def _objection(gemm: Gemm, device: Device) -> str | None:
+    return "it is for CPUs" if device.is_gpu else degenerate(gemm)
+
+
+def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
+    """Bytes multiply four to a word, and bf16 two where the processor can. All else is widened."""
+    if multiplies_bytes(gemm):
+        return SourceFormat(byte_type(gemm.src.dtype), 4)
+    has_pairs = gemm.src.dtype is gemm.weights.dtype is bf16 and "avx512bf16" in device.features
+    return SourceFormat(bf16, 2) if has_pairs and gemm.zero_point is None else SourceFormat(gemm.dtype)
+
+
+def _wants_copy(gemm: Gemm, device: Device) -> str | None:
+    src, (dtype, pack) = gemm.src, _source_format(gemm, device)
+    if src.dtype is not dtype or (pack == 1 and gemm.zero_point is not None):
+        return f"it multiplies {dtype} values, and the source's {src.dtype} would have to be converted for every tap"
+    if gemm.channels > 1 and src.stride(CHANNEL) != 1:
+        return "the source's channels are not neighbours in memory"
+    block = src.block(CHANNEL)
+    if (block or gemm.channels) % pack or not (block or src.is_plain(CHANNEL)):
+        return f"the source's channels do not come in runs of {pack}"
+    return None if has_plain_windows(gemm) else "the source has a blocked spatial axis"
+
+
+def _plan(plan: Plan, gemm: Gemm) -> None:
+    pack, weights = 32 // min(gemm.src.dtype.bits, 32), gemm.weights
+    tile, kind = choose_tile(gemm, plan.device, pack), None
+    is_packed_once = weights.name in plan.free or (gemm.has_fixed_channels and RECORDER.get() is not None)
+    if not is_packed_once:
+        tile = following_taps(gemm, tile)
+        kind = register_tile.panel_kind(gemm, tile)
+    if kind is None:
+        dtype = {1: gemm.dtype, 2: bf16, 4: byte_type(weights.dtype)}[pack]
+        gemm = pack_weights(plan, gemm, dtype, tile.columns, pack)
+    plan.add(register_tile.launch(gemm, tile, kind or Packed, plan.device))
+
+
+def plan_split(plan: Plan, gemm: Gemm) -> None:
+    """A long reduction into few outputs. Its parts become groups of their own, so that every thread has work."""
+    jobs = gemm.groups * ceil_div(gemm.rows, 96) * ceil_div(gemm.columns, 64)
+    wanted = cpu_groups(plan.device, gemm.rows * gemm.columns * gemm.depth // 64) // (2 * jobs)
+    axes = (SPATIAL, TAP) if gemm.windows else (CHANNEL, IC)
+    extents = [x.axes[axis][-1].extent for x, axis in zip((gemm.src, gemm.weights), axes, strict=True)]
+    splits = max(count for count in range(1, max(wanted, 1) + 1) if not any(extent % count for extent in extents))
+    if splits == 1:
+        _plan(plan, gemm)
+        return
+    src, weights = (x.split(axis, splits) for x, axis in zip((gemm.src, gemm.weights), axes, strict=True))
+    src, weights = (
+        x.arranged((GROUP, axis), *(a for a in range(1, x.rank) if a != axis))
+        for x, axis in zip((src, weights), axes, strict=True)
+    )
+    parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype))
+    windows = tuple(Window(w.size // splits, w.size // splits) for w in gemm.windows)
+    _plan(
+        plan, replace(gemm, src=src, weights=weights, windows=windows, output=Output(parts.arranged((0, 1), (), 2, 3)))
+    )
+    plan.add(partial_sums.launch(parts, gemm, plan.device))
+
+
+def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
+    """A channels-first 1x1 convolution is, for each image and group, the weights times the image, with no copies."""
+    images, groups, output = gemm.src.shape[IMAGE], gemm.groups, gemm.output
+    src = gemm.src.arranged((IMAGE, GROUP), range(SPATIAL, gemm.src.rank), CHANNEL)
+    weights = gemm.flat_weights().arranged((), GROUP, IC, OC)
+    if device.is_gpu or gemm.zero_point is not None or not (src.dtype is weights.dtype is gemm.dtype):
+        return None
+    axes = [(src, 1), (src, 2), (weights, 2), (weights, 3), *((x, COLUMN) for x in output.tensors if groups > 1)]
+    if not all(x.is_plain(axis) for x, axis in axes) or not (src.stride(1) == weights.stride(2) == 1):
+        return None
+    if not gemm.stores_along_rows or src.shape[1] < 6 * device.vector_bytes:
+        return None  # too much of the last tile would be empty
+    left = weights.broadcast((images, *weights.shape[1:])).arranged((0, 1), 2, 3)
+    if groups > 1:
+        output = output.map(lambda x: x.split(COLUMN, groups).arranged(GROUP, (1, COLUMN), POSITION, COLUMN + 1))
+    return Gemm(left, src, (), output.arranged(1, COLUMN, (), POSITION), gemm.dtype, has_fixed_channels=False)
+
+
+REGISTER_TILE = Tuned("register_tile", _plan, _objection, _wants_copy, _source_format)

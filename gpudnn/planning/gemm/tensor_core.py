@@ -1,0 +1,225 @@
+"""When NVIDIA's tensor cores take a problem, and how its operands are made fit for them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.tags import Block, Layout
+from gpudnn.descriptors.types import DataType, bf16, f16, f32, holds, s32
+from gpudnn.descriptors.window import Window
+from gpudnn.kernels.elementwise import pad
+from gpudnn.kernels.epilogue.epilogue import Input, Scaled, Step
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.gpu.shortlist import Sizes
+from gpudnn.kernels.gemm.patches import has_plain_windows
+from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
+from gpudnn.kernels.gemm.tensor_core import setup
+from gpudnn.kernels.gemm.tensor_core.setup import Operands
+from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
+from gpudnn.kernels.language import argument
+from gpudnn.kernels.layout.operand import Digit, Operand
+from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
+from gpudnn.kernels.math.ops import OPS
+from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.reduce.whole_plane import launch_sum
+from gpudnn.planning import elementwise
+from gpudnn.planning.gemm.gpu import add_split, choose_tile
+from gpudnn.planning.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, stage_source
+
+
+def _types(gemm: Gemm) -> tuple[DataType, DataType] | None:
+    """What the tensor cores would multiply. Their fp8 sums lose precision, so fp8 is widened."""
+    stored = gemm.src.dtype, gemm.weights.dtype
+    if multiplies_bytes(gemm):
+        return byte_type(stored[0]), byte_type(stored[1])
+    if gemm.dtype is not f32 or gemm.zero_point is not None:
+        return None
+    common = next(
+        (dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)), f32 if gemm.is_fast else None
+    )
+    return (common, common) if common else None
+
+
+def _objection(gemm: Gemm, device: Device) -> str | None:
+    if "sm_80" not in device.features:
+        return "it needs an NVIDIA GPU from Ampere on"
+    if _types(gemm) is None:
+        return f"tensor cores cannot multiply {gemm.src.dtype} by {gemm.weights.dtype} exactly, or with this zero point"
+    return degenerate(gemm)
+
+
+def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
+    dtype = _types(gemm)[0]  # type: ignore[index]
+    return SourceFormat(dtype, 128 // dtype.bits)
+
+
+def _is_stem(gemm: Gemm, device: Device) -> bool:
+    """Whether a pixel's channels fill less than a chunk, while a row of the window lies side by side."""
+    has_row = bool(gemm.windows) and gemm.windows[-1].kernel > 1 and gemm.windows[-1].dilation == 1
+    return has_row and gemm.groups == 1 and gemm.channels < _source_format(gemm, device).multiple
+
+
+def _pads_itself(gemm: Gemm, device: Device) -> bool:
+    return _is_stem(gemm, device) or (
+        gemm.zero_point is not None and any(window.reads_padding for window in gemm.windows)
+    )
+
+
+def _reads_planes(gemm: Gemm, device: Device) -> bool:
+    """Whether it is a channels-first 1x1 convolution, whose 16-bit source needs no transposing."""
+    src, is_pointwise = gemm.src, all(window.is_pointwise for window in gemm.windows)
+    is_16_bit = _source_format(gemm, device).dtype.bits == 16
+    return gemm.has_fixed_channels and is_pointwise and is_16_bit and gemm.channels > 1 and src.order()[0] >= IMAGE
+
+
+def _aligned_planes(plan: Plan, gemm: Gemm) -> Gemm:
+    """A copy in which all images make one plane, so that the kernel for aligned planes serves the others too."""
+    dtype, chunk = _source_format(gemm, plan.device)
+    if gemm.src.dtype is dtype and setup.source_axis(gemm, plan.device) is not None:
+        return gemm
+    rows = (gemm.rows // chunk + 1) * chunk  # always some padding, so that one kernel copies every size
+    whole = plan.temporary(Desc((1, *gemm.src.shape[:IMAGE], rows), dtype))
+    copy = whole.arranged(1 if gemm.groups > 1 else (), 2, (0, 3), joins=False)
+    plan.add(pad.launch(gemm.src, copy, (0, 0, 0), plan.device))
+    return replace(gemm, src=replace(copy, shape=gemm.src.shape))
+
+
+def _wants_copy(gemm: Gemm, device: Device) -> str | None:
+    if _pads_itself(gemm, device) or _reads_planes(gemm, device):
+        return None
+    dtype, multiple = _source_format(gemm, device)
+    if (
+        gemm.src.dtype is not dtype
+        or not has_plain_windows(gemm)
+        or setup.source_axis(gemm.flattened(), device) is None
+    ):
+        return f"it copies aligned runs of {multiple} {dtype} channels, which the source does not have"
+    return None
+
+
+def _padded_source(plan: Plan, gemm: Gemm, channels: int, row_multiple: int = 1) -> Gemm:
+    """A channels-last copy that holds its own padding, so that padding can be the zero point."""
+    src, windows = gemm.src, tuple(window.on_padded() for window in gemm.windows)
+    sizes = [window.size for window in windows]
+    sizes[-1] = ceil_div(sizes[-1], row_multiple) * row_multiple
+    shape, layout = (gemm.groups, channels, src.shape[IMAGE], *sizes), Layout((*range(IMAGE, src.rank), GROUP, CHANNEL))
+    fill = gemm.zero_point.arranged(()) if isinstance(gemm.zero_point, Operand) else gemm.zero_point or 0
+    desc = Desc(shape, _source_format(gemm, plan.device).dtype, layout)
+    copy = elementwise.padded(plan, src, desc, (0, 0, 0, *(window.before for window in gemm.windows)), fill=fill)
+    return replace(gemm, src=replace(copy, shape=(gemm.groups, gemm.channels, *shape[IMAGE:])), windows=windows)
+
+
+def _stem_source(plan: Plan, gemm: Gemm) -> tuple[Gemm, int]:
+    """Each row of the window becomes one run of channels, which starts on a chunk. Returns the padded channels too."""
+    chunk, last = _source_format(gemm, plan.device).multiple, gemm.windows[-1]
+    channels = max(power_of_two_above(gemm.channels), chunk // min(last.stride & -last.stride, chunk))
+    gemm = _padded_source(plan, gemm, channels, chunk // channels)
+    src = gemm.src.sliced(gemm.src.rank - 1, 0, last.outputs, last.stride)
+    run = last.kernel * channels
+    src = replace(src, shape=(1, run, *src.shape[IMAGE:]), axes=(src.axes[GROUP], (Digit(run, 1),), *src.axes[IMAGE:]))
+    return replace(gemm, src=src, windows=(*gemm.windows[:-1], Window(last.outputs, 1))), channels
+
+
+def _packed(plan: Plan, weights: Operand, dtype: DataType, *blocks: Block) -> tuple[Operand, Operand]:
+    """Channels-last weights: as their descriptor has them, and with their padding counted in."""
+    order = (GROUP, OC, *range(TAP, weights.rank), IC)
+    desc = Desc(
+        weights.shape, dtype, Layout(order, tuple(block for block in blocks if weights.shape[block.axis] % block.size))
+    )
+    if len(desc.blocks) < len(blocks) and desc.blocks and desc.blocks[0].axis != IC:
+        desc = Desc(weights.shape, dtype, Layout(order, blocks))
+    packed = elementwise.packed(plan, weights, desc)
+    return packed, Operand.of(packed.name, Desc(desc.padded_shape, dtype, Layout(order)))
+
+
+def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
+    """The sums are taken of the stored bytes, and the epilogue takes off the zero point times each column's sum."""
+    weights, output = gemm.flat_weights(), gemm.output
+    totals = plan.temporary(Desc(weights.shape[:2], s32))
+    plan.add(launch_sum(weights.arranged(GROUP, OC, (TAP, IC)), Output(totals), s32, plan.device))
+    inputs = [totals.arranged((), (), (), (0, 1)) if gemm.column_step else totals.arranged(0, (), (), 1)]
+    if isinstance(gemm.zero_point, Operand):
+        inputs.append(gemm.zero_point.arranged())
+    zero_point = Input(len(output.inputs) + 1) if inputs[1:] else argument(gemm.zero_point, s32)  # type: ignore[arg-type]
+    step = Step(OPS["sub"].function, s32, (Scaled(Input(len(output.inputs)), zero_point),))
+    inputs = [x.broadcast(output.dst.shape) for x in inputs]
+    return replace(
+        gemm, zero_point=None, output=replace(output, inputs=(*output.inputs, *inputs), steps=(step, *output.steps))
+    )
+
+
+def _add_launches(plan: Plan, operands: Operands, spare: int = 0) -> None:
+    device = plan.device
+    shape = choose_tile(plan, operands.workload(device), Sizes.of(*operands), device, spare)
+    add_split(plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, device))
+
+
+def _plan(plan: Plan, gemm: Gemm) -> None:
+    dtype, weights = _types(gemm)[1], gemm.weights  # type: ignore[index]
+    chunk, last, spare = 128 // dtype.bits, weights.rank - 1, 0
+    if _reads_planes(gemm, plan.device):
+        aligned = _aligned_planes(plan, gemm)
+        gemm, spare = aligned, int(aligned is gemm)  # other sizes will need the copy's kernel
+    if _is_stem(gemm, plan.device):
+        weights = used_taps(weights, gemm.tap_ranges)
+        gemm, channels = _stem_source(plan, gemm)
+        _, whole = _packed(plan, weights, dtype, Block(chunk // channels, last), Block(channels, IC))
+        runs = whole.arranged(GROUP, OC, (last, IC), *range(TAP, last), ())
+        gemm = replace(
+            gemm,
+            weights=replace(runs, shape=(*runs.shape[:IC], gemm.src.shape[CHANNEL], *runs.shape[TAP:])),
+            tap_ranges=(),
+        )
+    else:
+        if _pads_itself(gemm, plan.device):
+            gemm = _padded_source(plan, gemm, ceil_div(gemm.channels, chunk) * chunk)
+        if weights.name in plan.free or weights.dtype is not dtype or setup.weights_axis(gemm, plan.device) is None:
+            gemm = replace(
+                gemm, weights=replace(_packed(plan, weights, dtype, Block(chunk, IC))[1], shape=weights.shape)
+            )
+    _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)), spare)
+
+
+TENSOR_CORE = Tuned("tensor_core", _plan, _objection, _wants_copy, _source_format)
+
+
+def gradient_objection(gemm: Gemm, device: Device) -> str | None:
+    return _objection(replace(gemm, is_fast=False), device)  # only 16-bit operands can be read transposed
+
+
+def plan_gradient(plan: Plan, problem: WeightsGradient) -> None:
+    """The forward pass's patches, transposed, times `diff_dst`."""
+    device, target, product = plan.device, problem.output, problem.as_gemm()
+    dtype, chunk = _source_format(product, device)
+    weights = replace(target.dst, dtype=dtype)
+    forward = Conv(problem.src, weights, problem.windows, Output(problem.diff_dst), problem.dtype).as_gemm()
+    forward, shape, channels = forward.subsampled() or forward, target.dst.shape, None
+    if _is_stem(forward, device):
+        forward, channels = _stem_source(plan, forward)
+        forward = replace(
+            forward, weights=replace(weights, shape=(*shape[:IC], forward.src.shape[CHANNEL], *shape[TAP:]))
+        )
+    elif forward.src.dtype is not dtype or setup.contiguous_axis(forward.src, CHANNEL, None, device) is None:
+        forward = stage_source(plan, forward, dtype, chunk)
+    if product.weights.dtype is not dtype or setup.weights_axis(product, device) is None:
+        diff = problem.diff_dst.split(1, problem.groups)
+        order = (*problem.positions, 1, 2)
+        desc = Desc(diff.shape, dtype, Layout(order, (Block(chunk, 2),) * bool(shape[OC] % chunk)))
+        product = replace(product, weights=elementwise.staged(plan, diff, desc).arranged(1, 2, problem.positions, ()))
+
+    # The product has a row for every padded channel. Where there are any, it goes to scratch memory first.
+    pitch, rows = setup.pitch(forward), forward.taps * setup.pitch(forward)
+    product = replace(product, src=replace(product.src, dtype=dtype, shape=(*product.src.shape[:IMAGE], rows)))
+    if pitch == shape[IC]:
+        _add_launches(plan, Operands(product, forward.flattened()))
+        return
+    sums = plan.temporary(Desc((*shape[:IC], *(window.kernel for window in forward.windows), pitch), problem.dtype))
+    output = Output(sums.arranged(GROUP, (), range(2, sums.rank), OC))
+    _add_launches(plan, Operands(replace(product, output=output), forward.flattened()))
+    if channels:
+        sums = sums.arranged(*range(sums.rank - 2), sums.rank - 1).split(sums.rank - 2, pitch // channels)
+    elementwise.apply(
+        plan, target.reading(replace(sums.arranged(GROUP, OC, sums.rank - 1, *range(2, sums.rank - 1)), shape=shape))
+    )

@@ -1,0 +1,1 @@
+"""Plans for reductions, and for what is built on them."""

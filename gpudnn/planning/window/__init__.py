@@ -1,0 +1,1 @@
+"""Plans for sliding windows: pooling, its gradients, and depthwise convolution."""

@@ -1,0 +1,72 @@
+"""When the depthwise kernel takes a convolution, and in which layout."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.tags import Layout, channels_last
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv
+from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.window import depthwise
+from gpudnn.planning.elementwise import apply, packed, staged
+from gpudnn.planning.selection import Implementation
+
+
+def _not_depthwise(conv: Conv, device: Device) -> str | None:
+    outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
+    patch = depthwise.candidate_patches(conv, device)[0]
+    if inputs > 1 and (outputs != inputs or patch.axis != 1 or patch.width % inputs or conv.groups == 1):
+        return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
+    return depthwise.passes(conv, patch).objection()
+
+
+def _product_wins(conv: Conv, device: Device) -> str | None:
+    outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
+    streams_rows = conv.src.order()[0] == conv.output.dst.order()[0] > 1 and conv.windows[-1].stride == 1
+    if inputs == 1 and outputs > (16 if streams_rows and not device.is_gpu else 4):
+        return f"each channel feeds {outputs} outputs, which is enough for a matrix product"
+    if inputs > 8 and not depthwise.is_unrolled(conv):
+        return f"groups of {inputs} channels are enough for a matrix product"
+    return None
+
+
+def _plan_depthwise(plan: Plan, conv: Conv) -> None:
+    weights, patch = conv.weights, plan.best(depthwise.candidate_patches(conv, plan.device))
+    if patch.axis == 1:
+        dtype = weights.dtype if plan.device.is_gpu else conv.dtype
+        weights = packed(plan, weights, Desc(weights.shape, dtype, Layout((*range(TAP, weights.rank), IC, GROUP, OC))))
+    plan.add(depthwise.launch(replace(conv, weights=weights), patch, plan.device))
+
+
+def _turned(plan: Plan, conv: Conv) -> Conv:
+    """From a channels-last copy of the source into channels-last sums."""
+    layout = channels_last(conv.src.rank)
+    src = staged(plan, conv.src, Desc(conv.src.shape, conv.src.dtype, layout))
+    return replace(conv, src=src, output=Output(plan.temporary(Desc(conv.output.dst.shape, conv.dtype, layout))))
+
+
+def _not_depthwise_when_turned(conv: Conv, device: Device) -> str | None:
+    if device.is_gpu or conv.src.dtype.bits == 4 or not conv.src.size:
+        return "it is for CPUs, and for a source of whole bytes"
+    return _not_depthwise(_turned(Plan(device), conv), device)
+
+
+def _turning_loses(conv: Conv, device: Device) -> str | None:
+    if conv.src.order()[0] < 2 or conv.groups < 8 or not 1 < conv.weights.shape[IC] <= device.vector_bytes // 8:
+        return "two reorders pay only for many channels-first groups that would each leave half a vector empty"
+    return "its sums would take more memory than the result" if conv.output.dst.dtype.bits < conv.dtype.bits else None
+
+
+def _plan_turned(plan: Plan, conv: Conv) -> None:
+    turned = _turned(plan, conv)
+    _plan_depthwise(plan, turned)
+    apply(plan, conv.output.reading(turned.output.dst))
+
+
+IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
+    Implementation("depthwise_via_reorder", _plan_turned, _not_depthwise_when_turned, _turning_loses),
+    Implementation("depthwise", _plan_depthwise, _not_depthwise, _product_wins),
+)

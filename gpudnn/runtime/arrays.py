@@ -1,0 +1,206 @@
+"""Array interchange: what gpudnn needs from each array library, and `Tensor` for what their arrays cannot express."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.types import DataType, as_type, u8
+from gpudnn.runtime.engine import Data, Engine
+
+# By the top-level package of an array's class, the module whose `LIBRARY` knows it.
+_LIBRARIES = {
+    "numpy": "gpudnn.host_fallback.numpy_arrays",
+    "dpnp": "gpudnn.backends.sycl.dpnp_arrays",
+    "dpctl": "gpudnn.backends.sycl.dpnp_arrays",
+    "cupy": "gpudnn.backends.cuda.cupy_arrays",
+    "torch": "gpudnn.backends.torch_arrays",
+}
+# By DLPack's device type, the package that takes in the arrays of any other library without a copy.
+_DLPACK = {1: "numpy", 2: "cupy", 3: "numpy", 13: "cupy", 14: "dpnp"}
+
+
+class Library:
+    """One library's arrays."""
+
+    def inspect(self, array: Any) -> Data:
+        raise NotImplementedError
+
+    def has_type(self, engine: Engine, dtype: DataType) -> bool:
+        return dtype.is_native
+
+    def allocate(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
+        """An array for a `desc` that the library can express. With an input to be `like`, it is a function's result."""
+        raise NotImplementedError
+
+    def as_bytes(self, array: Any) -> Any:
+        """A C-contiguous array's memory, as a flat array of uint8."""
+        return array.reshape(-1).view(np.uint8)
+
+    def copy(self, data: Data, to: int, source: int, size: int) -> None:
+        """Copy bytes between the host and `data`, after all work on it that the library knows of."""
+        ctypes.memmove(to, source, size)
+
+    def empty(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
+        if desc.is_native and self.has_type(engine, desc.dtype) and desc.span[0] == 0:
+            return self.allocate(engine, desc, like)
+        return Tensor(desc, self.allocate(engine, bytes_desc(desc.nbytes), like))
+
+    def upload(self, engine: Engine, values: Any) -> Any:
+        if isinstance(values, Tensor):
+            desc, content = values.desc, read_bytes(inspect(values))
+        else:
+            desc, content = _dense_bytes(values)
+        array = self.empty(engine, desc)
+        if desc.size:
+            data = inspect(array)
+            self.copy(data, lowest_address(data), content.ctypes.data, content.size)
+        return array
+
+
+def _dense_bytes(values: np.ndarray[Any, Any]) -> tuple[Desc, np.ndarray[Any, Any]]:
+    values = np.array(values, as_type(values.dtype).dtype, order="K")
+    desc = inspect(values).desc.dense()
+    content = np.ascontiguousarray(values.transpose(desc.layout.order)).reshape(-1).view(np.uint8)
+    if desc.dtype.bits == 4:
+        nibbles = np.append(content, np.zeros(content.size % 2, np.uint8)) & 15
+        content = nibbles[::2] | nibbles[1::2] << 4
+    return desc, content
+
+
+def read_bytes(data: Data) -> np.ndarray[Any, Any]:
+    content = np.empty(data.desc.nbytes, np.uint8)
+    if content.size:
+        data.library.copy(data, content.ctypes.data, lowest_address(data), content.size)
+    return content
+
+
+def lowest_address(data: Data) -> int:
+    return data.address + data.desc.span[0] * data.desc.dtype.bits // 8
+
+
+@lru_cache(256)
+def bytes_desc(size: int) -> Desc:
+    return Desc((size,), u8)
+
+
+@lru_cache(4096)
+def strided_desc(shape: Shape, strides: Shape, dtype: Any, stride_bytes: int = 0) -> Desc:
+    """The descriptor of an array whose strides count bytes, `stride_bytes` to an element; or else elements."""
+    dtype = as_type(dtype)
+    if stride_bytes:  # ml_dtypes keeps a 4-bit value in the low half of a byte of its own
+        if any(stride % stride_bytes for stride in strides):
+            raise ValueError(f"strides of {strides} bytes split the {dtype} elements; pass a copy")
+        strides = tuple(stride // stride_bytes * (2 if dtype.bits == 4 else 1) for stride in strides)
+    return Desc(shape, dtype, strides=strides)
+
+
+class Tensor:
+    """What a native array cannot express: a blocked layout, packed 4-bit values, or a type that its library lacks.
+
+    `Tensor(desc, buffer)` wraps a contiguous array of at least `desc.nbytes` bytes, without a copy.
+    """
+
+    raw: Any
+
+    def __init__(self, desc: Desc, buffer: Any) -> None:
+        if not isinstance(desc, Desc) or desc.is_any:
+            raise TypeError(f"a Tensor takes a Desc with a settled layout and then a buffer, got {desc!r}")
+        data = inspect(buffer.raw if isinstance(buffer, Tensor) else buffer)
+        if not data.desc.is_c_contiguous or data.desc.nbytes < desc.nbytes:
+            raise ValueError(f"{desc} needs a C-contiguous buffer of {desc.nbytes} bytes, got {data.desc}")
+        if desc.span[0] * desc.dtype.bits % 8:
+            raise ValueError(f"{desc} would start in the middle of a byte")
+        self.desc = desc
+        self.raw = data.library.as_bytes(buffer.raw if isinstance(buffer, Tensor) else native(buffer))[: desc.nbytes]
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.desc} on {inspect(self).engine.name}>"
+
+    @property
+    def shape(self) -> Shape:
+        return self.desc.shape
+
+    @property
+    def dtype(self) -> DataType:
+        return self.desc.dtype
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy of its logical values, in the type `desc.dtype.dtype`."""
+        return to_numpy(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("a Tensor's values cannot be viewed as an array without a copy")
+        return self.numpy().astype(dtype or self.dtype.dtype, copy=False)
+
+
+def _inspect_tensor(tensor: Tensor) -> Data:
+    raw, desc = inspect(tensor.raw), tensor.desc
+    return raw._replace(desc=desc, address=raw.address - desc.span[0] * desc.dtype.bits // 8)
+
+
+def to_numpy(array: Any) -> np.ndarray[Any, Any]:
+    """A NumPy copy of the logical values of any array or `Tensor`."""
+    data = inspect(array)
+    desc, content = data.desc, read_bytes(data)
+    if desc.dtype.bits == 4:
+        content = np.stack([content & 15, content >> 4], axis=-1).reshape(-1)
+    if desc.dtype.numpy_name is None:  # f4_e3m0: a sign, and then 0 or a power of two
+        magnitudes = np.array([0, *2.0 ** np.arange(-2, 5)], np.float32)
+        values = np.concatenate([magnitudes, -magnitudes])[content]
+    else:
+        values = content.view(desc.dtype.dtype)
+    # Give each inner block an axis of its own, next to its logical axis, and then merge the two.
+    shape, strides, step = [[n] for n in desc.tiles], [[s] for s in desc.strides], 1
+    for size, axis in reversed(desc.blocks):
+        shape[axis].insert(1, size)
+        strides[axis].insert(1, step)
+        step *= size
+    byte_strides = [stride * values.itemsize for axis in strides for stride in axis]
+    sizes = [size for axis in shape for size in axis]
+    tiled: np.ndarray[Any, Any]
+    tiled = np.ndarray(sizes, values.dtype, values, -desc.span[0] * values.itemsize, byte_strides)
+    return tiled.reshape(desc.padded_shape)[(*map(slice, desc.shape), ...)].copy(order="K")
+
+
+_inspectors: dict[type, Callable[[Any], Data]] = {Tensor: _inspect_tensor}
+
+
+def register(kind: type, inspector: Callable[[Any], Data]) -> None:
+    _inspectors[kind] = inspector
+
+
+def _library_of(kind: type) -> Library | None:
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package in _LIBRARIES and base.__name__ in ("ndarray", "dpnp_array", "usm_ndarray", "Tensor"):
+            return importlib.import_module(_LIBRARIES[package]).LIBRARY  # type: ignore[no-any-return]
+    return None
+
+
+def native(array: Any) -> Any:
+    """The array itself if its library is one of ours, and else a view of it in the one for its device."""
+    if _library_of(type(array)):
+        return array
+    if hasattr(array, "__dlpack_device__") and (device := int(array.__dlpack_device__()[0])) in _DLPACK:
+        return importlib.import_module(_DLPACK[device]).from_dlpack(array)
+    if hasattr(array, "__cuda_array_interface__"):
+        return importlib.import_module("cupy").asarray(array)
+    raise TypeError(f"expected a NumPy, dpnp, CuPy or torch array, or a dnn.Tensor; got {type(array).__name__}")
+
+
+def inspect(array: Any) -> Data:
+    inspector = _inspectors.get(type(array))
+    if inspector is None:
+        library = _library_of(type(array))
+        if library is None:
+            return _inspect_tensor(array) if isinstance(array, Tensor) else inspect(native(array))
+        inspector = _inspectors[type(array)] = library.inspect
+    return inspector(array)

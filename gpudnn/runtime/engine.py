@@ -1,0 +1,155 @@
+"""`Engine`: a device, and the queue or stream that work is sent to."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.errors import DeviceError
+from gpudnn.kernels.language import Kernel
+from gpudnn.kernels.plan import Plan
+from gpudnn.runtime.forks import COMPILING
+from gpudnn.runtime.toolchain import Recent, Toolchain
+
+if TYPE_CHECKING:
+    from gpudnn.runtime.arrays import Library
+
+_MODULES = {
+    "host": "gpudnn.host_fallback.engine",
+    "sycl": "gpudnn.backends.sycl.engine",
+    "cuda": "gpudnn.backends.cuda.engine",
+}
+NAMES = ("sycl:gpu", "cuda", "sycl:cpu", "host")  # most wanted first
+
+
+class Event(Protocol):
+    def wait(self) -> None:
+        """Block until the work is done."""
+
+
+class Data(NamedTuple):
+    """An array, as an engine needs to know it."""
+
+    desc: Desc
+    address: int  # of its first element
+    owner: Any  # keeps the memory alive
+    engine: Engine  # that a function would run on
+    library: Library
+    is_writable: bool = True
+
+
+new_data: Callable[[tuple[Any, ...]], Data] = partial(tuple.__new__, Data)  # thrice as quick as `Data(...)`
+Program = Callable[[Mapping[str, Data], Sequence[Any]], Event]
+
+
+class _Opens(type):
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        return _open(*args, **options) if cls is Engine else super().__call__(*args, **options)
+
+
+class Engine(metaclass=_Opens):
+    """`Engine(where)` opens a `dpctl.SyclQueue`, a CUDA stream, or "sycl", "sycl:gpu", "sycl:cpu", "cuda" or "host".
+
+    `Engine()` picks a GPU if there is one, else the SYCL CPU device, else the host. `threads` is for the host.
+    """
+
+    name: str
+    hardware: str
+    device: Device
+    toolchain: Toolchain
+    library: Library  # makes the arrays that `array` and `empty` return
+    memory: Any  # engines with equal values can use each other's arrays
+    _kernels: ClassVar[Recent] = Recent(1024)
+
+    def __init__(self, where: Any = None, *, threads: int | None = None) -> None:
+        """Never runs: `_open` answers with an engine of the right subclass."""
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.name}: {self.hardware}>"
+
+    @staticmethod
+    def available() -> list[Engine]:
+        """Every engine that works on this machine, in the order that `Engine()` tries them."""
+        return [found for found in survey().values() if isinstance(found, Engine)]
+
+    def empty(self, desc: Desc) -> Any:
+        """An uninitialized array, or a `Tensor` where an array cannot express `desc`."""
+        if not isinstance(desc, Desc) or desc.is_any:
+            raise TypeError(f"empty takes a Desc with a settled layout, got {desc!r}")
+        return self.library.empty(self, desc)
+
+    def array(self, values: Any) -> Any:
+        """A copy of a NumPy array on this engine, with its axes in the same order in memory."""
+        return self.library.upload(self, values if hasattr(values, "desc") else np.asarray(values))
+
+    def wait(self) -> None:
+        """Block until all work sent to this engine is done."""
+
+    def mark(self, data: Data) -> Event | None:
+        """An event for the work so far where calls on `data` run. None if the engine's work is all in order."""
+        return None
+
+    def follow(self, event: Event, data: Data) -> None:
+        """Make later calls on `data` wait for `event`."""
+
+    def program(self, plan: Plan) -> Program:
+        """Compile the plan's kernels, and bind all of their arguments but the tensors."""
+        raise NotImplementedError
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        """The same for a plan with no scratch memory, with the tensors bound too. It keeps them alive."""
+        raise NotImplementedError
+
+    def kernel(self, kernel: Kernel) -> Any:
+        """Threads that want the same new kernel wait for the first of them to compile it."""
+        key = self._code_owner(), kernel
+        if (loaded := self._kernels.find(key)) is not None:
+            return loaded
+        with COMPILING:
+            return self._kernels.get(key, lambda: self._load(self.toolchain.build(kernel), kernel))
+
+    def _code_owner(self) -> Any:
+        """Engines with equal values share loaded kernels."""
+        return self.toolchain
+
+    def _load(self, code: bytes, kernel: Kernel) -> Any:
+        raise NotImplementedError
+
+
+def _open(where: Any = None, *, threads: int | None = None) -> Engine:
+    if threads is not None and where != "host":
+        raise ValueError(f"threads= is for Engine('host'), not for {where!r}")
+    if isinstance(where, Engine):
+        return where
+    if where is None:
+        return next(found for name in NAMES if isinstance(found := _try(name), Engine))
+    if isinstance(where, str):
+        if where not in (*NAMES, "sycl"):
+            raise ValueError(f"no engine is called {where!r}; expected 'sycl' or one of {NAMES}")
+        family = where.partition(":")[0]
+    elif type(where).__name__ == "SyclQueue":
+        family = "sycl"
+    elif any(hasattr(where, name) for name in ("__cuda_stream__", "cuda_stream", "ptr")):
+        family = "cuda"
+    else:
+        raise TypeError(f"expected a dpctl.SyclQueue, a CUDA stream or an engine's name, got {where!r}")
+    opener = importlib.import_module(_MODULES[family]).open_engine
+    return opener(threads if family == "host" else where)  # type: ignore[no-any-return]
+
+
+def _try(name: str) -> Engine | str:
+    try:
+        return _open(name)
+    except DeviceError as error:
+        return str(error)
+
+
+def survey() -> dict[str, Engine | str]:
+    """For each name, its engine, or a sentence on why it is missing and how to get it."""
+    return {name: _try(name) for name in NAMES}

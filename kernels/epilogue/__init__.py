@@ -1,0 +1,1 @@
+"""How every kernel ends: an expression, one conversion, one store."""

@@ -1,0 +1,1 @@
+"""The CPU's GEMM, whose tile of accumulators stays in vector registers."""

@@ -1,0 +1,105 @@
+"""A panel is one part of the weights as the register tile reads them: for each step, a word for every column.
+
+Packed weights are panels already. Others are copied into one just before it is used, while it fits the L2 cache,
+which spares a pass over all of them and the memory for it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpudnn.kernels.elementwise.transpose import transposed
+from gpudnn.kernels.gemm.cpu.product import Product
+from gpudnn.kernels.gemm.cpu.tuning import PART_STEPS, Tile
+from gpudnn.kernels.gemm.problem import IC, OC, TAP
+from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, private_memory, select
+from gpudnn.kernels.layout.view import View
+
+
+class Slice(NamedTuple):
+    """The weights of one segment: where they start as (group, column, channel, tap), and where their copy goes."""
+
+    at: tuple[Index, ...]
+    steps: Index
+    copy: Pointer
+
+
+class Packed(NamedTuple):
+    weights: View
+    product: Product
+    columns: Index  # of the problem
+    tile: Tile
+
+    def new_memory(self) -> Pointer:
+        return private_memory(self.product.word, 0)
+
+    def strips(self) -> Span:
+        return Span(0, 0)
+
+    def chunks(self, piece: Slice) -> Span:
+        return Span(0, 0)
+
+    def fill(self, piece: Slice, strip: Index, step: Index) -> None:
+        pass
+
+    def stored(self, piece: Slice) -> Pointer:
+        return self.weights.data + self.weights.offset(piece.at)
+
+    def words(self, piece: Slice) -> Pointer:
+        return self.stored(piece).view(self.product.word)
+
+
+class Copied(Packed):
+    """From weights whose columns are neighbours."""
+
+    def new_memory(self) -> Pointer:
+        return private_memory(self.product.word, (PART_STEPS + self.tile.width) * self.tile.columns)
+
+    def strips(self) -> Span:
+        return Span(0, 1)
+
+    def chunks(self, piece: Slice) -> Span:
+        return Span(0, piece.steps)
+
+    def fill(self, piece: Slice, strip: Index, step: Index) -> None:
+        line = self.stored(piece) + self.weights.along(IC, step)
+        for column in range(0, self.tile.columns, self.tile.width):
+            lanes = Lanes(self.tile.width, self.columns - piece.at[OC] - column)
+            piece.copy.store(step * self.tile.columns + column, self.product.words(line + column, lanes))
+
+    def words(self, piece: Slice) -> Pointer:
+        return piece.copy
+
+
+class Transposed(Copied):
+    """From weights whose channels are neighbours. Columns past the end repeat the last."""
+
+    def strips(self) -> Span:
+        return Span(0, self.tile.columns, self.tile.width)
+
+    def chunks(self, piece: Slice) -> Span:
+        return Span(0, piece.steps, self.tile.width)
+
+    def fill(self, piece: Slice, strip: Index, step: Index) -> None:
+        for line, words in enumerate(self._square(piece, strip, step, piece.steps)):
+            piece.copy.store((step + line) * self.tile.columns + strip, words)
+
+    def _square(self, piece: Slice, strip: Index, step: Index, steps: Index) -> list[Value]:
+        """For each of the next few words of a column, that word of every column in the strip."""
+        first, lanes = self.stored(piece) + step * self.product.pack, Lanes(self.tile.width, steps - step)
+        columns = (minimum(strip + i, self.columns - piece.at[OC] - 1) for i in range(self.tile.width))
+        return transposed([self.product.words(first + self.weights.along(OC, column), lanes) for column in columns])
+
+
+class Interleaved(Transposed):
+    """From weights whose taps are neighbours, as in OIHW. A part's first segment copies all of its taps."""
+
+    def chunks(self, piece: Slice) -> Span:
+        return Span(0, select(piece.at[TAP] == 0, piece.steps * self.tile.taps_together, 0), self.tile.width)
+
+    def fill(self, piece: Slice, strip: Index, step: Index) -> None:
+        steps = piece.steps * self.tile.taps_together
+        for line, words in enumerate(self._square(piece, strip, step, steps)):
+            channel, tap = divmod(step + line, self.tile.taps_together)
+            position = select(step + line < steps, tap * self.tile.run + channel, PART_STEPS)  # or else a spare line
+            piece.copy.store(position * self.tile.columns + strip, words)

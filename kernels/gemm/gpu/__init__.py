@@ -1,0 +1,1 @@
+"""The GEMM of any GPU, through work-group memory."""

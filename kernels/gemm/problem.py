@@ -1,0 +1,147 @@
+"""A convolution, and the batch of matrix products that it amounts to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import gcd, prod
+from typing import Any
+
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.view import Vectors
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
+
+GROUP = 0
+CHANNEL, IMAGE, SPATIAL = 1, 2, 3  # the source's axes after GROUP
+OC, IC, TAP = 1, 2, 3  # the weights'
+POSITION, COLUMN = 2, 3  # the output's, whose axis 1 counts images
+
+
+def used_taps(weights: Operand, tap_ranges: tuple[range, ...]) -> Operand:
+    for axis, taps in enumerate(tap_ranges, TAP):
+        weights = weights.sliced(axis, taps[0], len(taps), taps.step)
+    return weights
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """For each group, a matrix of source patches times a matrix of weights.
+
+    A row is an output position of an image, a column is an output channel, and the sum runs over taps and channels.
+    """
+
+    src: Operand
+    weights: Operand  # with an axis from TAP on for each window
+    windows: tuple[Window, ...]
+    output: Output
+    dtype: DataType  # of the sums
+    zero_point: Operand | int | None = None  # of the source, as (group, channel)
+    column_step: int = 0  # how far the output's COLUMN axis advances with each group, where it holds them all
+    has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
+    is_fast: bool = False  # whether math="fast" allows less exact arithmetic
+    tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
+    spacings: tuple[int, ...] = ()  # for the general kernel: how far apart the source's elements stand
+
+    @property
+    def groups(self) -> int:
+        return self.src.shape[GROUP]
+
+    @property
+    def rows(self) -> int:
+        return self.src.shape[IMAGE] * prod(window.outputs for window in self.windows)
+
+    @property
+    def columns(self) -> int:
+        return self.weights.shape[OC]
+
+    @property
+    def channels(self) -> int:
+        return self.weights.shape[IC]
+
+    @property
+    def taps(self) -> int:
+        return prod(window.kernel for window in self.windows)
+
+    @property
+    def depth(self) -> int:
+        return self.taps * self.channels
+
+    def flat_weights(self) -> Operand:
+        return used_taps(self.weights, self.tap_ranges).arranged(GROUP, OC, IC, range(TAP, self.weights.rank))
+
+    def by_rows(self) -> Output:
+        """The output with all of a group's rows along POSITION."""
+        return self.output.arranged(GROUP, (), (1, POSITION), COLUMN)
+
+    def vectors(self, device: Device, axis: int, width: int) -> Vectors:
+        """Of the output, along POSITION or COLUMN."""
+        return Vectors(device, axis, width, gcd(width, self.column_step if axis == COLUMN else 0))
+
+    def epilogue(self, vectors: Vectors) -> Epilogue:
+        """Of `by_rows()`. A channels-first convolution's planes change with the image, but its kernels must not."""
+        follows_image = vectors.device.is_gpu and vectors.axis == POSITION and self.has_fixed_channels
+        return (Output.epilogue_for_any_size if follows_image else Output.epilogue)(self.by_rows(), vectors)
+
+    @property
+    def stores_along_rows(self) -> bool:
+        """Whether the output is channels-first."""
+        dst = self.output.dst
+        return dst.shape[POSITION] > 1 and (
+            dst.shape[COLUMN] == 1 or abs(dst.stride(POSITION)) < abs(dst.stride(COLUMN))
+        )
+
+    def subsampled(self) -> Gemm | None:
+        """The same problem over just the positions that it reads, if each output reads one and none reads padding."""
+        src = self.src
+        for axis, window in enumerate(self.windows, SPATIAL):
+            if window.kernel > 1 or window.before or window.reach > window.size:
+                return None
+            if not window.is_pointwise:
+                if not src.is_plain(axis):
+                    return None
+                src = src.sliced(axis, 0, window.outputs, window.stride)
+        return replace(self, src=src, windows=tuple(Window(window.outputs, 1) for window in self.windows))
+
+    def flattened(self) -> Gemm:
+        """A plain matmul, if every window is pointwise."""
+        if not all(window.is_pointwise for window in self.windows):
+            return self
+        # Strided rows follow on without a gap only at some image sizes, which must not change the kernel.
+        src = self.src.arranged(GROUP, CHANNEL, range(IMAGE, self.src.rank), joins=self.src.start is None)
+        return replace(self, src=src, windows=())
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A convolution. The source and the output are (batch, channel, *spatial); the weights are as in `Gemm`."""
+
+    src: Operand
+    weights: Operand
+    windows: tuple[Window, ...]
+    output: Output
+    dtype: DataType
+    zero_point: Operand | int | None = None  # as (channel,)
+    is_fast: bool = False
+    tap_ranges: tuple[range, ...] = ()
+    spacings: tuple[int, ...] = ()
+
+    @property
+    def groups(self) -> int:
+        return self.weights.shape[GROUP]
+
+    def as_gemm(self) -> Gemm:
+        """With several groups, the source's channels must not be blocked."""
+        spatial, groups, zero_point = range(2, self.src.rank), self.groups, self.zero_point
+        if groups == 1:
+            src = self.src.arranged((), 1, 0, *spatial)
+        else:
+            src = self.src.split(1, groups).arranged(1, 2, 0, *(axis + 1 for axis in spatial))
+        if isinstance(zero_point, Operand):
+            zero_point = zero_point.split(0, groups)
+        output, step = self.output.arranged((), 0, spatial, 1), self.weights.shape[OC] if groups > 1 else 0
+        shared: Any = {"is_fast": self.is_fast, "tap_ranges": self.tap_ranges, "spacings": self.spacings}
+        return Gemm(src, self.weights, self.windows, output, self.dtype, zero_point, step, **shared)

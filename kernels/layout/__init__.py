@@ -1,0 +1,1 @@
+"""Where an element lies, and which work-item takes it."""

@@ -1,0 +1,218 @@
+"""`Sweep`: shares the elements of a tensor among a device's threads or lanes, a vector at a time.
+
+A kernel that sweeps has two loops, over `rows()` and `columns()`, and asks `locate` where it is.
+A CPU thread gets a stretch of each. A GPU lane gets at most one trip of each, so its loops compile away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Launch,
+    Span,
+    Truth,
+    argument,
+    divisor,
+    group_id,
+    index,
+    lane_id,
+    minimum,
+)
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.view import Place, Vectors
+
+from gpudnn.descriptors.device import Device
+
+GROUP_LANES = 256
+# Below this many vector operations, handing work to another CPU thread costs more than it saves.
+_THREAD_WORK = 4096
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + (b - 1)) // b
+
+
+def power_of_two_above(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def unravel(number: Index, sizes: Sequence[Any]) -> list[Index]:
+    """The index that has this position in C order. Its first entry is not bounded."""
+    entries: list[Index] = []
+    for size in reversed(sizes[1:]):
+        number, entry = divmod(number, size)
+        entries.insert(0, entry)
+    return [number, *entries][: len(sizes)]
+
+
+class Loop(NamedTuple):
+    axis: int
+    trips: Any
+    step: int
+
+
+class Stretches(NamedTuple):
+    """How many rows and columns each CPU work-group takes, and how many groups share a row."""
+
+    rows: Index
+    columns: Index
+    across: Index
+
+
+class Sweep(NamedTuple):
+    loops: tuple[Loop, ...]  # fastest first. The first makes the columns, and all the others the rows
+    row_count: Index
+    rank: int
+    axis: int
+    width: int
+    size: Index | None  # of `axis`, where the last vector may overhang it
+    share: Stretches | int  # on a GPU, the places that a work-group takes
+    team: int = 1  # and the lanes that each gets
+
+    def rows(self) -> Span:
+        if isinstance(self.share, Stretches):
+            first = group_id() // self.share.across * self.share.rows
+            return Span(first, minimum(first + self.share.rows, self.row_count))
+        return Span(0, 1 if self.team > 1 else index(self.is_live()))  # a team's lanes must all reach its barriers
+
+    def columns(self) -> Span:
+        if isinstance(self.share, Stretches):
+            first = group_id() % self.share.across * self.share.columns
+            return Span(first, minimum(first + self.share.columns, self.loops[0].trips))
+        return Span(0, 1)
+
+    def _own(self) -> Any:
+        """A GPU lane's row and column."""
+        own = 0 if self.share == 1 else lane_id() if self.team == 1 else lane_id() % self.share
+        return divmod(group_id() * self.share + own, self.loops[0].trips)
+
+    def is_live(self) -> Truth:
+        """False in the last work-group's spare lanes. In teams they repeat the last row, and must store nothing."""
+        return isinstance(self.share, Stretches) or self.share == 1 or self._own()[0] < self.row_count
+
+    def locate(self, row: Index, column: Index) -> Place:
+        if not isinstance(self.share, Stretches):
+            row, column = self._own()
+            row = row if self.team == 1 or self.share == 1 else minimum(row, self.row_count - 1)
+        outer = unravel(row, [loop.trips for loop in reversed(self.loops[1:])])
+        at: list[Index] = [0] * self.rank
+        for (axis, _, step), trip in zip(self.loops, [column, *reversed(outer)], strict=True):
+            at[axis] += trip * step
+        return Place(tuple(at), self.axis, Lanes(self.width, None if self.size is None else self.size - at[self.axis]))
+
+
+class Schedule(NamedTuple):
+    """A sweep, and the grid that runs it."""
+
+    sweep: Sweep
+    groups: int
+    lanes: int
+
+    def launch(self, body: Callable[[Any], None], record: Any, residents: int = 0) -> Launch:
+        return Launch.of(body, record, self.groups, self.lanes, residents)
+
+
+def schedule(
+    like: Operand,
+    vectors: Vectors,
+    *,
+    steps: Mapping[int, int] = {},
+    work: int = 1,
+    team: int = 1,
+    teams: int = 1,
+    order: Sequence[int] | None = None,
+    is_size_fixed: bool = False,
+) -> Schedule:
+    """Visit the elements of `like` in the order that they lie in memory.
+
+    A place covers `steps` elements along the axes named there, and takes about `work` vector operations.
+    With a `team`, it gets that many lanes, and `teams` of them make a work-group.
+    """
+    device, axis, width = vectors[:3]
+    steps = {axis: width, **steps}
+    counts = [(a, ceil_div(like.shape[a], steps.get(a, 1)), steps.get(a, 1)) for a in order or like.order()]
+    loops = [Loop(a, divisor(trips, device.is_gpu), step) for a, trips, step in counts]
+    trips, size, block = [count for _, count, _ in counts], like.shape[axis], like.block(axis)
+    covered = ceil_div(size, steps[axis]) * steps[axis]
+    if block and block % steps[axis] == 0 and loops[0].axis == axis and len(loops) > 1:
+        # Finish each block before moving on, and come to the next block when its turn comes in memory.
+        outer_stride, blocks = abs(like.axes[axis][1].stride), ceil_div(size, block)  # type: ignore[arg-type]
+        turn = 1 + sum(
+            0 < abs(like.stride(loop.axis)) < outer_stride and like.shape[loop.axis] > 1 for loop in loops[1:]
+        )
+        loops[0], trips[0], covered = (
+            Loop(axis, block // steps[axis], steps[axis]),
+            block // steps[axis],
+            blocks * block,
+        )
+        if blocks > 1:
+            loops.insert(turn, Loop(axis, divisor(blocks, device.is_gpu), block))
+            trips.insert(turn, blocks)
+        if trips[0] == 1:
+            del loops[0], trips[0]
+
+    columns, rows = trips[0], prod(trips[1:])
+    share: Stretches | int
+    if device.is_gpu:
+        share = teams if team > 1 else min(GROUP_LANES, device.group_lanes)
+        groups, lanes = ceil_div(rows * columns, share), share * team
+    else:
+        share, groups, lanes = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1
+    # On a CPU, sizes that happen to divide get no kernel of their own: a tail is nearly free there.
+    is_exact = covered == size and (width == 1 or device.is_gpu or is_size_fixed)
+    sweep = Sweep(
+        tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share, team
+    )
+    return Schedule(sweep, groups, lanes)
+
+
+def cpu_groups(device: Device, work: int) -> int:
+    """Into how many pieces to cut `work` vector operations: several for each thread, so that a late one is no loss."""
+    return 1 if device.units == 1 else max(1, min(work // _THREAD_WORK, 16 * device.units))
+
+
+def _stretches(rows: int, columns: int, groups: int) -> tuple[Stretches, int]:
+    rows_each = ceil_div(rows, groups)
+    columns_each = ceil_div(columns, max(1, groups // rows))
+    across = ceil_div(columns, columns_each)
+    return Stretches(*map(argument, (rows_each, columns_each, across))), ceil_div(rows, rows_each) * across
+
+
+def widest(device: Device, axis: int, operands: Sequence[Operand], limit: int = 16) -> Vectors:
+    """The widest useful vectors along `axis`. The first operand is the one whose layout the sweep follows."""
+    streams = [x for x in operands if x.stride(axis) == 1 and not x.is_broadcast]
+    if not streams:
+        return Vectors(device, axis, 1 if device.is_gpu else min(limit, 4))
+    bits = [x.dtype.bits for x in streams]
+    if device.is_gpu:  # a full access for the widest type, and at least half of one for the narrowest
+        width = max(device.vector_bytes * 8 // max(bits), min(8, device.vector_bytes * 8 // min(bits)))
+    else:
+        width = device.vector_bytes * 8 // max(32, *bits)
+    blocks = [block for x in streams if (block := x.block(axis))]
+    if blocks and not device.is_gpu:
+        width = 16
+    vectors = Vectors(device, axis, min(width, limit))
+    while vectors.width > 1 and vectors.access(streams[0]) != "vector":
+        vectors = vectors._replace(width=vectors.width // 2)
+    while any(block % vectors.width for block in blocks if block in (4, 8)):
+        vectors = vectors._replace(width=vectors.width // 2)
+    return vectors
+
+
+def merged_axes(operands: Sequence[Operand], keep: Sequence[int] = ()) -> list[list[int]]:
+    """Groups of axes that are as good as one in every operand, slowest first, leaving out `keep` and axes of size 1."""
+    like = operands[0]
+    groups: list[list[int]] = []
+    for axis in reversed(like.order()):
+        if axis in keep or like.shape[axis] == 1:
+            continue
+        if groups and all(x.arranged([*groups[-1], axis]).is_plain(0) for x in operands):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return groups or [[]]

@@ -1,0 +1,220 @@
+"""`View`: a tensor as a kernel sees it. Every load and store of a logical index goes through here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Pointer,
+    Truth,
+    Value,
+    all_of,
+    argument,
+    buffer,
+    constant,
+    divisor,
+    either,
+    index,
+    prefetch,
+    select,
+    shuffle,
+    when,
+)
+from gpudnn.kernels.layout.operand import Axis, Operand
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, s8, u8
+
+# How the lanes of a vector lie in memory: side by side, all on one element, evenly spaced, or anyhow.
+Access = Literal["vector", "splat", "strided", "scattered"]
+_UNCACHED_BYTES = 12 << 20  # a result this large, beside its inputs, would not stay in a CPU's cache anyway
+Digits = tuple[tuple[Any, Any], ...]
+
+
+class Place(NamedTuple):
+    """Which elements a vector holds: the one `at` an index, and its successors along `axis`."""
+
+    at: tuple[Index, ...]
+    axis: int = 0
+    lanes: Lanes = Lanes()
+
+    def moved(self, axis: int, by: Index) -> Place:
+        return self._replace(at=(*self.at[:axis], self.at[axis] + by, *self.at[axis + 1 :]))
+
+
+class Vectors(NamedTuple):
+    """What a plan knows of a kernel's vectors: their axis and width, and a number that divides their first index."""
+
+    device: Device
+    axis: int = 0
+    width: int = 1
+    multiple: int | None = None  # by default, the width
+    may_bypass_cache: bool = False
+
+    def access(self, operand: Operand) -> Access:
+        if self.width == 1:
+            return "scattered"
+        (extent, stride, _), width = operand.axes[self.axis][0], self.width
+        starts_evenly = (self.multiple or width) % width == 0
+        if not (operand.is_plain(self.axis) or (starts_evenly and extent % width == 0)):
+            return "scattered"
+        if stride == 1:
+            must_align = self.device.is_gpu or operand.dtype.bits == 4
+            unit = 2 if operand.dtype.bits == 4 else min(width, 128 // operand.dtype.bits)
+            is_aligned = starts_evenly and operand.alignment(self.axis) % unit == 0
+            return "vector" if is_aligned or not must_align else "strided"
+        return "splat" if stride == 0 else "strided" if isinstance(stride, int) else "scattered"
+
+    def view(self, operand: Operand, constant_axes: Collection[int] = (), is_written: bool = False) -> View:
+        """Blocks, strides of 0 and 1, and all of `constant_axes` are compiled in. The rest are arguments."""
+        axes = tuple(_digits(digits, axis in constant_axes, self.device) for axis, digits in enumerate(operand.axes))
+        access, stored = self.access(operand), u8 if operand.dtype.bits == 4 else operand.dtype
+        alignment = min(16, stored.nbytes(self.width if access == "vector" else 1)) if self.device.is_gpu else 1
+        data = buffer(operand.name, stored, operand.reach, alignment, is_written)
+        start = 0 if operand.start is None else argument(operand.start)
+        return View(data, operand.dtype, start, axes, access)
+
+    def target(self, operand: Operand, constant_axes: Collection[int] = ()) -> View:
+        """A view to store through."""
+        view = self.view(operand, constant_axes, is_written=True)
+        if operand.dtype.bits == 4:
+            return view if view.access == "vector" else view._replace(parity=argument(EachParity()))
+        is_huge = operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES and not self.device.is_gpu
+        is_wide = view.access == "vector" and self.width * operand.dtype.bits >= 256
+        # Only aligned vectors can bypass the cache, and a line that takes both kinds of store is several times slower.
+        is_aligned = is_wide and operand.alignment(self.axis) % self.width == 0
+        return view._replace(bypasses_cache=self.may_bypass_cache and is_huge and is_aligned)
+
+
+class EachParity(int):
+    """An argument that asks for two launches, one with 0 and one with 1."""
+
+
+def _digits(axis: Axis, is_constant: bool, device: Device) -> Digits:
+    def spelt(number: int, is_fixed: bool) -> Index:
+        return number if is_fixed or is_constant else argument(number)
+
+    return tuple(
+        (
+            0 if position == len(axis) - 1 else extent if is_block or is_constant else divisor(extent, device.is_gpu),
+            spelt(stride, is_block or stride in (0, 1))
+            if isinstance(stride, int)
+            else _digits(stride, is_constant, device),
+        )
+        for position, (extent, stride, is_block) in enumerate(axis)
+    )
+
+
+def _offset(position: Index, digits: Digits) -> Index:
+    total: Index = 0
+    for number, (extent, stride) in enumerate(digits, 1):
+        position, digit = divmod(position, extent) if number < len(digits) else (0, position)
+        total += _offset(digit, stride) if isinstance(stride, tuple) else digit * stride
+    return total
+
+
+class View(NamedTuple):
+    data: Pointer
+    dtype: DataType
+    start: Index
+    axes: tuple[Digits, ...]
+    access: Access
+    # Where two lanes could write the halves of one byte, each launch writes only the even or the odd elements.
+    parity: Index | None = None
+    bypasses_cache: bool = False
+
+    def offset(self, at: Sequence[Index]) -> Index:
+        return sum(map(_offset, at, self.axes), self.start)
+
+    def along(self, axis: int, position: Index) -> Index:
+        """The part of an offset that one axis contributes."""
+        return _offset(position, self.axes[axis])
+
+    def load(self, place: Place, step: Index = 1) -> Value:
+        """The stored values at `place`, whose lanes are `step` elements apart. Missing lanes hold anything."""
+        lanes, offset = place.lanes, self.offset(place.at)
+        if self.access == "splat":
+            return Lanes(1, lanes.stop).gather(lambda _: self._element(offset), self.dtype).spread(lanes.width)
+        if self.access == "vector" and self.dtype.bits > 4 and isinstance(step, int) and step <= 4:
+            return _load_every(self.data + offset, lanes, step)
+
+        def load(lane: int) -> Value:
+            return self._element(self._lane_offset(place, offset, lane * step))
+
+        every_lane = partial(Lanes(lanes.width).gather, load, self.dtype)
+        return either(lanes.is_whole(), every_lane, partial(lanes.gather, load, self.dtype))
+
+    def prefetch(self, place: Place, bytes_ahead: Index = 0) -> None:
+        if self.access == "vector" and self.dtype.bits > 4 and not self.bypasses_cache:
+            prefetch((self.data + self.offset(place.at)).view(u8) + bytes_ahead)
+
+    def store(self, place: Place, value: Value) -> None:
+        lanes, offset = place.lanes, self.offset(place.at)
+        if self.access == "vector":
+            if self.dtype.bits == 4:
+                return _store_nibbles(self.data, offset, value, lanes)
+            return self.data.store(offset, value, lanes, self.bypasses_cache)
+
+        def store(lane: int) -> None:
+            at = self._lane_offset(place, offset, lane)
+            if self.parity is None:
+                self.data.store(at, value[lane])
+            else:
+                is_high = index(at) & 1 == 1
+                when(
+                    index(at) & 1 == self.parity,
+                    lambda: _store_byte(self.data, at, [value[lane]] * 2, ~is_high, is_high),
+                )
+
+        either(lanes.is_whole(), partial(Lanes(lanes.width).each, store), partial(lanes.each, store))
+
+    def _lane_offset(self, place: Place, first: Index, distance: Index) -> Index:
+        if self.access == "scattered":
+            return self.offset(place.moved(place.axis, distance).at)
+        return first + distance * self.axes[place.axis][0][1]
+
+    def _element(self, offset: Index) -> Value:
+        if self.dtype.bits > 4:
+            return self.data.load(offset)
+        byte = self.data.load(offset >> 1)
+        topmost = select(index(offset) & 1 == 1, byte, byte << 4)
+        return (topmost.view(s8 if self.dtype.kind == "signed" else u8) >> 4).view(self.dtype)
+
+
+def _load_every(first: Pointer, lanes: Lanes, step: int) -> Value:
+    """Every `step`th element, picked from whole vectors."""
+    width = lanes.width
+    if step == 1:
+        return first.load(0, lanes)
+    start = None if lanes.start is None else lanes.start * step
+    stop = ((width if lanes.stop is None else lanes.stop) - 1) * step + 1
+    picked = first.load(0, lanes._replace(stop=stop, start=start))
+    for part in range(1, step):
+        skipped = part * width
+        rest = lanes._replace(stop=stop - skipped, start=None if start is None else start - skipped)
+        loaded = first.load(skipped, rest)
+        earlier = [lane * step if part == 1 else lane for lane in range(width)]
+        picks = [
+            width + lane * step - skipped if lane * step // width == part else earlier[lane] % width
+            for lane in range(width)
+        ]
+        picked = shuffle([picked, loaded], picks)
+    return picked
+
+
+def _store_nibbles(data: Pointer, offset: Index, value: Value, lanes: Lanes) -> None:
+    for low in range(0, lanes.width, 2):
+        has_low, has_high = lanes.has(low), lanes.has(low + 1)
+        store = partial(_store_byte, data, offset + low, [value[low], value[low + 1]], has_low, has_high)
+        when(has_low | has_high if isinstance(has_low, Value) else has_low or has_high, store)
+
+
+def _store_byte(data: Pointer, offset: Index, nibbles: Sequence[Value], has_low: Truth, has_high: Truth) -> None:
+    """Write one or both halves of the byte that holds element `offset`."""
+    old = either(all_of([has_low, has_high]), partial(constant, 0, u8), partial(data.load, offset >> 1))
+    low, high = select(has_low, nibbles[0].view(u8), old), select(has_high, nibbles[1].view(u8) << 4, old)
+    data.store(offset >> 1, low & 0x0F | high & 0xF0)

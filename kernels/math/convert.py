@@ -1,0 +1,123 @@
+"""Conversion between any two types: round to nearest even, once, and saturate where there is no infinity."""
+
+# `select` and its kin take numbers too, so their results have no one type.
+# mypy: no-warn-return-any
+
+from __future__ import annotations
+
+import math
+
+from gpudnn.kernels.language import Value, maximum, minimum, rint, select, shortcut
+from gpudnn.kernels.math.wide import Wide
+
+from gpudnn.descriptors.types import MASK, UNSIGNED, DataType, bf16, boolean, e8m0, f32, f64, s32, s64, u8, u32
+
+_INFINITY = 0x7F800000
+
+
+def is_narrow_float(dtype: DataType) -> bool:
+    return dtype.is_float and dtype.bits < 32
+
+
+def convert(x: Value | Wide, dtype: DataType) -> Value:
+    if isinstance(x, Wide):
+        return _from_wide(x, dtype)
+    if x.dtype is dtype:
+        return x
+    if is_narrow_float(x.dtype):
+        return convert(widen_float(x), dtype)
+    if x.dtype is MASK:
+        return convert(x.cast(f32), dtype) if dtype.is_float else x.cast(dtype)
+    if boolean in (x.dtype, dtype):
+        return convert(x != 0, dtype)
+    if is_narrow_float(dtype):
+        return narrow_float(_round_to_odd(x), dtype)
+    if dtype.is_float:
+        return x.cast(dtype)
+    return round_to_integer(x, dtype) if x.dtype.is_float else _saturate(x, dtype)
+
+
+def _saturate(x: Value, dtype: DataType) -> Value:
+    if x.dtype.lowest < dtype.lowest:
+        x = maximum(x, dtype.lowest)
+    if x.dtype.highest > dtype.highest:
+        x = minimum(x, dtype.highest)
+    return x.cast(dtype)
+
+
+@shortcut
+def round_to_integer(x: Value, dtype: DataType) -> Value:
+    x = maximum(rint(select(x == x, x, 0)), dtype.lowest)
+    if dtype.bits <= 16:
+        return minimum(x, dtype.highest).cast(s32).cast(dtype)
+    too_high = x >= dtype.highest + 1  # the highest value itself may not be a float
+    return select(too_high, dtype.highest, select(too_high, 0, x).cast(dtype))
+
+
+def _from_wide(x: Wide, dtype: DataType) -> Value:
+    if dtype.is_float:
+        size = _round_to_odd(x.size) if is_narrow_float(dtype) else x.size.cast(dtype)
+        return convert(select(x.negative, -size, size), dtype)
+    if dtype is boolean:
+        return convert(x.size, dtype)
+    below = -minimum(x.size, -dtype.lowest)
+    return select(x.negative, below, minimum(x.size, dtype.highest)).view(s64).cast(dtype)
+
+
+def _round_to_odd(x: Value) -> Value:
+    """An f32 that rounds to any narrower float just as `x` would: its last bit records whether bits were lost."""
+    if x.dtype is f64:
+        nearest = x.cast(f32)
+        back, bits = nearest.cast(f64), nearest.view(u32)
+        towards_zero = select(abs(back) > abs(x), bits - 1, bits)
+        return select(back != x, towards_zero | 1, bits).view(f32)
+    if not x.dtype.is_float:
+        size = abs(x).view(UNSIGNED[x.dtype.bits])
+        for top in range(24, x.dtype.bits, 8):  # keep from 16 to 24 leading bits
+            lost = (1 << top - 16) - 1
+            x = select(size >> top != 0, (x | (x & lost) + lost) & ~lost, x)
+    return x.cast(f32)
+
+
+def _format(dtype: DataType) -> tuple[int, int, int]:
+    """The exponent's bias, the mask of all but the sign, and the code of infinity or else of the largest number."""
+    ones = (1 << dtype.bits - 1) - 1
+    top = {"ieee": ones >> dtype.mantissa << dtype.mantissa, "nan": ones - 1, "none": ones}[dtype.specials]
+    return (1 << dtype.exponent - 1) - 1, ones, top
+
+
+@shortcut
+def widen_float(x: Value) -> Value:
+    """The f32 that a narrow float's bits stand for."""
+    dtype, code = x.dtype, x.view(UNSIGNED[max(x.dtype.bits, 8)]).cast(u32)
+    if dtype is bf16:
+        return (code << 16).view(f32)
+    if dtype is e8m0:
+        return select(code == 255, math.nan, maximum(code << 23, 1 << 22).view(f32))
+    bias, ones, top = _format(dtype)
+    size = code & ones
+    bits = (size << 23 - dtype.mantissa) + (127 - bias << 23)
+    subnormal = size.view(s32).cast(f32) * 2.0 ** (1 - bias - dtype.mantissa)
+    bits = select(size >> dtype.mantissa == 0, subnormal.view(u32), bits)
+    if dtype.specials != "none":
+        bits = select(size >= top + (dtype.specials == "nan"), bits | _INFINITY, bits)
+    return (bits | code >> dtype.bits - 1 << 31).view(f32)
+
+
+@shortcut
+def narrow_float(x: Value, dtype: DataType) -> Value:
+    """The bits of the narrow float that is nearest to an f32."""
+    bits = x.view(u32)
+    if dtype is e8m0:  # ties go up, as in ml_dtypes; the first of them is a subnormal f32
+        code = select(bits >= 3 << 21, minimum(bits + (1 << 22) >> 23, 254), 0)
+        return select(x == x, select(x > 0, code, 0), 255).cast(u8).view(dtype)
+    bias, ones, top = _format(dtype)
+    shift, size = 23 - dtype.mantissa, (bits & 0x7FFFFFFF) - (127 - bias << 23)
+    code = size + ((1 << shift - 1) - 1) + (size >> shift & 1) >> shift
+    if dtype is not bf16:
+        # Adding this number makes the processor round to a multiple of the least subnormal.
+        magic = x.filled(2.0 ** (shift + 1 - bias))
+        subnormal = (abs(x) + magic).view(u32) - magic.view(u32)
+        code = minimum(select(abs(x) < 2.0 ** (1 - bias), subnormal, code), top)
+    code = select(x == x, code | bits >> 31 << dtype.bits - 1, 0 if dtype.specials == "none" else ones)
+    return code.cast(UNSIGNED[max(dtype.bits, 8)]).view(dtype)

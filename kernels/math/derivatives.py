@@ -1,0 +1,86 @@
+"""The derivative of each differentiable eltwise op, with the op's own operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gpudnn.kernels.language import Value, fma, minimum, select
+from gpudnn.kernels.language import sqrt as square_root
+from gpudnn.kernels.math import elementary, ops
+from gpudnn.kernels.math.ops import vanishing
+
+
+def _step(condition: Value, x: Value, height: Any = 1) -> Any:
+    return select(condition, x.filled(1) * height, 0)
+
+
+def _logistic_slope(x: Value) -> Any:
+    e = elementary.exp(-abs(x))
+    return e / ((e + 1) * (e + 1))
+
+
+def _swish(x: Value, beta: Any) -> Any:
+    return ops.logistic(x * beta) + vanishing(x * beta, _logistic_slope(x * beta))
+
+
+def _mish(x: Value) -> Any:
+    e = elementary.exp(minimum(x, 20))
+    n = e * (e + 2) + 2
+    return ops.tanh_of_softplus(x) + vanishing(x, select(x < 20, (e / n) * ((e + 1) / n) * 4, 0))
+
+
+def _gelu_tanh(x: Value) -> Any:
+    inner = x * fma(x * x, ops.GELU_SLOPE * ops.GELU_CUBIC, ops.GELU_SLOPE)
+    outer = x * fma(x * x, 3 * ops.GELU_SLOPE * ops.GELU_CUBIC, ops.GELU_SLOPE)
+    return ops.logistic(inner) + vanishing(outer, _logistic_slope(inner))
+
+
+def _hardsigmoid(x: Value, slope: Value, offset: Value) -> Any:
+    u = ops.linear(x, slope, offset)
+    return _step((u > 0) & (u < 1), x, slope)
+
+
+def _hardswish(x: Value, slope: Value, offset: Value) -> Any:
+    u = ops.linear(x, slope, offset)
+    return select(u <= 0, 0, select(u >= 1, 1, fma(x, slope, u)))
+
+
+def _pow(x: Value, exponent: Any, scale: Any) -> Any:
+    return select(exponent == 0, x.filled(0), ops.pow(x, exponent - 1, scale) * exponent)
+
+
+DERIVATIVES: dict[str, Callable[..., Any]] = {
+    "relu": lambda x, slope=0: select(x > 0, x.filled(1), slope),
+    "elu": lambda x, alpha: select(x > 0, 1, elementary.exp(x) * alpha),
+    "linear": lambda x, scale, shift: scale,
+    "clip": lambda x, low, high: _step((x > low) & (x <= high), x),
+    "clip_v2": lambda x, low, high: _step((x > low) & (x < high), x),
+    "pow": _pow,
+    "abs": lambda x: _step(x > 0, x) - _step(x < 0, x),
+    "square": lambda x: x + x,
+    "sqrt": lambda x: 0.5 / square_root(x),
+    "exp": elementary.exp,
+    "log": lambda x: 1 / x,
+    "tanh": lambda x: _logistic_slope(x + x) * 4,
+    "logistic": _logistic_slope,
+    "soft_relu": lambda x, beta: ops.logistic(x * beta),
+    "swish": _swish,
+    "mish": _mish,
+    "gelu_erf": lambda x: ops.normal_distribution(x) + vanishing(x, elementary.exp(x * x * -0.5) / math.sqrt(math.tau)),
+    "gelu_tanh": _gelu_tanh,
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": _hardswish,
+}
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """The op that takes `diff_dst`, `src` and the forward op's operands to `diff_src`."""
+
+    name: str
+
+    def __call__(self, diff: Value, x: Value, *operands: Any) -> Any:
+        return select(x == x, diff * DERIVATIVES[self.name](x, *operands), x)

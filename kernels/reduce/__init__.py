@@ -1,0 +1,1 @@
+"""Reductions along an axis, and the kernels that are built on them."""

@@ -1,0 +1,1 @@
+"""Kernels that slide a window: pooling and depthwise convolution, forward and backward."""

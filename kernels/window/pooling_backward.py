@@ -1,0 +1,192 @@
+"""Pooling backward. Each input gathers from the windows that cover it, so a wild index can cause no stray write."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Launch,
+    Value,
+    all_of,
+    argument,
+    index,
+    maximum,
+    minimum,
+    select,
+    vector,
+    when,
+    within,
+)
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import Sweep, ceil_div, schedule, unravel, widest
+from gpudnn.kernels.layout.view import Place, Vectors, View
+from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.math.total import Total
+from gpudnn.kernels.reduce.reducers import counted_bounds, divisor
+from gpudnn.kernels.window.patch import choose_patch
+from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, f32, f64, s64
+from gpudnn.descriptors.window import Window
+
+
+@dataclass(frozen=True)
+class PoolingGradient:
+    diff_dst: Operand
+    windows: tuple[Window, ...]
+    output: Output
+    indices: Operand | None = None
+    counts_padding: bool = True
+
+    @property
+    def patch(self) -> int:
+        """The inputs that the unrolled kernel gives to a lane."""
+        return prod(window.stride for window in self.windows)
+
+    @property
+    def covering(self) -> int:
+        """The most windows that reach into them."""
+        return prod(ceil_div(window.extent, window.stride) for window in self.windows)
+
+
+class Offer(NamedTuple):
+    """What a window gives to each of its taps, or only to the `winner`."""
+
+    value: Value
+    winner: Value | None
+
+
+def _windows_over(slide: Any, shift: int) -> list[int]:
+    """The windows that have a tap `shift` past the start of a patch, counted from the patch's own first."""
+    steps = (divmod(shift + slide.before - tap * slide.dilation, slide.stride) for tap in range(slide.kernel))
+    return [step for step, between in steps if not between]
+
+
+class Gather(NamedTuple):
+    sweep: Sweep
+    diff_dst: View
+    indices: View | None
+    slides: tuple[Slide, ...]
+    plane: tuple[Index, ...]
+    bounds: Any
+    dtype: DataType
+    epilogue: Epilogue
+
+    def _at(self, place: Place, spatial: Sequence[Index]) -> Place:
+        return place._replace(at=(*place.at[:FIRST_SPATIAL], *spatial))
+
+    def _offer(self, place: Place, outputs: Sequence[Index]) -> Offer:
+        window = self._at(place, outputs)
+        value = convert(self.diff_dst.load(window), self.dtype)
+        if self.indices:
+            return Offer(value, convert(self.indices.load(window), s64))
+        firsts = list(map(Slide.position, self.slides, outputs))
+        return Offer(value * (1 / divisor(self.slides, firsts, self.bounds, self.dtype)), None)
+
+    def _share(self, offer: Offer, inputs: Sequence[Index], is_covered: Any) -> Value:
+        has_won = offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(s64)
+        is_uncropped = all_of(i < slide.size for i, slide in zip(inputs, self.slides, strict=True))
+        return select(all_of([is_covered, is_uncropped, has_won]), offer.value, 0)
+
+    def gather_patch(self, place: Place) -> None:
+        """A patch of whole strides, whose inputs always meet the same taps. Vectors along a row are stored as one."""
+        slides: Any = self.slides
+        corner, offers = place.at[FIRST_SPATIAL:], {}
+        is_along_row = place.axis >= FIRST_SPATIAL and place.lanes.width > 1
+        own = place._replace(lanes=Lanes()) if is_along_row else place
+
+        def total(shift: Sequence[int]) -> Value:
+            inputs = [first + by for first, by in zip(corner, shift, strict=True)]
+            found = Total.zero(self.dtype, own.lanes.width, is_long=False)
+            for steps in itertools.product(*map(_windows_over, slides, shift)):
+                if steps not in offers:
+                    outputs = [first // s.stride + step for first, s, step in zip(corner, slides, steps, strict=True)]
+                    exist = [within(o, slide.outputs) for o, slide in zip(outputs, slides, strict=True)]
+                    offers[steps] = (
+                        self._offer(own, [select(e, o, 0) for e, o in zip(exist, outputs, strict=True)]),
+                        all_of(exist),
+                    )
+                found = found.plus(self._share(offers[steps][0], inputs, offers[steps][1]))
+            return found.value
+
+        shifts = list(itertools.product(*(range(slide.stride) for slide in slides[: -1 if is_along_row else None])))
+        lanes = [(lane,) for lane in range(place.lanes.width)]
+        totals = [vector([total(shift + lane) for lane in lanes]) if is_along_row else total(shift) for shift in shifts]
+        for shift, value in zip(shifts, totals, strict=True):
+            inputs = [first + by for first, by in itertools.zip_longest(corner, shift, fillvalue=0)]
+            when(all_of(map(within, inputs, self.plane)), partial(self.epilogue.store, self._at(place, inputs), value))
+
+    def start(self) -> Total:
+        return Total.zero(self.dtype, self.sweep.width)
+
+    def _covering(self, place: Place) -> tuple[list[Index], list[Index]]:
+        """Along each axis, the first window that reaches an input, and how many do."""
+        firsts, counts = [], []
+        for slide, i in zip(self.slides, place.at[FIRST_SPATIAL:], strict=True):
+            firsts.append(ceil_div(maximum(i + slide.before - (slide.kernel - 1) * slide.dilation, 0), slide.stride))
+            counts.append(maximum(minimum((i + slide.before) // slide.stride + 1, slide.outputs) - firsts[-1], 0))
+        return firsts, counts
+
+    def window_count(self, place: Place) -> Index:
+        return prod(self._covering(place)[1])
+
+    def add(self, total: Total, place: Place, number: Index) -> Total:
+        (firsts, counts), inputs = self._covering(place), place.at[FIRST_SPATIAL:]
+        outputs = [first + step for first, step in zip(firsts, unravel(number, counts), strict=True)]
+        is_tap = all_of(
+            (i - s.position(o)) % s.dilation == 0 for s, i, o in zip(self.slides, inputs, outputs, strict=True)
+        )
+        return total.plus(self._share(self._offer(place, outputs), inputs, is_tap))
+
+
+def by_patches(p: Gather) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            p.gather_patch(p.sweep.locate(row, column))
+
+
+def by_inputs(p: Gather) -> None:
+    for row in p.sweep.rows():
+        for column in p.sweep.columns():
+            place, total = p.sweep.locate(row, column), p.start()
+            for number in range(p.window_count(place)):
+                total = p.add(total, place, number)
+            p.epilogue.store(place, total.value)
+
+
+def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launch:
+    dst, windows = problem.output.dst, problem.windows
+    axis, limit = dst.order()[0], 4 if problem.indices and device.is_gpu else 16  # indices take many registers
+    reading = vectors = Vectors(device, axis)
+    if axis < FIRST_SPATIAL:
+        reading = vectors = choose_patch([dst, problem.diff_dst], windows, device, limit=limit).vectors(device)
+    elif is_unrolled and axis == dst.rank - 1:
+        along_row = widest(device, axis, [dst], 4 * windows[-1].stride if device.is_gpu else 4)
+        vectors = along_row if along_row.width % windows[-1].stride == 0 else vectors
+    slides = [Slide.of(window, is_unrolled) for window in windows]
+    steps = {}
+    if is_unrolled:
+        slides = [slide._replace(before=window.before) for slide, window in zip(slides, windows, strict=True)]
+        steps = {a: w.stride for a, w in enumerate(windows, FIRST_SPATIAL) if a != axis or vectors.width == 1}
+    plan = schedule(dst, vectors, steps=steps, work=4 * problem.covering, is_size_fixed=axis == 1)
+    record = Gather(
+        plan.sweep,
+        reading.view(problem.diff_dst),
+        reading.view(problem.indices) if problem.indices else None,
+        tuple(slides),
+        tuple(argument(window.size) for window in windows),
+        None if problem.indices else counted_bounds(windows, problem.counts_padding),
+        f64 if problem.diff_dst.dtype is f64 else f32,
+        problem.output.epilogue(vectors),
+    )
+    return plan.launch(by_patches if is_unrolled else by_inputs, record)

@@ -1,0 +1,225 @@
+"""Kernels for hardware that is not at hand go through that hardware's own compilers."""
+
+import importlib
+import pkgutil
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from types import FunctionType
+
+import llvmlite.binding as llvm
+import pytest
+from gpudnn.host_fallback import cpu
+from gpudnn.kernels.language.records import slots
+from hardware import AMPERE, HOPPER, INTEL, INTEL_MAX
+from surroundings import python
+
+import gpudnn as dnn
+from gpudnn import Desc, bf16, f16, f32, f64, kernels, post, s8, u8
+from gpudnn.backends.cuda.engine import ENTRY
+from gpudnn.backends.sycl.engine import build_options
+from gpudnn.runtime.offline import OfflineEngine
+from gpudnn.runtime.toolchain import Toolchain
+
+INTEL_MODELS = {"tgllp": INTEL, "dg2": INTEL, "pvc": INTEL_MAX}
+NOT_FOR_INTEL_GPUS = ("register_tile", "winograd", "tensor_core", "depthwise_via_reorder")
+SHAPE = (8, 64, 28, 28)
+
+
+def image(dtype, layout="nhwc", shape=SHAPE):
+    return Desc(shape, dtype, layout)
+
+
+def conv(target, dtype, layout="nhwc", kernel=3, groups=1, shape=SHAPE, **options):
+    weights = Desc((64, shape[1] // groups, kernel, kernel), s8 if dtype is u8 else dtype, "any")
+    options |= {"quant": dnn.Quant(0.5, Desc((64,)), 2, 3), "dtype": u8} if dtype is u8 else {}
+    options = {"padding": kernel // 2, "groups": groups, "post": [post.relu()], **options}
+    return dnn.Convolution(target, image(dtype, layout, shape), weights, Desc((64,)), **options)
+
+
+def weight_gradient(target, dtype, groups=1, **options):
+    shape = (64, 64 // groups, 3, 3)
+    return dnn.ConvolutionBackwardWeights(
+        target, image(dtype), image(dtype), shape, padding=1, groups=groups, **options
+    )
+
+
+def pooling_gradient(target, impl):
+    pooled = (8, 64, 14, 14)
+    return dnn.MaxPoolBackward(target, image(f32, shape=pooled), image(dnn.s64, shape=pooled), SHAPE, (2, 2), impl=impl)
+
+
+# Between them they use every kernel and implementation of a GPU without tensor cores, and each main type.
+PROBLEMS = {
+    "conv f32": lambda e: conv(e, f32),
+    "conv f16 channels-first": lambda e: conv(e, f16, "nchw"),
+    "conv bf16 pointwise": lambda e: conv(e, bf16, kernel=1),
+    "conv int8": lambda e: conv(e, u8),
+    "conv depthwise, reflected": lambda e: conv(e, f16, groups=64, padding_mode="reflect"),
+    "conv depthwise, large": lambda e: conv(e, f32, kernel=11, groups=64),
+    "conv general": lambda e: conv(e, u8, impl="general"),
+    "weight gradient": lambda e: weight_gradient(e, bf16),
+    "weight gradient depthwise": lambda e: weight_gradient(e, f32, 64, with_bias=False),
+    "max pool": lambda e: dnn.MaxPool(e, image(s8), (3, 3), stride=2, padding=1, return_indices=True),
+    "average pool": lambda e: dnn.AvgPool(e, image(bf16, "nchw"), (3, 3), padding=1, impl="general"),
+    "large pool": lambda e: dnn.AvgPool(e, image(f32), (7, 7), stride=1, padding=3),
+    "global pool": lambda e: dnn.AvgPool(e, image(f16, "nchw"), SHAPE[2:]),
+    "pooling gradient": lambda e: pooling_gradient(e, "vector"),
+    "pooling gradient general": lambda e: pooling_gradient(e, "general"),
+    "softmax": lambda e: dnn.Softmax(e, Desc((64, 1000), f16), 1),
+    "transcendentals": lambda e: dnn.Eltwise(
+        e, Desc((4096,)), [post.gelu_erf(), post.mish(), post.pow(1.5), post.log(), post.sqrt(), post.round()]
+    ),
+    "integer division": lambda e: dnn.Binary(e, "div", image(dnn.s32), Desc((64, 1, 1), u8), dtype=s8),
+    "reorder into blocks": lambda e: dnn.Reorder(e, image(f32, "nchw", (8, 30, 28, 28)), "nChw16c", dtype=bf16),
+}
+TENSOR_CORE_TYPES = {"f16": (f16, "f16"), "bf16": (bf16, "bf16"), "f32": (f32, "tf32"), "int8": (u8, "u8.s8")}
+
+
+def kernels_of(primitive):
+    return list(dict.fromkeys(launch.kernel for launch in primitive.plan.launches))
+
+
+def tool(*command, folder=None):
+    if not shutil.which(command[0]):
+        pytest.skip(f"needs {command[0]}")
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_the_problems_cover_every_kernel_and_implementation():
+    modules = [
+        importlib.import_module(found.name) for found in pkgutil.walk_packages(kernels.__path__, "gpudnn.kernels.")
+    ]
+    functions = [x for module in modules for x in vars(module).values() if isinstance(x, FunctionType)]
+    bodies = {x.__name__ for x in functions if x.__code__.co_varnames[: x.__code__.co_argcount] == ("p",)}
+    primitives = [problem(INTEL) for problem in PROBLEMS.values()]
+    used = {kernel.body.__name__ for primitive in primitives for kernel in kernels_of(primitive)}
+    assert all(name.startswith(NOT_FOR_INTEL_GPUS) for name in bodies - used), bodies - used
+    offered = {implementation.name for primitive in primitives for implementation in primitive.implementations}
+    unused = offered - {primitive.impl for primitive in primitives} - {"via_reorder"}  # which has no kernel of its own
+    assert all(name.startswith(NOT_FOR_INTEL_GPUS) for name in unused), unused
+
+
+def has_float64(spirv):
+    """A module must declare the capability, number 10, with an instruction of two words whose opcode is 17."""
+    words = memoryview(spirv).cast("I")[5:]
+    return (2 << 16 | 17, 10) in zip(words[:40:2], words[1:40:2], strict=True)
+
+
+def spills_on_intel(kernel, spirv, models, folder):
+    """The models on which a valid module, which they all must build, spills registers."""
+    (folder / "kernel.spv").write_bytes(spirv)
+    tool("spirv-val", "kernel.spv", folder=folder)
+    spilling = []
+    for model in models:
+        options = ["-device", model, "-options", build_options(kernel, INTEL_MODELS[model].device)]
+        if "spill" in tool("ocloc", "compile", "-spirv_input", "-file", "kernel.spv", *options, folder=folder):
+            spilling.append(model)
+    return spilling
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_intel_s_gpus_accept(sycl, name, tmp_path):
+    for kernel in kernels_of(PROBLEMS[name](INTEL)):
+        spirv = INTEL.toolchain.build(kernel)
+        assert kernel.lanes <= INTEL.device.group_lanes
+        assert not has_float64(spirv)
+        assert spills_on_intel(kernel, spirv, INTEL_MODELS, tmp_path) == [] or kernel.body.__name__ != "tiled"
+
+
+def test_float64_is_used_where_the_problem_has_it(sycl, tmp_path):
+    """Even the smallest tile spills then."""
+    for kernel in kernels_of(conv(INTEL_MAX, f64)):
+        spirv = INTEL_MAX.toolchain.build(kernel)
+        assert has_float64(spirv)
+        spills_on_intel(kernel, spirv, ["pvc"], tmp_path)
+
+
+def ptx_of(target, kernel):
+    """It is assembled too. The engine passes one argument for each slot, so the entry must take just those."""
+    if not importlib.util.find_spec("numba_cuda"):
+        pytest.skip("needs numba-cuda")
+    from gpudnn.backends.cuda import compiler as cuda_compiler
+
+    ptx = cuda_compiler.compile_ptx(kernel, target.device)
+    assert len(re.findall(r"\.param ", re.search(rf"\.entry {ENTRY}\(.*?\)", ptx, re.S)[0])) == len(
+        slots(kernel.structure)
+    )
+    assert cuda_compiler.assemble(ptx, target.device).startswith(b"\x7fELF")
+    return ptx
+
+
+@pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=["sm_80", "sm_90a"])
+def test_every_kernel_compiles_for_nvidia(target):
+    by_body = {kernel.body: kernel for problem in PROBLEMS.values() for kernel in kernels_of(problem(target))}
+    for body, kernel in by_body.items():
+        if body.__name__ != "tensor_core":
+            assert ".local" not in ptx_of(target, kernel), f"{body.__name__} keeps an array in memory"
+
+
+@pytest.mark.parametrize("name", TENSOR_CORE_TYPES)
+@pytest.mark.parametrize(("target", "instruction"), [(AMPERE, "mma.sync"), (HOPPER, "wgmma")], ids=["sm_80", "sm_90a"])
+def test_every_type_compiles_for_the_tensor_cores(target, instruction, name):
+    dtype, multiplied = TENSOR_CORE_TYPES[name]
+    (kernel,) = [x for x in kernels_of(conv(target, dtype, math="fast")) if x.body.__name__ == "tensor_core"]
+    assert re.search(rf"{instruction}\S*\.{multiplied}", ptx_of(target, kernel))
+
+
+AVX2 = {"sse2", "avx2", "fma", "f16c"}
+PROCESSORS = {  # LLVM's names, the features, and a multiply-add at full width
+    "NEON": ("aarch64-linux-gnu", "neoverse-n1", {"neon"}, r"fmla\sv\d+\.4s"),
+    "AVX2": ("x86_64-linux-gnu", "haswell", AVX2, r"vfmadd\d+ps\s.*ymm"),
+    "AVX-512": ("x86_64-linux-gnu", "skylake-avx512", {*AVX2, "avx512f", "avx512bw"}, r"vfmadd\d+ps\s.*zmm"),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize("groups", [1, 2], ids=["64 outputs", "32 outputs"])
+def test_a_register_tile_keeps_its_sums_in_registers_on_other_processors(name, groups):
+    triple, processor, features, instruction = PROCESSORS[name]
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, opt=2)
+    except RuntimeError:
+        pytest.skip(f"this build of llvmlite cannot target {triple}")
+    from gpudnn.host_fallback import compiler
+
+    device = cpu.describe(1, frozenset(features))
+    (kernel,) = kernels_of(conv(OfflineEngine(Toolchain(compiler.__name__, (), device)), f32, groups=groups))
+    assembly = machine.emit_assembly(compiler.optimized_module(kernel, device, machine))
+    products = list(re.finditer(instruction, assembly))
+    assert kernel.body.__name__ == "register_tile" and len(products) >= 8
+    inner_loop = assembly[products[0].start() : products[-1].end()]
+    assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)|st[rp]\sq", inner_loop)
+
+
+def test_results_are_right_with_avx2_alone(host):
+    if not cpu.feature_flags().get("avx512f"):
+        pytest.skip("the other tests use no more than that on this processor")
+    script = """
+        import pytest
+        assert dnn.Engine("host").device.vector_bytes == 32
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--engine", "host", *sys.argv[1:]]))
+    """
+    tests = [
+        Path(__file__).parents[1] / "test_faults.py",
+        "-k",
+        "uneven or zero_point or operand or size_1 or padding",
+    ]
+    assert "passed" in python(script, *tests, GPUDNN_MAX_CPU_ISA="avx2")
+
+
+@pytest.mark.parametrize(("target", "needs"), [("corei7", "sse4.2"), ("core-avx2", "avx2"), ("skx", "avx512bw")])
+def test_kernels_keep_to_what_the_sycl_driver_is_told_to_target(sycl, target, needs):
+    if not cpu.feature_flags().get(needs):
+        pytest.skip(f"this processor has no {needs}")
+    script = """
+        from gpudnn.tools.cli import main
+        words = "compare mb2ic32oc64_ih9kh3ph1 --engine sycl:cpu --dtype"
+        sys.exit(main(f"{words} f32 --post relu+swish".split()) or main(f"{words} u8:s8:f16".split()))
+    """
+    assert python(script, CL_CONFIG_CPU_TARGET_ARCH=target).count("1 ok") == 2

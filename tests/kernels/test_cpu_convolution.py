@@ -1,0 +1,112 @@
+"""The ways of a CPU's convolution that only large or uneven problems take, and that random calls are too small for."""
+
+import numpy as np
+import pytest
+from gpudnn.kernels.gemm.cpu import register_tile
+from harness import make_call, stored
+
+import gpudnn as dnn
+from gpudnn import post
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def cpu(engine):
+    if engine.device.is_gpu:
+        pytest.skip("it is for CPUs")
+    return engine
+
+
+def data(shape, dtype=dnn.f32, layout=None):
+    return stored(RNG.integers(-3, 4, shape), dtype, layout)
+
+
+def conv(src, weights, layout, weights_type=dnn.f32, **keywords):
+    operands = data(src, layout=layout), data(weights, weights_type), data(weights[:1])
+    residual = data(make_call("conv", *operands, **keywords).out.shape, layout=layout)
+    return make_call("conv", *operands, **keywords, post=[post.add(residual), post.relu()])
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "layout", "keywords"),
+    [
+        ((2, 67, 9, 7), (135, 67, 3, 3), "abx", {"padding": 1}),
+        ((1, 400, 6, 11), (70, 200, 2, 3), "axb", {"groups": 2, "stride": 2, "padding": 1}),
+        ((3, 50, 40), (300, 50, 5), "axb", {"dilation": 2, "weights_type": dnn.f16}),
+    ],
+    ids=["a short last run", "groups", "one run of f16"],
+)
+def test_large_oihw_weights_need_no_packed_copy(cpu, src, weights, layout, keywords, monkeypatch):
+    kinds, launch = [], register_tile.launch
+    monkeypatch.setattr(register_tile, "launch", lambda *given: kinds.append(given[2].__name__) or launch(*given))
+    conv(src, weights, layout, **keywords).check(cpu)
+    assert set(kinds) == {"Interleaved"}
+
+
+@pytest.mark.parametrize(("batch", "groups"), [(3, 1), (3, 2), (1, 2)])
+def test_a_channels_first_1x1_convolution_copies_nothing(cpu, batch, groups):
+    call = conv((batch, 38, 21, 19), (26, 38 // groups, 1, 1), "abx", groups=groups)
+    assert not call.primitive(cpu).plan.scratch
+    call.check(cpu)
+
+
+def test_small_channels_first_groups_share_vectors(cpu):
+    call = conv((2, 18, 11, 13), (18, 2, 3, 3), "abx", groups=9, padding=1, stride=(1, 2))
+    assert call.primitive(cpu).impl == "depthwise_via_reorder"
+    call.check(cpu)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 2), (7, 1)])
+def test_depthwise_patches_of_two_lines_overhang_an_odd_image(cpu, kernel, stride):
+    call = conv((2, 20, 21, 25), (20, 1, kernel, kernel), "axb", groups=20, padding=kernel // 2, stride=stride)
+    assert call.primitive(cpu).impl == "depthwise"
+    call.check(cpu)
+
+
+@pytest.mark.parametrize("outputs", [8, 24, 72, 250])
+def test_tiles_of_every_width(cpu, outputs):
+    conv((2, 32, 15, 14), (outputs, 32, 1, 1), "axb").check(cpu)
+
+
+@pytest.mark.parametrize("channels", [1023, 1026])
+def test_runs_of_channels_that_pairs_of_steps_may_not_divide(cpu, channels):
+    conv((1, channels, 4, 5), (32, channels, 1, 2), "axb").check(cpu)
+
+
+@pytest.mark.parametrize(("outputs", "layout"), [(80, "axb"), (100, "abx"), (208, "axb")])
+def test_a_short_last_block_of_columns(cpu, outputs, layout):
+    conv((2, 300, 7, 5), (outputs, 300, 1, 1), layout).check(cpu)
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "layout", "keywords"),
+    [
+        ((17, 80, 7, 7), (70, 80, 3, 3), "axb", {"padding": 1}),
+        ((2, 32, 3, 90), (16, 32, 3, 3), "axb", {"padding": 1}),
+        ((3, 24, 15, 17), (40, 12, 5, 5), "abx", {"padding": [(7, 0), (1, 6)], "stride": (1, 2), "groups": 2}),
+        ((2, 30, 9, 8), (33, 30, 3, 3), "axb", {"padding": 6, "dilation": 6}),
+        ((2, 10, 4, 5, 6), (20, 10, 3, 3, 3), "axb", {"padding": 1}),
+        ((40, 64, 5), (20, 64, 7), "abx", {"padding": 3}),
+    ],
+    ids=["several jobs", "too wide to sort", "windows wholly in padding", "dilated", "3-D", "a window wider than it"],
+)
+def test_taps_in_the_padding(cpu, src, weights, layout, keywords):
+    conv(src, weights, layout, **keywords).check(cpu)
+
+
+@pytest.mark.parametrize(("source", "weights"), [(dnn.bf16, dnn.bf16), (dnn.u8, dnn.s8), (dnn.s8, dnn.s8)])
+def test_taps_in_the_padding_with_several_channels_to_a_word(cpu, source, weights):
+    src = stored(RNG.integers(0, 4, (3, 128, 6, 7)), source, "axb")
+    make_call("conv", src, data((24, 128, 3, 3), weights), padding=1).check(cpu)
+
+
+@pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16])
+def test_padding_times_a_weight_that_is_not_finite_is_nan(cpu, dtype):
+    src, weights = RNG.integers(1, 4, (4, 160, 8, 8)), RNG.integers(-3, 4, (80, 160, 3, 3)).astype(np.float32)
+    weights[3, 0, 0, 0], weights[79, 159, 2, 2] = np.inf, np.nan
+    call = make_call("conv", stored(src, dtype, "axb"), stored(weights, dtype, "axb"), padding=1, layout="axb")
+    (expected,) = call.expected
+    assert np.isnan(expected[:, 3, 0]).all() and np.isinf(expected[:, 3, 1:, 1:]).all()
+    assert np.isnan(expected[:, 79]).all()
+    call.check(cpu)

@@ -1,0 +1,358 @@
+"""gpudnn as one part of a program: between dpnp's calls, in threads and in worker processes, on pooled memory."""
+
+import gc
+import multiprocessing
+import os
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from surroundings import Foreign, python
+
+import gpudnn as dnn
+from gpudnn import reference
+from gpudnn.api import dispatch
+from gpudnn.backends.sycl import engine as sycl_engine
+from gpudnn.runtime.arrays import inspect
+from gpudnn.runtime.pool import Block, Pool
+from gpudnn.runtime.toolchain import Recent, Toolchain
+
+RNG = np.random.default_rng(0)
+X = RNG.integers(-3, 4, (2, 32, 32, 16)).astype(np.float32).transpose(0, 3, 1, 2)  # large enough to be pooled
+W = RNG.integers(-3, 4, (16, 16, 3, 3)).astype(np.float32)
+Y = reference.conv(X, W, padding=1)
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+def layer(x, w, **options):
+    return dnn.conv(x, w, padding=1, **options)
+
+
+def primitive(engine):
+    return dnn.Convolution(engine, dnn.describe(X), dnn.describe(W), padding=1)
+
+
+@pytest.fixture
+def dpnp():
+    return pytest.importorskip("dpnp")
+
+
+@cache
+def other_queue(engine, kind="default"):
+    import dpctl
+
+    return dpctl.SyclQueue(engine.queue.sycl_context, engine.queue.sycl_device, property=kind)
+
+
+def keep_busy(engine):
+    """Queue some tens of milliseconds of work, so that whatever fails to wait for it runs too early."""
+    x, w = engine.array(np.tile(X, (32, 1, 1, 1))), engine.array(W)
+    for _ in range(20):
+        layer(x, w)
+
+
+# With dpnp.
+
+
+@pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
+@pytest.mark.parametrize("kind", ["default", "in_order"])
+def test_calls_interleave_with_dpnp_s_and_drop_their_inputs(sycl, dpnp, kind, usm_type):
+    queue = other_queue(sycl, kind)
+    x, w = (dpnp.asarray(values, usm_type=usm_type, sycl_queue=queue) for values in (X, W))
+    total = dpnp.zeros_like(x)
+    for step in range(20):
+        y = layer(x * step, w + 0)
+        total += y
+        total = dnn.binary("add", total, 1)
+    assert (type(y), y.usm_type, y.sycl_queue) == (dpnp.ndarray, usm_type, queue)
+    assert_array_equal(total.asnumpy(), Y * sum(range(20)) + 20)
+
+
+def test_dpnp_does_not_overwrite_what_a_kernel_has_yet_to_read(sycl):
+    x, w = sycl.array(X), sycl.array(W)
+    keep_busy(sycl)
+    y = layer(x, w)
+    x -= x
+    assert_array_equal(y.asnumpy(), Y)
+
+
+def test_the_engine_s_queue_is_the_one_that_dpnp_uses(sycl, dpnp):
+    assert dpnp.ones(1, device=sycl.queue.sycl_device).sycl_queue == sycl.queue
+
+
+def test_arrays_of_two_queues_are_refused(sycl):
+    x, w = sycl.array(X), dnn.Engine(other_queue(sycl)).array(W)
+    with pytest.raises(TypeError, match="different queues"):
+        layer(x, w)
+    with pytest.raises(TypeError, match="this primitive's queue"):
+        primitive(sycl)(src=x, weights=w, dst=sycl.array(X))
+
+
+def test_an_event_orders_two_queues(sycl):
+    second = dnn.Engine(other_queue(sycl))
+    x, w, y, z, same_w = sycl.array(X), sycl.array(W), sycl.array(X), second.array(X), second.array(W)
+    same_y, first_layer, second_layer = y.to_device(second.queue), primitive(sycl), primitive(second)
+    keep_busy(sycl)
+    event = first_layer(src=x, weights=w, dst=y)
+    second_layer(src=same_y, weights=same_w, dst=z, depends=[event])
+    assert_array_equal(z.asnumpy(), reference.conv(Y, W, padding=1))
+
+
+def test_a_bare_usm_array_gives_a_bare_result(sycl):
+    x = sycl.array(X).get_array()
+    y = layer(x, sycl.array(W))
+    assert type(y) is type(x)
+    assert_array_equal(dnn.to_numpy(y), Y)
+
+
+def test_dlpack_works_both_ways(engine):
+    x, w = engine.array(X), engine.array(W)
+    y = layer(Foreign(x), Foreign(w))
+    again = sys.modules[type(y).__module__.partition(".")[0]].from_dlpack(y)
+    assert inspect(again).address == inspect(y).address
+    del y
+    layer(x, -w)  # would take over the memory, had the export not kept it
+    assert_array_equal(dnn.to_numpy(again), Y)
+
+
+# The host fallback.
+
+
+@pytest.fixture
+def uncompiling(dpnp, monkeypatch):
+    """A queue for which no kernel compiles. On a Python that numba-dpex does not support, that is no pretence."""
+    import dpctl
+
+    if not dpctl.get_num_devices():
+        pytest.skip("needs a SYCL device")
+    reason = sycl_engine.missing_compiler() or "numba-dpex is not installed"
+    monkeypatch.setattr(sycl_engine, "missing_compiler", lambda: reason)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "_PRIMITIVES", Recent(16))
+    return dpnp.ones(1).sycl_queue
+
+
+def test_functions_fall_back_to_the_host_with_one_warning(uncompiling, dpnp):
+    x, w, wide = dpnp.asarray(X), dpnp.asarray(W), dpnp.full((2, 16, 32, 64), 7, dtype="f4")
+    with pytest.warns(RuntimeWarning, match="computing on the host, since numba-dpex") as caught:
+        y = layer(x + 0, w)
+        layer(x, w, out=wide[..., ::-2])
+        dnn.binary("add", x, 1, out=x)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert (type(y), y.sycl_queue) == (dpnp.ndarray, uncompiling)
+    assert_array_equal((y + x).asnumpy(), Y + X + 1)
+    assert_array_equal(wide.asnumpy()[..., ::-2], Y)
+    assert_array_equal(wide.asnumpy()[..., ::2], 7)
+
+
+def test_the_fallback_can_be_made_an_error(uncompiling, dpnp):
+    for _ in range(2):
+        with warnings.catch_warnings(), pytest.raises(RuntimeWarning):
+            warnings.simplefilter("error")
+            layer(dpnp.asarray(X), dpnp.asarray(W))
+
+
+@pytest.mark.filterwarnings("ignore:gpudnn is computing on the host")
+def test_nothing_but_a_function_falls_back(uncompiling, dpnp):
+    x, w = dpnp.asarray(X), dpnp.asarray(W)
+    layer(x, w)
+    for attempt in (
+        lambda: primitive(uncompiling),
+        lambda: dnn.Engine("sycl"),
+        lambda: dnn.capture(lambda x: layer(x, w), x),
+    ):
+        with pytest.raises(dnn.DeviceError, match="numba-dpex"):
+            attempt()
+    assert_array_equal(layer(x, w).asnumpy(), Y)
+
+
+# Threads and processes.
+
+
+def test_threads_share_a_primitive_and_the_functions(engine):
+    conv, w = primitive(engine), engine.array(W)
+
+    def work(factor):
+        x, y = engine.array(X * factor), engine.empty(conv.dst)
+        for _ in range(30):
+            conv(src=x, weights=w, dst=y)
+            z = layer(dnn.binary("add", x, 0), w)
+        return dnn.to_numpy(y), dnn.to_numpy(z)
+
+    with ThreadPoolExecutor(4) as threads:
+        for factor, results in enumerate(threads.map(work, range(4))):
+            assert_array_equal(results, [Y * factor] * 2)
+
+
+def test_threads_that_need_the_same_new_kernel_compile_it_once(engine, monkeypatch, tmp_path):
+    built, build, gate = [], Toolchain.build, threading.Barrier(4)
+    monkeypatch.setenv("GPUDNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Toolchain, "build", lambda self, kernel: built.append(kernel) or build(self, kernel))
+
+    def work(number):
+        x = engine.array(np.full(5, number, np.int16))
+        gate.wait()
+        return dnn.to_numpy(dnn.eltwise(x, [dnn.post.abs(), dnn.post.square(), dnn.post.abs()], dtype=dnn.u32))[0]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(work, range(4))) == [0, 1, 4, 9]
+    assert len(built) == 1
+
+
+def test_other_threads_run_while_one_waits(engine):
+    """With so long an interval, this thread gives up the GIL only where it does so itself."""
+    x, w = engine.array(np.tile(X, (32, 1, 1, 1))), engine.array(W)
+    conv = dnn.Convolution(engine, dnn.describe(x), dnn.describe(w), padding=1)
+    y, gate, ran, interval = engine.empty(conv.dst), threading.Lock(), [], sys.getswitchinterval()
+    gate.acquire()
+    other = threading.Thread(target=lambda: ran.append(gate.acquire()))
+    other.start()
+    sys.setswitchinterval(1000)
+    try:
+        gate.release()
+        assert any(conv(src=x, weights=w, dst=y).wait() or ran for _ in range(1000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def convolve_on(name):
+    engine = dnn.Engine(name)
+    return dnn.to_numpy(layer(engine.array(X), engine.array(W)))
+
+
+def test_a_spawned_worker_has_engines_of_its_own(engine):
+    convolve_on(engine.name)
+    with multiprocessing.get_context("spawn").Pool(1) as workers:
+        assert_array_equal(workers.apply_async(convolve_on, [engine.name]).get(300), Y)
+
+
+FORKS = """
+    import multiprocessing, warnings
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+
+    def total(x):
+        try:
+            print(float(dnn.to_numpy(dnn.binary("add", x, 1)).sum()), flush=True)
+        except dnn.DeviceError as error:
+            print(error, flush=True)
+
+    def in_child(x):
+        child = multiprocessing.get_context("fork").Process(target=total, args=[x], daemon=True)
+        child.start()
+        child.join(60)
+
+    ones = np.ones(1 << 20, "f4")
+"""
+
+
+@needs_fork
+def test_a_forked_child_works_on_the_host_and_is_told_to_spawn_for_a_device(engine):
+    script = """
+    x = dnn.Engine(sys.argv[1]).array(ones)
+    total(x), total(ones), in_child(ones), in_child(x), total(x)
+    """
+    *before, child, after = python(FORKS + script, engine.name, GPUDNN_NUM_THREADS=2).splitlines()
+    assert [*before, after] == ["2097152.0"] * 4
+    assert child == after if engine.name == "host" else "get_context('spawn')" in child
+
+
+@needs_fork
+def test_a_fork_while_another_thread_compiles_does_not_hang(host, tmp_path):
+    script = """
+    import threading, time
+    from gpudnn.host_fallback import compiler
+
+    optimize, is_compiling = compiler._optimize, threading.Event()
+    compiler._optimize = lambda *arguments: (is_compiling.set(), time.sleep(0.2), optimize(*arguments))
+    threading.Thread(target=dnn.binary, args=["mul", ones, 2]).start()
+    is_compiling.wait()
+    in_child(ones)
+    """
+    assert python(FORKS + script, GPUDNN_CACHE_DIR=tmp_path) == "2097152.0"
+
+
+def test_exit_is_clean_with_work_in_flight(engine):
+    script = """
+        import atexit
+        atexit.register(lambda: print(dnn.to_numpy(dnn.binary("add", x, 1))[-1]))
+        x = dnn.Engine(sys.argv[1]).array(np.ones(1 << 22, "f4"))
+        for _ in range(50):
+            y = dnn.binary("add", x, 1)
+    """
+    assert python(script, engine.name, GPUDNN_NUM_THREADS=2) == "2.0"
+
+
+# The pool of results.
+
+
+def address(array):
+    return inspect(array).address
+
+
+@pytest.fixture
+def pooling(engine):
+    if engine.name == "cuda":
+        pytest.skip("CuPy and torch pool their own memory")
+    return engine
+
+
+def test_a_dropped_result_s_memory_serves_the_next(pooling):
+    x, w = pooling.array(X), pooling.array(W)
+    assert len({address(layer(x, w)) for _ in range(20)}) == 1
+
+
+def test_memory_is_not_reused_while_a_view_refers_to_it(pooling):
+    x, w = pooling.array(X), pooling.array(W)
+    view = layer(x, w)[1, ::2]
+    gc.collect()
+    others = [layer(x, -w) for _ in range(4)]
+    assert len(set(map(address, others))) == 4
+    assert_array_equal(dnn.to_numpy(view), Y[1, ::2])
+
+
+def test_a_pooled_result_is_an_ordinary_array(pooling):
+    x = pooling.array(X)
+    y = layer(x, pooling.array(W))
+    assert type(y) is type(x)
+    y += 1
+    assert_array_equal(dnn.to_numpy(y.copy().reshape(-1)), Y.reshape(-1) + 1)
+
+
+@pytest.mark.parametrize("reader", ["gpudnn", "dpnp"])
+def test_memory_is_not_reused_while_another_queue_reads_it(sycl, reader):
+    second, x, w, minus_w = dnn.Engine(other_queue(sycl)), sycl.array(X), sycl.array(W), sycl.array(-W)
+    moved = layer(x, w).to_device(second.queue)
+    taken = address(moved)
+    sycl.wait()
+    keep_busy(second)
+    result = dnn.binary("add", moved, 1) if reader == "gpudnn" else moved + 1
+    last_read = second.queue.submit_barrier()
+    del moved
+    is_reused = address(layer(x, minus_w)) == taken
+    assert not is_reused or last_read.execution_status.name == "complete"
+    assert_array_equal(result.asnumpy(), Y + 1)
+
+
+def test_the_pool_is_bounded_in_bytes_and_in_blocks():
+    pool = Pool(lambda size: Block(size, 0, None), most_idle_bytes=10_000)
+    for size, count, idle in [(1, 1000, 64), (3000, 10, 9000), (20_000, 1, 9000)]:
+        for block in [Block(size, 0, None)] * count:
+            pool.give(block)
+        assert pool.idle_bytes() == idle
+
+
+def test_the_pool_gives_up_its_idle_memory_before_it_fails():
+    def allocate(size):
+        if pool.idle_bytes():
+            raise MemoryError
+        return Block(size, 0, None)
+
+    pool = Pool(allocate)
+    pool.give(pool.take(1 << 20))
+    assert pool.take(1 << 21).size == 1 << 21
