@@ -4,8 +4,14 @@ from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.sycl import engine as sycl
 from gpudnn.runtime.offline import OfflineEngine
 
+
+def _intel(units, group_lanes, group_memory, **reported):
+    device = sycl.gpu_device(units, group_lanes, group_memory, argument_bytes=sycl.ARGUMENT_BYTES, **reported)
+    return OfflineEngine(sycl.toolchain(device))
+
+
 # Iris Xe has the least of Intel's GPUs: few units, small work-groups, and no float64.
-INTEL = OfflineEngine(sycl.toolchain(sycl.gpu_device(12, 512, 64 << 10, has_f64=False)))
-INTEL_MAX = OfflineEngine(sycl.toolchain(sycl.gpu_device(128, 1024, 128 << 10, has_f64=True)))
+INTEL = _intel(12, 512, 64 << 10, has_f64=False, sub_group_sizes=(8, 16, 32), allocation_bytes=(4 << 30) - 8192)
+INTEL_MAX = _intel(128, 1024, 128 << 10, has_f64=True, sub_group_sizes=(16, 32), allocation_bytes=64 << 30)
 AMPERE = OfflineEngine(cuda.toolchain(cuda.gpu_device(80, 108, 163 << 10)))
 HOPPER = OfflineEngine(cuda.toolchain(cuda.gpu_device(90, 132, 227 << 10)))

@@ -17,6 +17,9 @@ class Device:
     group_memory: int = 0  # bytes
     has_f64: bool = True
     features: frozenset[str] = frozenset()  # instruction sets: LLVM's names on a CPU, "sm_80" and "sm_90a" on NVIDIA
+    sub_group_sizes: tuple[int, ...] = ()  # the work-items that can run in lockstep, ascending; NVIDIA's warp is 32
+    argument_bytes: int = 1 << 30  # the most that one launch can pass; a pointer takes up to 16, and a number 8
+    allocation_bytes: int = 0  # the largest allocation, where the driver sets a limit
 
     def as_gpu(self) -> Device:
         """A CPU that has work-groups, planned for as if it were a GPU. So GPU kernels are tested without one."""

@@ -30,7 +30,7 @@ def gpu_device(capability: int, units: int, group_memory: int) -> Device:
     """`capability` is 90 for Hopper. Features name its architecture, and the earlier ones that kernels ask about."""
     features = {f"sm_{older}" for older in (80, 89, capability) if older <= capability}
     features |= {"sm_90a"} if capability == 90 else set()
-    return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features))
+    return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features), (32,), 4096)
 
 
 def architecture(device: Device) -> str:

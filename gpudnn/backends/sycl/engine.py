@@ -29,6 +29,7 @@ from gpudnn.runtime.toolchain import Toolchain
 ENTRY = "gpudnn_kernel"
 _INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
 BUNDLE_WORDS = 16
+ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
 # What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
 _DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
 _DRIVER_CAPS |= dict.fromkeys(("corei7", "corei7-avx"), ("avx", "f16c"))
@@ -38,25 +39,31 @@ def toolchain(device: Device) -> Toolchain:
     return Toolchain("gpudnn.backends.sycl.compiler", ("numba", "numba-dpex", "dpcpp-llvm-spirv"), device)
 
 
-def gpu_device(units: int, group_lanes: int, group_memory: int, has_f64: bool) -> Device:
+def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any) -> Device:
     """Intel's threads have 128 registers of 8 or 16 lanes, and their compiler keeps a good part for addresses."""
-    return Device(True, units, 16, 72, group_lanes, group_memory, has_f64)
+    return Device(True, units, 16, 72, group_lanes, group_memory, **reported)
 
 
 def build_options(kernel: Kernel, device: Device) -> str:
-    """Max GPUs, which have float64, can trade half of their threads for registers. Else the int8 tile spills there."""
-    wants_registers = 0 < kernel.residents * kernel.lanes <= 512 and device.is_gpu and device.has_f64
+    """GPUs with no sub-groups of 8 (Max, Xe2) can trade half of their threads for registers, which int8 needs."""
+    wants_registers = 0 < kernel.residents * kernel.lanes <= 512 and device.is_gpu and 8 not in device.sub_group_sizes
     return "-cl-fp32-correctly-rounded-divide-sqrt" + " -ze-opt-large-register-file" * wants_registers
 
 
 def _describe(device: Any) -> Device:
     limits = device.max_work_group_size, device.local_mem_size
+    reported = {
+        "has_f64": device.has_aspect_fp64,
+        "sub_group_sizes": tuple(sorted(device.sub_group_sizes)),
+        "argument_bytes": ARGUMENT_BYTES,
+        "allocation_bytes": device.max_mem_alloc_size,
+    }
     if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
-        return gpu_device(max(1, device.max_compute_units // 8), *limits, device.has_aspect_fp64)
+        return gpu_device(max(1, device.max_compute_units // 8), *limits, **reported)
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
     left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
     processor = cpu.describe(device.max_compute_units, cpu.usable_features(left_out))
-    return replace(processor, group_lanes=limits[0], group_memory=limits[1])
+    return replace(processor, group_lanes=limits[0], group_memory=limits[1], **reported)
 
 
 @cache
