@@ -22,8 +22,7 @@ from torch.autograd.function import once_differentiable
 
 from gpudnn.api import functions, gradients
 from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.window import Padding, PerAxis
-from gpudnn.primitives.transposed import transposed_windows
+from gpudnn.descriptors.window import Padding, PerAxis, transposed_windows
 
 __all__ = ["avg_pool", "conv", "conv_transpose", "max_pool"]
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from gpudnn.descriptors.desc import Shape
 from gpudnn.descriptors.limits import MAX_WINDOW
 
 PerAxis = int | Sequence[int]
@@ -95,10 +96,16 @@ def phases(window: Window) -> list[Phase]:
     return found
 
 
+def _repeated(value: Any, axes: int) -> list[Any]:
+    """As in torch, one number stands for every axis, whether or not it is in a sequence."""
+    entries = list(value) if is_sequence(value) else [value]
+    return entries * axes if len(entries) == 1 and not is_sequence(entries[0]) else entries
+
+
 def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
     """One integer for each of `axes` axes, from a sequence or from one integer that serves them all."""
     try:
-        values = tuple(map(operator.index, value if is_sequence(value) else [value] * axes))
+        values = tuple(map(operator.index, _repeated(value, axes)))
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
     if len(values) != axes:
@@ -112,7 +119,7 @@ def padding_pairs(padding: Any, axes: int) -> list[tuple[int, ...]]:
         if padding != "valid":
             raise ValueError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
         padding = 0
-    entries = list(padding) if is_sequence(padding) else [padding] * axes
+    entries = _repeated(padding, axes)
     if len(entries) != axes:
         raise ValueError(f"padding needs a number or a (before, after) pair for each of {axes} axes, got {padding!r}")
     return [per_axis("padding", entry, 2) for entry in entries]
@@ -144,6 +151,36 @@ def make_windows(
             )
         windows.append(window)
     return tuple(windows)
+
+
+def transposed_windows(
+    sizes: Shape, kernel: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
+) -> tuple[Window, ...]:
+    """The windows that take the result back to `sizes`. With "same" padding, each axis grows by its stride."""
+    axes, same = len(sizes), isinstance(padding, str) and padding == "same"
+    strides, dilations = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    extras, pairs, grown, paddings = (
+        per_axis("output_padding", output_padding, axes),
+        padding_pairs(0 if same else padding, axes),
+        [],
+        [],
+    )
+    for size, k, s, d, extra, (before, after) in zip(sizes, kernel, strides, dilations, extras, pairs, strict=True):
+        extent = Window(size, k, s, d).extent
+        if not 0 <= extra < max(s, d):
+            raise ValueError(
+                f"output_padding {extra} must be below the stride {s} or the dilation {d}, and not negative"
+            )
+        if same:
+            before = max(extent - s, 0) // 2
+            after = extent - s - before
+        grown.append((size - 1) * s + extent - before - after + extra)
+        paddings.append((before, after - extra))
+        if size < 1 or grown[-1] < 1:
+            raise ValueError(
+                f"an axis of size {size} with kernel {k}, stride {s} and padding {before, after} gives no output"
+            )
+    return make_windows(grown, kernel, strides, paddings, dilations)
 
 
 def is_sequence(value: Any) -> bool:

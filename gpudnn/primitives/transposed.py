@@ -13,7 +13,7 @@ from typing import Any
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape, as_shape
 from gpudnn.descriptors.tags import channels_last
-from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows, padding_pairs, per_axis
+from gpudnn.descriptors.window import Padding, PerAxis, Window, transposed_windows
 from gpudnn.kernels.gemm.problem import Conv
 from gpudnn.planning.gemm.transposed import IMPLEMENTATIONS, Transposed
 from gpudnn.primitives import convolution
@@ -76,36 +76,6 @@ class ConvolutionTranspose(_Transposing):
         grouped = grouped_shape(src.shape, weights.shape, groups)
         windows = transposed_windows(src.shape[2:], grouped[3:], stride, padding, output_padding, dilation)
         self._plan("src", windows, grouped, bias, post, math, (dtype, layout, dst), impl)
-
-
-def transposed_windows(
-    sizes: Shape, kernel: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
-) -> tuple[Window, ...]:
-    """The windows that take the result back to `sizes`. With "same" padding, each axis grows by its stride."""
-    axes, same = len(sizes), isinstance(padding, str) and padding == "same"
-    strides, dilations = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
-    extras, pairs, grown, paddings = (
-        per_axis("output_padding", output_padding, axes),
-        padding_pairs(0 if same else padding, axes),
-        [],
-        [],
-    )
-    for size, k, s, d, extra, (before, after) in zip(sizes, kernel, strides, dilations, extras, pairs, strict=True):
-        extent = Window(size, k, s, d).extent
-        if not 0 <= extra < max(s, d):
-            raise ValueError(
-                f"output_padding {extra} must be below the stride {s} or the dilation {d}, and not negative"
-            )
-        if same:
-            before = max(extent - s, 0) // 2
-            after = extent - s - before
-        grown.append((size - 1) * s + extent - before - after + extra)
-        paddings.append((before, after - extra))
-        if size < 1 or grown[-1] < 1:
-            raise ValueError(
-                f"an axis of size {size} with kernel {k}, stride {s} and padding {before, after} gives no output"
-            )
-    return make_windows(grown, kernel, strides, paddings, dilations)
 
 
 class ConvolutionBackwardData(_Transposing):
