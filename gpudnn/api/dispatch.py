@@ -139,5 +139,6 @@ def _run_on_host(primitive: Primitive, arrays: dict[str, Data]) -> None:
     copies = {name: inspect(Tensor(arrays[name].desc, content)) for name, content in contents.items()}
     primitive.execute({name: copy._replace(is_writable=arrays[name].is_writable) for name, copy in copies.items()})
     for name in primitive.run.outputs:
+        arrays[name].library.mark_written(arrays[name])
         if size := contents[name].size:
             arrays[name].library.copy(arrays[name], lowest_address(arrays[name]), contents[name].ctypes.data, size)

@@ -47,6 +47,12 @@ class Torch(Library):
         desc = strided_desc(tensor.shape, tensor.stride(), _OUR_TYPES[tensor.dtype])
         return new_data((desc, tensor.data_ptr(), tensor, engine, self, is_plain))
 
+    def mark_written(self, data: Data) -> None:
+        """Autograd notices by the version counter that a tensor which it saved has changed."""
+        if data.owner.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError("an inference tensor cannot be written outside torch.inference_mode(); write to a clone")
+        torch.autograd.graph.increment_version(data.owner)
+
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return dtype in _TORCH_TYPES
 
@@ -55,6 +61,9 @@ class Torch(Library):
         return Stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
 
     def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
+        if like is None and torch.is_inference_mode_enabled():  # gpudnn's own memory outlives the mode
+            with torch.inference_mode(False):
+                return self.allocate(engine, desc)
         device = getattr(engine, "ordinal", "cpu")
         try:
             return torch.empty_strided(desc.shape, desc.strides, dtype=_TORCH_TYPES[desc.dtype], device=device)

@@ -27,7 +27,7 @@ class Captured:
             raise ValueError("capture needs an example of at least one argument, and cannot be nested")
         _refuse_comparison()
         self.calls: list[Primitive] = []
-        self.inputs = tuple(reorder(array) for array in arrays)
+        self.inputs = tuple(map(_lasting_copy, arrays))
         recording = Recording([inspect(array) for array in self.inputs])
         with setting(RECORDER, recording):
             with observing(self._note):
@@ -38,6 +38,7 @@ class Captured:
         self.engine, self._lock = recording.engine, threading.Lock()
         self._last_copy: Event | None = None
         self._replay, outputs, self.nbytes = recording.finish(results)
+        self._written = recording.written
         self.outputs = outputs[0] if self._is_single else tuple(outputs)
 
     def _note(self, call: Call) -> Event:
@@ -55,6 +56,8 @@ class Captured:
         if RECORDER.get() is not None:
             raise ValueError("a captured function cannot be replayed inside another capture; call the function itself")
         _refuse_comparison()
+        for data in self._written:
+            data.library.mark_written(data)
         return self._replay()
 
     def __call__(self, *arrays: Array) -> Any:
@@ -77,6 +80,12 @@ class Captured:
             results = reorder(self.outputs) if self._is_single else tuple(map(reorder, self.outputs))
             self._last_copy = self.engine.mark(inspect(self.inputs[0]))
             return results
+
+
+def _lasting_copy(array: Array) -> Array:
+    """Unlike a function's result, it can be written after torch's inference mode has ended."""
+    data = inspect(array)
+    return reorder(array, out=data.library.empty(data.engine, data.desc.dense()))
 
 
 def _refuse_comparison() -> None:

@@ -168,6 +168,12 @@ class Recording(Library):
         for step in self._steps:
             is_constant = all(use.region in constants for use in step[1].values() if use.is_written)
             (once if is_constant else always).append(step)
+        uses = [use for _, step in always for use in step.values() if use.is_written]
+        written = [
+            *(inspect(array) for array in outputs.values()),
+            *((x.region and x.region.home) or x.data for x in uses),
+        ]
+        self.written = list({id(data.owner): data for data in written}.values())  # by each replay
         engine.replayer(*self._joined(once))().wait()
         return engine.replayer(*self._joined(always)), [outputs[result.data.owner] for result in results], size
 

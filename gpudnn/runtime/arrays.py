@@ -47,6 +47,9 @@ class Library:
         """Copy bytes between the host and `data`, after all work on it that the library knows of."""
         ctypes.memmove(to, source, size)
 
+    def mark_written(self, data: Data) -> None:
+        """Called before a kernel writes to an array that already has a value. It may refuse the write."""
+
     def empty(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
         if desc.is_native and self.has_type(engine, desc.dtype) and desc.span[0] == 0:
             return self.allocate(engine, desc, like)

@@ -46,6 +46,9 @@ class Runner:
         for name, alignment in self.alignments:
             if arrays[name].address % alignment:
                 awkward.append(name)
+        if not is_fresh and RECORDER.get() is None:
+            for name in self.outputs:
+                arrays[name].library.mark_written(arrays[name])
         if awkward:
             return self._through_copies(arrays, set(awkward), depends)
         if (recorder := RECORDER.get()) is not None:
