@@ -17,14 +17,18 @@ Tuning = TypeVar("Tuning")
 
 
 class Plan:
-    def __init__(self, device: Device, free: Collection[str] = (), pick: int = 0, has_one_size: bool = False) -> None:
+    """`constants` names the tensors whose values never change. A copy of one is made only once, so packing is free."""
+
+    def __init__(
+        self, device: Device, free: Collection[str] = (), pick: int = 0, constants: Collection[str] = ()
+    ) -> None:
         self.device = device
         self.launches: list[Launch] = []
         self.scratch: dict[str, int] = {}  # bytes, by name
         self.free = free  # the tensors whose layout is "any"
         self.chosen: dict[str, Desc] = {}  # and what was chosen for them
         self.copies: dict[tuple[Operand, Desc], Operand] = {}  # that earlier launches have made
-        self.has_one_size = has_one_size  # so no kernel need suit other image or batch sizes
+        self.constants = set(constants)
         self.pick = pick
         self.candidates: Sequence[Any] = ()  # the longest list of tunings that it chose from
         self.tunings: list[Any] = []

@@ -49,8 +49,7 @@ def _plan_stream(plan: Plan, output: Output) -> None:
 
 
 def _plan_transpose(plan: Plan, output: Output) -> None:
-    """A copy to or from scratch memory counts against another primitive's budget of kernels."""
-    plan.add(transpose.launch(output, plan.device, for_any_size=any(x.name in plan.scratch for x in output.tensors)))
+    plan.add(transpose.launch(output, plan.device))
 
 
 IMPLEMENTATIONS: tuple[Implementation[Output], ...] = (
@@ -66,22 +65,13 @@ def apply(plan: Plan, output: Output) -> None:
         choose(IMPLEMENTATIONS, output, plan.device).implementation.plan(plan, output)
 
 
-def _is_gathered(output: Output, device: Device) -> bool:
-    """Whether a copy has to fetch its elements one by one."""
-    is_tiled = not (_nothing_crosswise(output, device) or _sliver(output, device))
-    return not is_tiled and output.inputs[0].stride(output.dst.order()[0]) != 1
-
-
-def staged(plan: Plan, source: Operand, desc: Desc, *links: Link, for_any_size: bool = False) -> Operand:
-    """A copy in scratch memory. `for_any_size` prefers the kernel that merges no axes, where that is no slower."""
+def staged(plan: Plan, source: Operand, desc: Desc, *links: Link) -> Operand:
+    """A copy in scratch memory, to which `links` have been applied."""
     if not links and (source, desc) in plan.copies:
         return plan.copies[source, desc]
-    if for_any_size and not links and _is_gathered(Chain(source).output(Operand.of("copy", desc)), plan.device):
-        copy = padded(plan, source, desc, [0] * desc.rank)
-    else:
-        copy = plan.temporary(desc)
-        apply(plan, Chain(source, links).output(copy))
-        plan.add(*zero_pad.launches(copy.name, desc, plan.device))
+    copy = plan.temporary(desc)
+    apply(plan, Chain(source, links).output(copy))
+    plan.add(*zero_pad.launches(copy.name, desc, plan.device))
     if not links:
         plan.copies[source, desc] = copy
     return copy

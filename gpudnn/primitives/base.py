@@ -38,7 +38,6 @@ class Primitive:
     implementations: ClassVar[Sequence[Implementation[Any]]]
     outputs: ClassVar[tuple[str, ...]] = ("dst",)
     channel_axis: ClassVar[int] = 1  # that 1-D scales and prelu weights run along
-    has_one_size: ClassVar[bool] = False  # whether its users keep to one image and batch size
 
     engine: Engine
     descs: dict[str, Desc]  # of every tensor that a call supplies
@@ -160,10 +159,10 @@ class Primitive:
         return output
 
     def _select(self, problem: Any, impl: str | None, free: Sequence[str] = ()) -> None:
-        has_one_size = self.has_one_size or bool(free) or RECORDER.get() is not None
+        constants = ["weights"] * (RECORDER.get() is not None)
 
         def planned(pick: int) -> Plan:
-            plan = Plan(self.engine.device, free, pick, has_one_size)
+            plan = Plan(self.engine.device, free, pick, constants)
             choice = self._plan_problem(plan, problem, impl) if self.dst.size else self._no_work(impl)
             self.impl, self._declined = choice.implementation.name, choice.declined
             for name in self.outputs:

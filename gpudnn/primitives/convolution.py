@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -13,6 +14,7 @@ from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows
 from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv
+from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.convolution import IMPLEMENTATIONS, _prepared
 from gpudnn.primitives.contraction import Contraction, check_math, relabelled
 
@@ -112,6 +114,10 @@ class Convolution(Contraction):
         )
         conv = Conv(source, filters, self.windows, sums.output, sums.dtype, sums.zero_point, check_math(math))
         self._select((conv, self.groups, padding_mode), impl, ["weights"] * weights.is_any)
+
+    def _plan_problem(self, plan: Plan, problem: Any, impl: str | None) -> Any:
+        conv = replace(problem[0], has_constant_weights="weights" in plan.constants)
+        return super()._plan_problem(plan, (conv, *problem[1:]), impl)
 
     def _settle_free(self, chosen: Mapping[str, Desc]) -> None:
         if desc := chosen.get("weights"):

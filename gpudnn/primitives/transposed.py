@@ -81,8 +81,6 @@ class ConvolutionTranspose(_Transposing):
 class ConvolutionBackwardData(_Transposing):
     """`dnn.conv_backward_data` as a primitive. Call it with `diff_dst=`, `weights=`, and `dst=` for the result."""
 
-    has_one_size = True  # as training does
-
     def __init__(
         self,
         engine: Any,

@@ -28,7 +28,6 @@ from gpudnn.kernels.language import (
     shared_memory,
     shuffle,
     vector,
-    when,
 )
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
@@ -114,7 +113,6 @@ class InSharedMemory(NamedTuple):
     read: Side
     write: Side
     lanes: int
-    read_width: Index  # up to `read.width`. It follows from the alignment of the source's runs
 
     @property
     def pitch(self) -> int:
@@ -132,16 +130,13 @@ class InSharedMemory(NamedTuple):
         return self.read.tile * self.write.tile // (self.lanes * side.width)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
-        for width in (1 << bit for bit in range(self.read.width.bit_length())):
-            when(self.read_width == width, partial(self._fill, tile, corner, self.read._replace(width=width)))
-        barrier()
-
-    def _fill(self, tile: Pointer, corner: Place, read: Side) -> None:
+        read = self.read
         view, spots = self.epilogue.inputs[self.source], [self._spot(read, turn) for turn in range(self._turns(read))]
         loaded = [view.load(_place(corner, read, self.write, *spot)) for spot in spots]
         for (position, line), values in zip(spots, loaded, strict=True):
             for lane, value in enumerate(values.lanes()):
                 tile.store(line * self.pitch + position + lane, value)
+        barrier()
 
     def turns(self, corner: Place) -> Span:
         return Span(0, self._turns(self.write))
@@ -190,8 +185,7 @@ def crosswise_input(output: Output) -> tuple[int, list[int], list[int]] | None:
     return None
 
 
-def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch:
-    """`for_any_size` gives up a little speed, so that one kernel serves every size and alignment of a source plane."""
+def launch(output: Output, device: Device) -> Launch:
     source, *runs = crosswise_input(output)  # type: ignore[misc]
     output = output.arranged(*runs, *_outer_axes(output, [axis for run in runs for axis in run]))
     src, dst = output.inputs[source], output.dst
@@ -210,13 +204,10 @@ def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch
         lanes = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
     writes_whole_lines = write.width * dst.dtype.bits >= 512 or bool(dst.block(1))
-    vectors = Vectors(device, 1, write.width, may_bypass_cache=writes_whole_lines and not for_any_size)
+    vectors = Vectors(device, 1, write.width, may_bypass_cache=writes_whole_lines)
     epilogue = output.epilogue(vectors)
     inputs = list(epilogue.inputs)
-    inputs[source], read_width = Vectors(device, 0, read.width).view(src), read.width
-    if for_any_size and device.is_gpu and 1 not in runs[0] and src.is_plain(0):
-        inputs[source], read_width = inputs[source]._replace(access="vector"), argument(read.width)
-        read = read._replace(width=min(8, device.vector_bytes * 8 // src.dtype.bits))
+    inputs[source] = Vectors(device, 0, read.width).view(src)
     epilogue = epilogue._replace(inputs=tuple(inputs))
 
     # Channels are usually the shorter side, and going along it first finishes each line while it is in the cache.
@@ -230,9 +221,8 @@ def launch(output: Output, device: Device, for_any_size: bool = False) -> Launch
         flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)]
     )
     fields = plan.sweep, epilogue, source, read, write
-    record = InSharedMemory(*fields, lanes, read_width) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
-    # Left alone, the compiler spends so many registers on the narrowest reads that too few tiles are in flight.
-    return plan.launch(transpose, record, 0 if isinstance(read_width, int) else 8)
+    record = InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
+    return plan.launch(transpose, record)
 
 
 def _outer_axes(output: Output, tiled: list[int]) -> list[list[int]]:

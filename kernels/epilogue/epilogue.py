@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.language import Index, Truth, Value
-from gpudnn.kernels.layout.view import Access, Place, View
+from gpudnn.kernels.language import Value
+from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.wide import Wide
 
@@ -47,30 +47,11 @@ class Step(NamedTuple):
         return Wide.of(operand) if self.dtype is None else convert(operand, self.dtype)
 
 
-class Shortcut(NamedTuple):
-    """Faster ways to reach `dst` and each input, which only some sizes allow. The launch says if this one does."""
-
-    accesses: tuple[Access, ...]
-    is_open: Index
-
-
 class Epilogue(NamedTuple):
     dst: View
     inputs: tuple[View, ...]
     first: Any  # the operand that the chain starts from; None where the kernel computes that value
     steps: tuple[Step, ...]
-    shortcut: Shortcut | None = None
-
-    @property
-    def has_shortcut(self) -> Truth:
-        return self.shortcut is not None and self.shortcut.is_open != 0
-
-    def by_shortcut(self) -> Epilogue:
-        """The same with whole, aligned vectors. It may run only where `has_shortcut`."""
-        assert self.shortcut is not None
-        views = zip((self.dst, *self.inputs), self.shortcut.accesses, strict=True)
-        dst, *inputs = (view._replace(access=access) for view, access in views)
-        return self._replace(dst=dst, inputs=tuple(inputs), shortcut=None)
 
     def load(self, place: Place, known: Sequence[Value | None] = ()) -> list[Value]:
         """The tensor operands, but for those `known` already.

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.epilogue.epilogue import Epilogue, Input, Scaled, Shortcut, Step
+from gpudnn.kernels.epilogue.epilogue import Epilogue, Input, Scaled, Step
 from gpudnn.kernels.language import argument
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.view import Access, Vectors
+from gpudnn.kernels.layout.view import Vectors
 from gpudnn.kernels.math.ops import ScalarOp
 
 from gpudnn.descriptors.attributes import Number
@@ -60,19 +60,6 @@ class Output:
         is_final = self.dst.name == "dst" and all(operand.name != "dst" for operand in self.inputs)
         dst = vectors._replace(may_bypass_cache=vectors.may_bypass_cache and is_final).target(self.dst, constant_axes)
         return Epilogue(dst, inputs, self.first, self.steps)
-
-    def epilogue_for_any_size(self, vectors: Vectors) -> Epilogue:
-        """One that compiles alike whether or not the size lets a GPU's vectors be aligned, as that of a plane may."""
-        by_stride: dict[int, Access] = {0: "splat", 1: "vector"}
-        best = tuple(by_stride.get(x.stride(vectors.axis), "strided") for x in self.tensors)
-        if self.dst.dtype.bits == 4 or best[0] != "vector" or vectors.width == 1:
-            return self.epilogue(vectors)
-        is_open = best == tuple(map(vectors.access, self.tensors)) and self.dst.shape[vectors.axis] % vectors.width == 0
-        safe = vectors._replace(multiple=1)
-        found = self.epilogue(vectors if is_open else safe)  # whose buffers ask for the alignment that it needs
-        views = zip((found.dst, *found.inputs), self.tensors, strict=True)
-        dst, *inputs = (view._replace(access=safe.access(x)) for view, x in views)
-        return Epilogue(dst, tuple(inputs), self.first, self.steps, Shortcut(best, argument(int(is_open))))
 
 
 def _parts(operands: Sequence[Any]) -> Iterator[Any]:

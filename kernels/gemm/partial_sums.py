@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.problem import COLUMN, POSITION, Gemm
-from gpudnn.kernels.language import Index, Lanes, Launch, argument, either, when
+from gpudnn.kernels.language import Index, Lanes, Launch, argument, when
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, schedule, widest
 from gpudnn.kernels.layout.view import Place, View
@@ -30,11 +30,11 @@ class PartialSums(NamedTuple):
         return total.plus(self.parts.load(place.moved(1, split)))
 
     def store(self, place: Place, total: Total) -> None:
-        epilogue, left = self.epilogue, self.rows - place.at[POSITION]
+        left = self.rows - place.at[POSITION]
         place = place.moved(COLUMN, place.at[0] * self.column_step)
-        ragged = place._replace(lanes=Lanes(self.sweep.width, left)) if place.axis == POSITION else place
-        ways = lambda: epilogue.by_shortcut().store(place, total.value), lambda: epilogue.store(ragged, total.value)
-        when(left > 0, lambda: either(epilogue.has_shortcut, *ways))
+        if place.axis == POSITION:
+            place = place._replace(lanes=Lanes(self.sweep.width, left))
+        when(left > 0, lambda: self.epilogue.store(place, total.value))
 
 
 def partial_sums(p: PartialSums) -> None:
@@ -47,7 +47,7 @@ def partial_sums(p: PartialSums) -> None:
 
 
 def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
-    """`parts` is (group, split, row, column), and may have rows to spare."""
+    """`parts` is (group, split, row, column), and its rows may be padded."""
     axis, other = (POSITION, COLUMN) if gemm.stores_along_rows else (COLUMN, POSITION)
     vectors = gemm.vectors(device, axis, widest(device, axis, [parts]).width)
     plan = schedule(parts, vectors, work=parts.shape[1], order=(axis, other, 0))

@@ -82,9 +82,7 @@ class Gemm:
         return Vectors(device, axis, width, gcd(width, self.column_step if axis == COLUMN else 0))
 
     def epilogue(self, vectors: Vectors) -> Epilogue:
-        """Of `by_rows()`. A channels-first convolution's planes change with the image, but its kernels must not."""
-        follows_image = vectors.device.is_gpu and vectors.axis == POSITION and self.has_fixed_channels
-        return (Output.epilogue_for_any_size if follows_image else Output.epilogue)(self.by_rows(), vectors)
+        return self.by_rows().epilogue(vectors)
 
     @property
     def stores_along_rows(self) -> bool:
@@ -110,8 +108,7 @@ class Gemm:
         """A plain matmul, if every window is pointwise."""
         if not all(window.is_pointwise for window in self.windows):
             return self
-        # Strided rows follow on without a gap only at some image sizes, which must not change the kernel.
-        src = self.src.arranged(GROUP, CHANNEL, range(IMAGE, self.src.rank), joins=self.src.start is None)
+        src = self.src.arranged(GROUP, CHANNEL, range(IMAGE, self.src.rank))
         return replace(self, src=src, windows=())
 
 
@@ -128,6 +125,7 @@ class Conv:
     is_fast: bool = False
     tap_ranges: tuple[range, ...] = ()
     spacings: tuple[int, ...] = ()
+    has_constant_weights: bool = False  # whether the plan's `constants` name them
 
     @property
     def groups(self) -> int:

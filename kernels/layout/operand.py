@@ -96,14 +96,14 @@ class Operand:
         spread = tuple((Digit(n, 0),) if size == 1 else axis for n, size, axis in zip(shape, sizes, axes, strict=True))
         return replace(self, shape=shape, axes=spread)
 
-    def arranged(self, *groups: int | Sequence[int], joins: bool = True) -> Operand:
+    def arranged(self, *groups: int | Sequence[int]) -> Operand:
         """An axis for each group of old ones, which merge in C order. An empty group makes an axis of size 1.
 
-        An old axis that no group names stays at index 0. With `joins`, digits that follow on without a gap become one.
+        An old axis that no group names stays at index 0. Digits that follow on without a gap become one.
         """
         lists = [[group] if isinstance(group, int) else list(group) for group in groups]
         shape = tuple(prod(self.shape[axis] for axis in group) for group in lists)
-        return replace(self, shape=shape, axes=tuple(self._merged(group, joins) for group in lists))
+        return replace(self, shape=shape, axes=tuple(self._merged(group) for group in lists))
 
     def split(self, axis: int, outer: int) -> Operand:
         """An axis as two, the first of size `outer`, which must divide the extent of the axis's last digit."""
@@ -130,7 +130,7 @@ class Operand:
         shape = (*self.shape[:axis], *(digit.extent for digit in digits), *self.shape[axis + 1 :])
         return replace(self, shape=shape, axes=(*self.axes[:axis], *((d,) for d in digits), *self.axes[axis + 1 :]))
 
-    def _merged(self, group: list[int], joins: bool) -> Axis:
+    def _merged(self, group: list[int]) -> Axis:
         if not group:
             return (Digit(1, 0),)
         # The outermost axis stays even at size 1, so that a batch of one needs no kernel of its own.
@@ -139,7 +139,7 @@ class Operand:
             own = self.axes[axis]
             if axis != group[0] and prod(digit.extent for digit in own) != self.shape[axis]:
                 own = (Digit(self.shape[axis], own),)
-            last = digits[-1] if digits and joins else None
+            last = digits[-1] if digits else None
             if last and len(own) == 1 and isinstance(last.stride, int) and own[0].stride == last.extent * last.stride:
                 digits[-1] = Digit(last.extent * own[0].extent, last.stride)
             else:

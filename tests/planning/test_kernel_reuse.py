@@ -42,29 +42,10 @@ def kernels_for_sixty_sizes(planner, *kind):
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])
 @pytest.mark.parametrize("dtype", [dnn.f32, dnn.bf16, dnn.s8], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
-class TestSixtySizesOfOneConvolutionNeedAtMostFourKernels:
+class TestSixtySizesOfOneConvolutionNeedAtMostTwelveKernels:
     def test_on_each_engine(self, engine, name, dtype, layout):
-        assert kernels_for_sixty_sizes(OfflineEngine(engine.toolchain), name, dtype, layout) <= 4
+        assert kernels_for_sixty_sizes(OfflineEngine(engine.toolchain), name, dtype, layout) <= 12
 
     @pytest.mark.parametrize("gpu", GPUS)
     def test_on_a_gpu(self, gpu, name, dtype, layout):
-        assert kernels_for_sixty_sizes(GPUS[gpu], name, dtype, layout) <= 4
-
-
-def test_a_primitive_that_lays_out_its_weights_gets_the_best_tile_for_its_size():
-    def tiles(weights_layout):
-        convs = (
-            layer(hardware.HOPPER, "3x3 deep", dnn.bf16, "nhwc", n, (28, 28), weights_layout) for n in range(1, 99)
-        )
-        return {conv.plan.tunings[0]._replace(splits=1) for conv in convs}
-
-    assert len(tiles("any")) > 4 >= len(tiles("nhwc"))
-
-
-def test_a_gradient_gets_the_best_tile_for_its_size():
-    def tile(batch):
-        diff, weights = dnn.Desc((batch, 256, 14, 14), dnn.bf16, "nhwc"), dnn.Desc((256, 256, 3, 3), dnn.bf16)
-        gradient = dnn.ConvolutionBackwardData(hardware.HOPPER, diff, weights, diff.shape, padding=1)
-        return gradient.plan.tunings[0]._replace(splits=1)
-
-    assert len({tile(batch) for batch in range(1, 99)}) > 4
+        assert kernels_for_sixty_sizes(GPUS[gpu], name, dtype, layout) <= 12

@@ -18,7 +18,6 @@ from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, P
 from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
-from gpudnn.runtime.runner import RECORDER
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -48,7 +47,7 @@ def _wants_copy(gemm: Gemm, device: Device) -> str | None:
 def _plan(plan: Plan, gemm: Gemm) -> None:
     pack, weights = 32 // min(gemm.src.dtype.bits, 32), gemm.weights
     tile, kind = choose_tile(gemm, plan.device, pack), None
-    is_packed_once = weights.name in plan.free or (gemm.has_fixed_channels and RECORDER.get() is not None)
+    is_packed_once = weights.name in plan.free or weights.name in plan.constants
     if not is_packed_once:
         tile = following_taps(gemm, tile)
         kind = register_tile.panel_kind(gemm, tile)

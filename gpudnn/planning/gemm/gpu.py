@@ -11,7 +11,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm import partial_sums
 from gpudnn.kernels.gemm.gpu import tiled
-from gpudnn.kernels.gemm.gpu.shortlist import MOST_KERNELS, Model, Sizes, ranked
+from gpudnn.kernels.gemm.gpu.sizes import Model, Sizes, ranked
 from gpudnn.kernels.gemm.gpu.tuning import block_cycles
 from gpudnn.kernels.gemm.patches import has_plain_windows
 from gpudnn.kernels.gemm.problem import IC, OC, Gemm
@@ -34,15 +34,8 @@ def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
     return SourceFormat(dtype if dtype.bits > 4 else gemm.dtype if dtype.is_float else byte_type(dtype))
 
 
-def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device, spare: int = 0) -> Any:
-    """The kernels that prepare a convolution's operands count against its budget, as do `spare` more.
-
-    A capture, a gradient, or a primitive that lays out its own weights, gets the best tile for its one size.
-    Each phase of a strided transposed convolution has a budget of its own.
-    """
-    has_one_size = plan.has_one_size or sizes.row_elements is None
-    helpers = 1 if plan.tunings else len({launch.kernel for launch in plan.launches})
-    return plan.best(ranked(model, sizes, device, None if has_one_size else max(1, MOST_KERNELS - helpers - spare)))
+def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device) -> Any:
+    return plan.best(ranked(model, sizes, device))
 
 
 def add_split(plan: Plan, gemm: Gemm, splits: int, launch: Callable[[Gemm], Launch]) -> None:

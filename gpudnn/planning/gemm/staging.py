@@ -61,7 +61,7 @@ def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm
     order = (*pixels, GROUP, CHANNEL) if plan.device.is_gpu else (GROUP, *pixels, CHANNEL)
     blocks = (Block(multiple, CHANNEL),) if src.shape[CHANNEL] % multiple else ()
     desc = Desc(src.shape, dtype, Layout(order, blocks))
-    copy = staged(plan, src, desc, *links, for_any_size=True)
+    copy = staged(plan, src, desc, *links)
     plain = Operand.of(copy.name, Desc(desc.padded_shape, dtype, Layout(order)))
     if gemm.windows and src.shape[IMAGE] == 1:  # any stride is right, and this one needs no kernel of its own
         image = (Digit(1, plain.shape[SPATIAL] * plain.stride(SPATIAL)),)

@@ -12,7 +12,7 @@ from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.epilogue import Input, Scaled, Step
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.gemm.gpu.shortlist import Sizes
+from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.patches import has_plain_windows
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
 from gpudnn.kernels.gemm.tensor_core import setup
@@ -81,7 +81,7 @@ def _aligned_planes(plan: Plan, gemm: Gemm) -> Gemm:
         return gemm
     rows = (gemm.rows // chunk + 1) * chunk  # always some padding, so that one kernel copies every size
     whole = plan.temporary(Desc((1, *gemm.src.shape[:IMAGE], rows), dtype))
-    copy = whole.arranged(1 if gemm.groups > 1 else (), 2, (0, 3), joins=False)
+    copy = whole.arranged(1 if gemm.groups > 1 else (), 2, (0, 3))
     plan.add(pad.launch(gemm.src, copy, (0, 0, 0), plan.device))
     return replace(gemm, src=replace(copy, shape=gemm.src.shape))
 
@@ -150,18 +150,17 @@ def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
     )
 
 
-def _add_launches(plan: Plan, operands: Operands, spare: int = 0) -> None:
+def _add_launches(plan: Plan, operands: Operands) -> None:
     device = plan.device
-    shape = choose_tile(plan, operands.workload(device), Sizes.of(*operands), device, spare)
+    shape = choose_tile(plan, operands.workload(device), Sizes.of(*operands), device)
     add_split(plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, device))
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
     dtype, weights = _types(gemm)[1], gemm.weights  # type: ignore[index]
-    chunk, last, spare = 128 // dtype.bits, weights.rank - 1, 0
+    chunk, last = 128 // dtype.bits, weights.rank - 1
     if _reads_planes(gemm, plan.device):
-        aligned = _aligned_planes(plan, gemm)
-        gemm, spare = aligned, int(aligned is gemm)  # other sizes will need the copy's kernel
+        gemm = _aligned_planes(plan, gemm)
     if _is_stem(gemm, plan.device):
         weights = used_taps(weights, gemm.tap_ranges)
         gemm, channels = _stem_source(plan, gemm)
@@ -179,7 +178,7 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
             gemm = replace(
                 gemm, weights=replace(_packed(plan, weights, dtype, Block(chunk, IC))[1], shape=weights.shape)
             )
-    _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)), spare)
+    _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)))
 
 
 TENSOR_CORE = Tuned("tensor_core", _plan, _objection, _wants_copy, _source_format)

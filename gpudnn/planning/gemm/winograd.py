@@ -22,11 +22,10 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning.elementwise import staged
 from gpudnn.planning.gemm.staging import pack_weights
 from gpudnn.planning.selection import Implementation
-from gpudnn.runtime.runner import RECORDER
 
 # What the transforms cost, in multiplications: for each pair of channels, and for each channel of a patch.
-# A capture transforms the weights only once, but still has to read four times as many.
-_WEIGHTS_COST, _CAPTURED_WEIGHTS_COST, _PATCH_COST = 48 * POINTS, 14 * POINTS, 24 * POINTS
+# Constant weights are transformed only once, but four times as many still have to be read.
+_WEIGHTS_COST, _CONSTANT_WEIGHTS_COST, _PATCH_COST = 48 * POINTS, 14 * POINTS, 24 * POINTS
 
 
 def _objection(conv: Conv, device: Device) -> str | None:
@@ -47,7 +46,7 @@ def _drawback(conv: Conv, device: Device) -> str | None:
     if dst.stride(1) != 1:
         return "the result's channels are not neighbours in memory"
     patches = dst.shape[0] * prod(winograd.patch_counts(conv.windows))
-    weights_cost = _WEIGHTS_COST if RECORDER.get() is None else _CAPTURED_WEIGHTS_COST
+    weights_cost = _CONSTANT_WEIGHTS_COST if conv.has_constant_weights else _WEIGHTS_COST
     cost = outputs * inputs * (POINTS * patches + weights_cost) + _PATCH_COST * patches * (outputs + inputs)
     return "its transforms would cost more than it saves" if cost > 9 * inputs * dst.size else None
 

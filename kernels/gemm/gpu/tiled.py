@@ -156,10 +156,7 @@ class Tiled(NamedTuple):
         return sums
 
     def finish(self, sums: Sums, corner: Corner) -> None:
-        self.tiling.leave(partial(self._store, sums, corner))
-
-    def _store(self, sums: Sums, corner: Corner, tiling: Tiling) -> None:
-        (row_starts, column_starts), side = self._starts(), self.square
+        (row_starts, column_starts), side, tiling = self._starts(), self.square, self.tiling
         for i, row in enumerate(row_starts):
             for j, column in enumerate(column_starts):
                 square: Any = [line[j * side : (j + 1) * side] for line in sums[i * side : (i + 1) * side]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from gpudnn.kernels.language import (
     all_of,
     argument,
     divisor,
-    either,
     group_id,
     minimum,
     select,
@@ -90,13 +89,6 @@ class Tiling(NamedTuple):
         at = corner.group, 0, corner.split * self.rows + row, corner.group * self.column_step + column
         return Place(at, self.axis, Lanes(self.width, stop)), all_of([has_row, has_column])
 
-    def by_shortcut(self) -> Tiling:
-        return self._replace(epilogue=self.epilogue.by_shortcut(), has_whole_vectors=True)
-
-    def leave(self, finish: Callable[[Tiling], None]) -> None:
-        """Run `finish` with the fastest epilogue that the size allows. One branch keeps that way's code together."""
-        either(self.epilogue.has_shortcut, lambda: finish(self.by_shortcut()), partial(finish, self))
-
     def store(
         self, places: Sequence[tuple[Place, Truth]], sums: Sequence[Value], early: Sequence[Sequence[Value | None]] = ()
     ) -> None:
@@ -121,7 +113,7 @@ def make_tiling(
     vectors, rows = gemm.vectors(device, axis, width), gemm.rows
     if splits > 1 and axis == POSITION:  # the parts have padded rows
         length = rows = gemm.output.dst.shape[POSITION]
-    epilogue = gemm.epilogue(vectors) if splits == 1 else gemm.by_rows().epilogue(vectors)
+    epilogue = gemm.epilogue(vectors)
     tiling = Tiling(
         tile,
         argument(rows),
@@ -134,7 +126,7 @@ def make_tiling(
         epilogue,
         axis,
         width,
-        length % width == 0 and not epilogue.shortcut,
+        length % width == 0 and (axis == COLUMN or epilogue.dst.access == "vector"),
         gemm.column_step,
     )
     return tiling, gemm.groups * splits * row_tiles * column_tiles

@@ -7,15 +7,15 @@ Each warp owns 16 rows of every slab of its warp group, across the whole tile, o
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.tiling import Corner, Tiling
 from gpudnn.kernels.gemm.problem import POSITION
 from gpudnn.kernels.gemm.tensor_core import instructions as ptx
 from gpudnn.kernels.gemm.tensor_core.feed import Feed, Part
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
-from gpudnn.kernels.language import Index, Truth, Value, barrier, constant, either, lane_id, select, vector, when
-from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.language import Index, Truth, Value, barrier, constant, lane_id, select, vector, when
+from gpudnn.kernels.layout.view import Place
 
 from gpudnn.descriptors.types import DataType
 
@@ -139,16 +139,9 @@ class Pipeline(NamedTuple):
 
     def load_early(self, work: Work) -> list[list[Value | None]]:
         """A short main loop is too short to hide a residual's latency behind other work-groups, so ask for it now."""
-        epilogue = self.tiling.epilogue
-        fastest = self._replace(tiling=self.tiling.by_shortcut()) if epilogue.shortcut else self
-
-        def load(view: View, place: Place) -> Any:
-            nothing = partial(constant, 0, view.dtype, place.lanes.width)
-            return either(not epilogue.shortcut or epilogue.has_shortcut, partial(view.load, place), nothing)
-
-        views = list(zip(fastest.tiling.epilogue.inputs, self.early_inputs, strict=True))
-        places = (fastest._place(work, *spot)[0] for spot in self._vectors())
-        return [[load(view, place) if is_early else None for view, is_early in views] for place in places]
+        views = list(zip(self.tiling.epilogue.inputs, self.early_inputs, strict=True))
+        places = (self._place(work, *spot)[0] for spot in self._vectors())
+        return [[view.load(place) if is_early else None for view, is_early in views] for place in places]
 
     def _neighbours(self, sums: Sums, slab: int, column: int, half: int) -> Value:
         """A vector of the output. Where the feed could not shuffle the columns, four lanes trade pairs of them."""
@@ -166,12 +159,6 @@ class Pipeline(NamedTuple):
         if self.is_hopper:
             ptx.await_multiplies(0)
             sums = list(map(ptx.pinned, sums))
-        # An epilogue that still has a shortcut is one that could not take it, and so nothing was loaded for it.
-        self.tiling.leave(
-            lambda way: self._replace(tiling=way)._store(sums, work, [] if way.epilogue.shortcut else early)
-        )
-
-    def _store(self, sums: Sums, work: Work, early: list[list[Value | None]]) -> None:
         spots = self._vectors()
         bits = (32 if view.access == "scattered" else view.dtype.bits for view in self.tiling.epilogue.inputs)
         words = sum(bits) * self.tiling.width // 32

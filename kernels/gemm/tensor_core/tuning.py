@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.gpu.shortlist import Sizes
+from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES
 from gpudnn.kernels.layout.sweep import ceil_div
 

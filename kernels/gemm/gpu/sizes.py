@@ -1,14 +1,14 @@
-"""Ranks a GPU's tiles for a product, so that all image and batch sizes of one convolution share a few kernels.
+"""The one policy for sizes: which tile a GPU gives a product.
 
-The best tile changes with the size, and each takes a second or more to compile. So a convolution keeps to the few that
-its cost model likes best over a ladder of sizes, which follow from its weights alone.
+The best tile changes with the size, and each takes a second or more to compile. So all the batch and image sizes of
+one convolution fall into a few classes, one for each tile that its cost model likes over a ladder of sizes. A size
+gets the best of those tiles.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from itertools import combinations
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -19,10 +19,12 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
 
-MOST_KERNELS = 4  # for all sizes of one convolution
-_LADDER = [round(400 * 1.6**rung) for rung in range(15)]  # results for each multiprocessor
+_CLASSES = 9
+_CHANNELS_FIRST_CLASSES = 3  # each is two kernels, for aligned planes and for others, and the source needs transposing
+_LADDER = [round(50 * 1.5**rung) for rung in range(22)]  # results for each multiprocessor
 _LAUNCH_CYCLES = 2000
-_LONGEST_SUM = 1 << 14  # terms that one lane adds in a row. Longer sums are split, which keeps them accurate
+_NEVER = 1e18  # the cycles of a kernel at a size that it cannot take
+_LONGEST_SUM = 1 << 14  # terms that one work-item adds in a row. Longer sums are split, which keeps them accurate
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 14, 16, 22, 26, 33, 44, 66, 88, 132, 264)
 
 
@@ -37,6 +39,7 @@ class Sizes(NamedTuple):
     row_elements: int | None  # of the source, that each further row brings in; None unless it is a convolution
     elements: int  # of the two factors
     stored_elements: int  # fewer, where a factor's rows overlap
+    is_channels_first: bool
 
     @staticmethod
     def of(gemm: Gemm, forward: Gemm | None = None) -> Sizes:
@@ -44,7 +47,8 @@ class Sizes(NamedTuple):
         row = gemm.channels * prod(window.stride for window in gemm.windows) if gemm.has_fixed_channels else None
         stored = sum(min(x.size, x.reach) for x in ((forward or gemm).src, gemm.weights))
         elements = gemm.src.size + gemm.weights.size
-        return Sizes(gemm.dtype, gemm.groups, gemm.rows, gemm.columns, gemm.depth, row, elements, stored)
+        shape = gemm.groups, gemm.rows, gemm.columns, gemm.depth
+        return Sizes(gemm.dtype, *shape, row, elements, stored, gemm.stores_along_rows)
 
     def with_rows(self, rows: int) -> Sizes:
         elements = self.groups * (rows * (self.row_elements or self.depth) + self.columns * self.depth)
@@ -74,31 +78,30 @@ def _kernel(tile: Any) -> tuple[Any, bool]:
 
 
 @lru_cache(1024)
-def _shortlist(model: Model, sizes: Sizes, device: Device, budget: int) -> set[tuple[Any, bool]]:
-    """The kernels with the best geometric mean over the ladder. Adding up partial sums takes one of the budget."""
+def _classes(model: Model, sizes: Sizes, device: Device) -> set[tuple[Any, bool]]:
+    """The kernels with the best geometric mean over the ladder. Each in turn is the best one to add to the others."""
     cycles: dict[tuple[Any, bool], list[float]] = {}
     for rung, results in enumerate(_LADDER):
         rows = ceil_div(results * device.units, sizes.groups * sizes.columns)
         for tile, time in model(sizes.with_rows(rows), device).items():
-            times = cycles.setdefault(_kernel(tile), [np.inf] * len(_LADDER))
+            times = cycles.setdefault(_kernel(tile), [_NEVER] * len(_LADDER))
             times[rung] = min(times[rung], time + _LAUNCH_CYCLES)
-    kernels, table = list(cycles), np.log(list(cycles.values()))
-    whole = [number for number, (_, is_split) in enumerate(kernels) if not is_split]
-    best: list[tuple[float, list[int]]] = []
-    for pool, count in ((whole, budget), (list(range(len(kernels))), budget - 1)):
-        if pool and count:
-            choices = np.array(list(combinations(pool, min(count, len(pool)))))
-            scores = table[choices].min(axis=1).sum(axis=1)
-            best.append((scores.min(), choices[scores.argmin()].tolist()))
-    return {kernels[number] for number in min(best, default=(0, []))[1]}
+    kernels, table, chosen = list(cycles), np.log(list(cycles.values())), list[int]()
+    count = _CHANNELS_FIRST_CLASSES if sizes.is_channels_first else _CLASSES
+    for _ in range(2 * count):  # the second round reconsiders each choice
+        chosen = chosen[len(chosen) // count :]
+        scores = np.minimum(table, table[chosen].min(axis=0, initial=np.inf)).sum(axis=1) + table.sum(axis=1) * 1e-6
+        scores[chosen] = np.inf
+        chosen.append(int(scores.argmin()))
+    return {kernels[number] for number in chosen}
 
 
-def ranked(model: Model, sizes: Sizes, device: Device, budget: int | None) -> list[Any]:
-    """The most promising tile of those that fit a budget of kernels, and then all the others, for `tune=True`."""
+def ranked(model: Model, sizes: Sizes, device: Device) -> list[Any]:
+    """The best tile among the classes, and then all the others, for `tune=True`. A matmul's sizes have no classes."""
     cycles = model(sizes, device)
     tiles = sorted(cycles, key=cycles.__getitem__)
-    if budget is None:
+    if sizes.row_elements is None:
         return tiles
-    allowed = _shortlist(model, sizes.with_rows(0), device, budget)
-    first = next((tile for tile in tiles if _kernel(tile) in allowed), tiles[0])
+    classes = _classes(model, sizes.with_rows(0), device)
+    first = next((tile for tile in tiles if _kernel(tile) in classes), tiles[0])
     return [first, *(tile for tile in tiles if tile != first)]
