@@ -7,6 +7,7 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, as_shape
+from gpudnn.descriptors.geometry import pooling_windows
 from gpudnn.descriptors.types import f32
 from gpudnn.descriptors.window import Padding, PerAxis
 from gpudnn.kernels.epilogue.output import Computed, Link
@@ -16,7 +17,6 @@ from gpudnn.kernels.window.pooling_backward import PoolingGradient
 from gpudnn.planning import elementwise
 from gpudnn.planning.window.pooling_backward import IMPLEMENTATIONS
 from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.pooling import pooling_windows
 
 
 class _PoolBackward(Primitive):

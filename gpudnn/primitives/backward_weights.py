@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpudnn.descriptors.desc import Desc, as_shape
+from gpudnn.descriptors.geometry import forward_geometry
 from gpudnn.descriptors.tags import Layout, channels_last
 from gpudnn.descriptors.types import f32, f64
 from gpudnn.descriptors.window import Padding, PerAxis
@@ -18,7 +19,6 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm.backward_weights import IMPLEMENTATIONS, _on_plain_axes, _plan_bias
 from gpudnn.primitives.contraction import Contraction, check_math
-from gpudnn.primitives.convolution import forward_geometry
 
 
 class ConvolutionBackwardWeights(Contraction):

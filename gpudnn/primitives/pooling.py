@@ -3,35 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp
-from gpudnn.descriptors.desc import Desc, Shape
-from gpudnn.descriptors.limits import MAX_WINDOW
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.geometry import pooling_windows
 from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.types import f32, s64
-from gpudnn.descriptors.window import Padding, PerAxis, Window, is_sequence, make_windows
+from gpudnn.descriptors.window import Padding, PerAxis
 from gpudnn.kernels.epilogue.output import Computed
 from gpudnn.kernels.reduce.reducers import Pooling
 from gpudnn.planning.window.pooling import IMPLEMENTATIONS
 from gpudnn.primitives.base import Primitive
-
-
-def pooling_windows(
-    shape: Shape, kernel: Sequence[int], stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
-) -> tuple[Window, ...]:
-    if not is_sequence(kernel):
-        raise TypeError(f"kernel needs one entry for each spatial axis, as in ({kernel}, {kernel}); got {kernel!r}")
-    if not 1 <= len(kernel) <= 3 or len(shape) != len(kernel) + 2:
-        raise ValueError(
-            f"src must be (batch, channels) and 1 to 3 spatial axes, one for each entry of kernel; "
-            f"got src {shape} and kernel {tuple(kernel)}"
-        )
-    windows = make_windows(shape[2:], kernel, kernel if stride is None else stride, padding, dilation, ceil_mode)
-    if prod(window.kernel for window in windows) > max(MAX_WINDOW, prod(shape[2:])):
-        raise ValueError(f"kernel {tuple(kernel)} has more taps than both the image and the limit of {MAX_WINDOW}")
-    return windows
 
 
 class _Pool(Primitive):

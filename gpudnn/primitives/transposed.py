@@ -12,13 +12,12 @@ from typing import Any
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape, as_shape
+from gpudnn.descriptors.geometry import check_channels, forward_geometry, grouped_shape
 from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.window import Padding, PerAxis, Window, transposed_windows
 from gpudnn.kernels.gemm.problem import Conv
 from gpudnn.planning.gemm.transposed import IMPLEMENTATIONS, Transposed
-from gpudnn.primitives import convolution
 from gpudnn.primitives.contraction import Contraction, check_math
-from gpudnn.primitives.convolution import check_channels, grouped_shape
 
 
 class _Transposing(Contraction):
@@ -102,7 +101,7 @@ class ConvolutionBackwardData(_Transposing):
         super().__init__(engine, tune)
         self._tensor("diff_dst", diff_dst, channels_last(getattr(diff_dst, "rank", 0)))
         self._tensor("weights", weights)
-        grouped, windows = convolution.forward_geometry(
+        grouped, windows = forward_geometry(
             as_shape(src_shape), weights.shape, groups, stride, padding, dilation, diff_dst.shape
         )
         self._plan("diff_dst", windows, grouped, None, (), math, (dtype, layout, dst), impl)
