@@ -5,7 +5,7 @@ Import it before making the first dpnp array, so that dpnp finds the CPU device.
 
 import os as _os
 
-from gpudnn import math, post
+from gpudnn import backends, host_fallback, math, post  # noqa: F401 (the first two register their engines)
 from gpudnn.api.functions import (
     avg_pool,
     binary,
@@ -26,7 +26,6 @@ from gpudnn.api.gradients import (
     eltwise_backward,
     max_pool_backward,
 )
-from gpudnn.backends.sycl import opencl as _opencl
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import DeviceError, Unsupported
@@ -78,8 +77,6 @@ __all__ = [
     "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s4", "s8", "s16", "s32", "s64", "softmax",
     "to_numpy", "u4", "u8", "u16", "u32", "u64", "zero_pad",
 ]  # fmt: skip
-
-_opencl.register_cpu_runtime()
 
 if _os.environ.get("GPUDNN_VERBOSE", "0") not in ("", "0"):
     from gpudnn.tools import verbose as _verbose

@@ -14,6 +14,8 @@ CAPS = {
     "avx512": ("avx512vnni", "avx512bf16", "avx512fp16", "avxvnni", "amx"),
     "avx2": ("avx512", "avx10", "evex", "avxvnni", "avxneconvert", "amx"),
 }
+# By `platform.machine()`, the features that every such processor has.
+_BASELINES = dict.fromkeys(("arm64", "aarch64"), ("neon",)) | dict.fromkeys(("x86_64", "amd64"), ("sse2",))
 
 
 @cache
@@ -24,7 +26,11 @@ def feature_flags() -> dict[str, bool]:
     cap = os.environ.get("GPUDNN_MAX_CPU_ISA", "").lower()
     if cap and cap not in CAPS:
         raise ValueError(f"GPUDNN_MAX_CPU_ISA must be one of {', '.join(CAPS)}, got {cap!r}")
-    found = llvm.get_host_cpu_features()
+    try:
+        found = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on Apple silicon
+        found = {}
+    found = found or dict.fromkeys(_BASELINES.get(platform.machine().lower(), ()), True)
     return {name: bool(on) and not name.startswith(CAPS.get(cap, ())) for name, on in sorted(found.items())}
 
 
@@ -39,14 +45,6 @@ def model() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
-
-
-def default_threads() -> int:
-    if setting := os.environ.get("GPUDNN_NUM_THREADS"):
-        if not setting.isdecimal():
-            raise ValueError(f"GPUDNN_NUM_THREADS must be a whole number, got {setting!r}")
-        return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(threads: int, features: frozenset[str] | None = None) -> Device:

@@ -12,16 +12,16 @@ import numpy as np
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type
-from gpudnn.runtime.arrays import Library, strided_desc
+from gpudnn.runtime.arrays import Library, refuse_masks, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
-from gpudnn.runtime.pool import Block, Lease, Pool
+from gpudnn.runtime.pool import Allocation, Lease, Pool
 
 _POOLED_BYTES = 64 << 10  # below this, malloc reuses memory by itself
 
 
-def _allocate(size: int) -> Block:
+def _allocate(size: int) -> Allocation:
     memory = np.empty(size + 64, np.uint8)
-    return Block(size, -(-memory.ctypes.data // 64) * 64, memory)
+    return Allocation(size, -(-memory.ctypes.data // 64) * 64, memory)
 
 
 POOL = Pool(_allocate)
@@ -30,7 +30,12 @@ POOL = Pool(_allocate)
 class _NumpyLease(Lease):
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "shape": (self.block.size,), "typestr": "|u1", "data": (self.block.address, False)}
+        return {
+            "version": 3,
+            "shape": (self.allocation.size,),
+            "typestr": "|u1",
+            "data": (self.allocation.address, False),
+        }
 
 
 @lru_cache(4096)
@@ -60,8 +65,8 @@ class Numpy(Library):
             self._engine = usual
 
     def inspect(self, array: np.ndarray[Any, Any]) -> Data:
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-            raise TypeError("a masked array's mask would be ignored; pass array.filled(value)")
+        if type(array) is not np.ndarray:
+            refuse_masks(array)
         desc = _desc(array.shape, array.strides, array.dtype)
         if desc is None:
             copy = np.array(array, np.float64 if array.dtype.char == "g" else as_type(array.dtype).dtype)
@@ -69,6 +74,9 @@ class Numpy(Library):
         return new_data(
             (desc, _word_at(id(array) + _ADDRESS_FIELD).value, array, self._engine, self, array.flags.writeable)
         )
+
+    def from_dlpack(self, exporter: Any) -> Any:
+        return np.from_dlpack(exporter)
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return True

@@ -20,7 +20,9 @@ from llvmlite import ir
 
 _SPINS = 25_000  # of about 20 ns each
 # The words of a team's board. The two counters have cache lines of their own.
-_FUNCTION, _ARGUMENTS, _GROUPS, _UNCLAIMED, _FINISHED, _BOARD_WORDS = 0, 1, 2, 16, 32, 48
+_JOB, _UNCLAIMED, _FINISHED, _BOARD_WORDS = 0, 16, 32, 48
+# The words of a job: a kernel's address, its groups, the bytes of its arguments, and those.
+_FUNCTION, _GROUPS, _SIZE, _ARGUMENTS = range(4)
 _Board = ctypes.c_int64 * _BOARD_WORDS
 _WORD = ir.IntType(64)
 _KERNEL = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
@@ -54,7 +56,9 @@ def _define_serve(module: ir.Module) -> ir.Function:
     emit.cbranch(emit.extract_value(swap, 1), work, look)
 
     emit.position_at_end(work)  # the job cannot end before this group does, so the board holds still
-    kernel, arguments, groups = (emit.load(_word(emit, field)) for field in (_FUNCTION, _ARGUMENTS, _GROUPS))
+    job = emit.inttoptr(emit.load(_word(emit, _JOB)), _WORD.as_pointer())
+    kernel, groups = (emit.load(emit.gep(job, [_WORD(field)])) for field in (_FUNCTION, _GROUPS))
+    arguments = emit.ptrtoint(emit.gep(job, [_WORD(_ARGUMENTS)]), _WORD)
     emit.call(emit.inttoptr(kernel, _KERNEL.as_pointer()), [arguments, emit.sub(groups, unclaimed)])
     emit.atomic_rmw("add", _word(emit, _FINISHED), _WORD(1), "release")
     emit.branch(look)
@@ -72,10 +76,7 @@ def _define_serve(module: ir.Module) -> ir.Function:
 
 
 def _define_run(module: ir.Module, serve: ir.Function) -> None:
-    """`run(board, jobs)` posts each job in turn, joins in, and waits until it is done.
-
-    A job is a kernel's address, its groups, the size of its arguments, and those. A zero ends the list.
-    """
+    """`run(board, jobs)` posts each job in turn, joins in, and waits until it is done. A zero ends the list."""
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 2), "run")
     entry, read, post, check, leave = (function.append_basic_block() for _ in range(5))
     emit, (board, jobs) = ir.IRBuilder(entry), function.args
@@ -87,12 +88,10 @@ def _define_run(module: ir.Module, serve: ir.Function) -> None:
     emit.cbranch(emit.icmp_unsigned("!=", kernel, _WORD(0)), post, leave)
 
     emit.position_at_end(post)
-    groups, size = (emit.load(emit.gep(job, [_WORD(field)])) for field in (1, 2))
-    arguments = emit.ptrtoint(emit.gep(job, [_WORD(3)]), _WORD)
-    for field, value in zip(
-        (_FUNCTION, _ARGUMENTS, _GROUPS, _FINISHED), (kernel, arguments, groups, _WORD(0)), strict=True
-    ):
-        emit.store(value, _word(emit, field))
+    groups, size = (emit.load(emit.gep(job, [_WORD(field)])) for field in (_GROUPS, _SIZE))
+    arguments = emit.ptrtoint(emit.gep(job, [_WORD(_ARGUMENTS)]), _WORD)
+    emit.store(emit.ptrtoint(job, _WORD), _word(emit, _JOB))
+    emit.store(_WORD(0), _word(emit, _FINISHED))
     emit.store_atomic(groups, _word(emit, _UNCLAIMED), "release", 8)
     job.add_incoming(jobs, entry)
     job.add_incoming(emit.inttoptr(emit.add(arguments, size), jobs.type), check)
@@ -111,10 +110,19 @@ def _define_run(module: ir.Module, serve: ir.Function) -> None:
 def _runtime() -> tuple[Any, Any, NativeCode]:
     module = ir.Module()
     _define_run(module, _define_serve(module))
-    code, word, pointer = NativeCode(str(module), ("serve", "run")), ctypes.c_int64, ctypes.c_void_p
+    ir.IRBuilder(ir.Function(module, _KERNEL, "skip").append_basic_block()).ret_void()
+    code, word, pointer = NativeCode(str(module), ("serve", "run", "skip")), ctypes.c_int64, ctypes.c_void_p
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))  # helpers may still be spinning in it when Python exits
     serve = ctypes.CFUNCTYPE(None, pointer, word)(code.address("serve"))
     return ctypes.CFUNCTYPE(None, pointer, ctypes.c_char_p)(code.address("run")), serve, code
+
+
+def cancel(jobs: ctypes.Array[ctypes.c_char]) -> None:
+    """Makes a team that is running this list skip every group that has not started."""
+    words, job = memoryview(jobs).cast("B").cast("q"), 0
+    while words[job + _FUNCTION]:
+        words[job + _FUNCTION] = _runtime()[2].address("skip")
+        job += _ARGUMENTS + words[job + _SIZE] // 8
 
 
 class Team:
@@ -138,7 +146,7 @@ class Team:
                 self._asleep.append(alarm)
                 alarm.acquire()
 
-    def run(self, jobs: bytes, most_groups: int) -> None:
+    def run(self, jobs: bytes | ctypes.Array[ctypes.c_char], most_groups: int) -> None:
         """The GIL is released meanwhile. A caller that finds the helpers busy works alone."""
         if most_groups == 1 or not self._busy.acquire(blocking=False):
             self._run(_Board(), jobs)

@@ -8,7 +8,7 @@ os.environ.setdefault("GPUDNN_CACHE_DIR", str(Path(__file__).parents[1] / ".pyte
 import pytest
 
 import gpudnn as dnn
-from gpudnn.runtime.engine import NAMES
+from gpudnn.runtime.registry import engine_names as registered_names
 
 # The SYCL CPU device, planned for as a GPU, runs the work-group kernels where there is no GPU.
 AS_GPU = "sycl:cpu-as-gpu"
@@ -17,7 +17,10 @@ pytest.register_assert_rewrite("harness")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--engine", action="append", choices=[*NAMES, AS_GPU], help="test only this engine; may be repeated"
+        "--engine",
+        action="append",
+        choices=[*registered_names(), AS_GPU],
+        help="test only this engine; may be repeated",
     )
     parser.addoption("--soak", type=int, default=0, metavar="N", help="run N random problems on each engine")
 
@@ -43,7 +46,7 @@ def open_engine(name):
 
 def engine_names(config):
     """The engines that were asked for, which must work; or else all that do."""
-    return config.getoption("--engine") or [name for name in (*NAMES, AS_GPU) if open_engine(name)]
+    return config.getoption("--engine") or [name for name in (*registered_names(), AS_GPU) if open_engine(name)]
 
 
 def pytest_generate_tests(metafunc):

@@ -23,7 +23,7 @@ def words_of(launch: Launch) -> list[Word]:
     ]
 
 
-class Block:
+class Arguments:
     """The numbers are settled once, and each call adds the addresses."""
 
     def __init__(self, words: Iterable[Word]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -12,18 +11,8 @@ import numpy as np
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type, u8
+from gpudnn.runtime import dlpack, registry
 from gpudnn.runtime.engine import Data, Engine
-
-# By the top-level package of an array's class, the module whose `LIBRARY` knows it.
-_LIBRARIES = {
-    "numpy": "gpudnn.host_fallback.numpy_arrays",
-    "dpnp": "gpudnn.backends.sycl.dpnp_arrays",
-    "dpctl": "gpudnn.backends.sycl.dpnp_arrays",
-    "cupy": "gpudnn.backends.cuda.cupy_arrays",
-    "torch": "gpudnn.backends.torch_arrays",
-}
-# By DLPack's device type, the package that takes in the arrays of any other library without a copy.
-_DLPACK = {1: "numpy", 2: "cupy", 3: "numpy", 13: "cupy", 14: "dpnp"}
 
 
 class Library:
@@ -31,6 +20,15 @@ class Library:
 
     def inspect(self, array: Any) -> Data:
         raise NotImplementedError
+
+    def from_dlpack(self, exporter: Any) -> Any:
+        raise NotImplementedError
+
+    def adopt(self, array: Any) -> tuple[Any, Data]:
+        """A view of another library's array, and its `Data`, with whatever the view cannot tell of the original."""
+        view = self.from_dlpack(export := dlpack.Export(array))
+        data = self.inspect(view)
+        return view, data._replace(is_writable=data.is_writable and export.is_writable)
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return dtype.is_native
@@ -55,6 +53,10 @@ class Library:
             return self.allocate(engine, desc, like)
         return Tensor(desc, self.allocate(engine, bytes_desc(desc.nbytes), like))
 
+    def temporary(self, engine: Engine, size: int) -> Any:
+        """An array of bytes that is dropped before the call that asked for it returns."""
+        return self.empty(engine, bytes_desc(size))
+
     def upload(self, engine: Engine, values: Any) -> Any:
         if isinstance(values, Tensor):
             desc, content = values.desc, read_bytes(inspect(values))
@@ -67,7 +69,17 @@ class Library:
         return array
 
 
-def _dense_bytes(values: np.ndarray[Any, Any]) -> tuple[Desc, np.ndarray[Any, Any]]:
+def refuse_masks(values: Any) -> None:
+    """NumPy drops a mask in silence when it converts the array, or a list that holds it."""
+    if isinstance(values, np.ma.MaskedArray):
+        raise TypeError("a masked array's mask would be ignored; pass array.filled(value)")
+    for item in values if isinstance(values, list | tuple) else ():
+        refuse_masks(item)
+
+
+def _dense_bytes(values: Any) -> tuple[Desc, np.ndarray[Any, Any]]:
+    refuse_masks(values)
+    values = np.asarray(values)
     values = np.array(values, as_type(values.dtype).dtype, order="K")
     desc = inspect(values).desc.dense()
     content = np.ascontiguousarray(values.transpose(desc.layout.order)).reshape(-1).view(np.uint8)
@@ -111,17 +123,26 @@ class Tensor:
     """
 
     raw: Any
+    _foreign: Any = None  # the buffer, if `raw` is another library's view of it
 
     def __init__(self, desc: Desc, buffer: Any) -> None:
         if not isinstance(desc, Desc) or desc.is_any:
             raise TypeError(f"a Tensor takes a Desc with a settled layout and then a buffer, got {desc!r}")
-        data = inspect(buffer.raw if isinstance(buffer, Tensor) else buffer)
+        if isinstance(buffer, Tensor):
+            buffer = buffer._memory()
+        if registry.array_family(type(buffer)):
+            data = inspect(buffer)
+        else:
+            self._foreign, (buffer, data) = buffer, _adopt(buffer)
         if not data.desc.is_c_contiguous or data.desc.nbytes < desc.nbytes:
             raise ValueError(f"{desc} needs a C-contiguous buffer of {desc.nbytes} bytes, got {data.desc}")
         if desc.span[0] * desc.dtype.bits % 8:
             raise ValueError(f"{desc} would start in the middle of a byte")
         self.desc = desc
-        self.raw = data.library.as_bytes(buffer.raw if isinstance(buffer, Tensor) else native(buffer))[: desc.nbytes]
+        self.raw = data.library.as_bytes(buffer)[: desc.nbytes]
+
+    def _memory(self) -> Any:
+        return self.raw if self._foreign is None else self._foreign
 
     def __repr__(self) -> str:
         return f"<Tensor {self.desc} on {inspect(self).engine.name}>"
@@ -145,7 +166,7 @@ class Tensor:
 
 
 def _inspect_tensor(tensor: Tensor) -> Data:
-    raw, desc = inspect(tensor.raw), tensor.desc
+    raw, desc = inspect(tensor._memory()), tensor.desc
     return raw._replace(desc=desc, address=raw.address - desc.span[0] * desc.dtype.bits // 8)
 
 
@@ -180,30 +201,19 @@ def register(kind: type, inspector: Callable[[Any], Data]) -> None:
     _inspectors[kind] = inspector
 
 
-def _library_of(kind: type) -> Library | None:
-    for base in kind.__mro__:
-        package = base.__module__.partition(".")[0]
-        if package in _LIBRARIES and base.__name__ in ("ndarray", "dpnp_array", "usm_ndarray", "Tensor"):
-            return importlib.import_module(_LIBRARIES[package]).LIBRARY  # type: ignore[no-any-return]
-    return None
-
-
-def native(array: Any) -> Any:
-    """The array itself if its library is one of ours, and else a view of it in the one for its device."""
-    if _library_of(type(array)):
-        return array
-    if hasattr(array, "__dlpack_device__") and (device := int(array.__dlpack_device__()[0])) in _DLPACK:
-        return importlib.import_module(_DLPACK[device]).from_dlpack(array)
-    if hasattr(array, "__cuda_array_interface__"):
-        return importlib.import_module("cupy").asarray(array)
-    raise TypeError(f"expected a NumPy, dpnp, CuPy or torch array, or a dnn.Tensor; got {type(array).__name__}")
+def _adopt(array: Any) -> tuple[Any, Data]:
+    for family in registry.ARRAYS.values():
+        if family.adopts(array):
+            return registry.load(family).LIBRARY.adopt(array)  # type: ignore[no-any-return]
+    names = ", ".join(registry.ARRAYS)
+    raise TypeError(f"expected an array ({names}) or a dnn.Tensor; got {type(array).__name__}")
 
 
 def inspect(array: Any) -> Data:
     inspector = _inspectors.get(type(array))
     if inspector is None:
-        library = _library_of(type(array))
-        if library is None:
-            return _inspect_tensor(array) if isinstance(array, Tensor) else inspect(native(array))
-        inspector = _inspectors[type(array)] = library.inspect
+        family = registry.array_family(type(array))
+        if family is None:
+            return _inspect_tensor(array) if isinstance(array, Tensor) else _adopt(array)[1]
+        inspector = _inspectors[type(array)] = registry.load(family).LIBRARY.inspect
     return inspector(array)

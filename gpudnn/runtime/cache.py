@@ -11,9 +11,11 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from gpudnn import backends, descriptors, host_fallback, kernels
+from gpudnn import kernels
+from gpudnn.runtime import registry
 
 MOST_BYTES = 512 << 20
+_DECIDE_NO_CODE = ("api", "reference", "tools")  # any other part may hand a kernel a function or a type
 _DIGEST = hashlib.sha256().digest_size
 
 
@@ -26,14 +28,20 @@ def folder() -> Path:
     )
 
 
+def sources() -> set[Path]:
+    """The files that may decide a kernel's code. In a checkout, the kernels and an engine may lie outside gpudnn."""
+    root = Path(__file__).parents[1]
+    engines = (sys.modules[family.module.rpartition(".")[0]] for family in registry.ENGINES.values())
+    folders = [root, *(Path(package.__path__[0]) for package in (kernels, *engines))]
+    found = {source for folder in folders for source in folder.rglob("*.py")}
+    return found - {source for name in _DECIDE_NO_CODE for source in (root / name).rglob("*.py")}
+
+
 @cache
 def versions(*distributions: str) -> str:
-    """Changes whenever gpudnn's kernel sources or one of these packages does."""
-    digest = hashlib.sha256()
-    for package in (backends, descriptors, host_fallback, kernels):
-        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(source.read_bytes())
-    found = [digest.hexdigest()]
+    """Changes whenever one of `sources` or of these packages does."""
+    digests = {hashlib.sha256(source.read_bytes()).digest() for source in sources()}
+    found = [hashlib.sha256(b"".join(sorted(digests))).hexdigest()]
     for name in distributions:
         with suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")

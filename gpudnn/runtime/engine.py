@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
+from gpudnn.runtime import registry
 from gpudnn.runtime.forks import COMPILING
+from gpudnn.runtime.interrupts import uninterrupted
 from gpudnn.runtime.toolchain import Recent, Toolchain
-
-if TYPE_CHECKING:
-    from gpudnn.runtime.arrays import Library
-
-_MODULES = {
-    "host": "gpudnn.host_fallback.engine",
-    "sycl": "gpudnn.backends.sycl.engine",
-    "cuda": "gpudnn.backends.cuda.engine",
-}
-NAMES = ("sycl:gpu", "cuda", "sycl:cpu", "host")  # most wanted first
 
 
 class Event(Protocol):
@@ -40,7 +29,7 @@ class Data(NamedTuple):
     address: int  # of its first element
     owner: Any  # keeps the memory alive
     engine: Engine  # that a function would run on
-    library: Library
+    library: Any  # its `arrays.Library`
     is_writable: bool = True
 
 
@@ -63,11 +52,11 @@ class Engine(metaclass=_Opens):
     hardware: str
     device: Device
     toolchain: Toolchain
-    library: Library  # makes the arrays that `array` and `empty` return
+    library: Any  # the `arrays.Library` that makes the arrays that `array` and `empty` return
     memory: Any  # engines with equal values can use each other's arrays
     _kernels: ClassVar[Recent] = Recent(1024)
 
-    def __init__(self, where: Any = None, *, threads: int | None = None) -> None:
+    def __init__(self, where: Any = None, *, threads: int | None = None, **options: Any) -> None:
         """Never runs: `_open` answers with an engine of the right subclass."""
 
     def __repr__(self) -> str:
@@ -86,7 +75,7 @@ class Engine(metaclass=_Opens):
 
     def array(self, values: Any) -> Any:
         """A copy of a NumPy array on this engine, with its axes in the same order in memory."""
-        return self.library.upload(self, values if hasattr(values, "desc") else np.asarray(values))
+        return self.library.upload(self, values)
 
     def wait(self) -> None:
         """Block until all work sent to this engine is done."""
@@ -111,7 +100,7 @@ class Engine(metaclass=_Opens):
         key = self._code_owner(), kernel
         if (loaded := self._kernels.find(key)) is not None:
             return loaded
-        with COMPILING:
+        with uninterrupted(), COMPILING:
             return self._kernels.get(key, lambda: self._load(self.toolchain.build(kernel), kernel))
 
     def _code_owner(self) -> Any:
@@ -122,25 +111,17 @@ class Engine(metaclass=_Opens):
         raise NotImplementedError
 
 
-def _open(where: Any = None, *, threads: int | None = None) -> Engine:
-    if threads is not None and where != "host":
-        raise ValueError(f"threads= is for Engine('host'), not for {where!r}")
-    if isinstance(where, Engine):
-        return where
-    if where is None:
-        return next(found for name in NAMES if isinstance(found := _try(name), Engine))
-    if isinstance(where, str):
-        if where not in (*NAMES, "sycl"):
-            raise ValueError(f"no engine is called {where!r}; expected 'sycl' or one of {NAMES}")
-        family = where.partition(":")[0]
-    elif type(where).__name__ == "SyclQueue":
-        family = "sycl"
-    elif any(hasattr(where, name) for name in ("__cuda_stream__", "cuda_stream", "ptr")):
-        family = "cuda"
-    else:
-        raise TypeError(f"expected a dpctl.SyclQueue, a CUDA stream or an engine's name, got {where!r}")
-    opener = importlib.import_module(_MODULES[family]).open_engine
-    return opener(threads if family == "host" else where)  # type: ignore[no-any-return]
+def _open(where: Any = None, **options: Any) -> Engine:
+    family = None if where is None or isinstance(where, Engine) else registry.engine_family(where)
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options.keys() - (family.options if family else ()):
+        if takers := [other.name for other in registry.ENGINES.values() if name in other.options]:
+            raise ValueError(f"{name}= is for Engine({takers[0]!r}), not for {where!r}")
+        raise TypeError(f"Engine takes no {name}=")
+    if family:
+        with uninterrupted():
+            return registry.load(family).open_engine(where, **options)  # type: ignore[no-any-return]
+    return where or next(found for name in registry.engine_names() if isinstance(found := _try(name), Engine))
 
 
 def _try(name: str) -> Engine | str:
@@ -152,4 +133,4 @@ def _try(name: str) -> Engine | str:
 
 def survey() -> dict[str, Engine | str]:
     """For each name, its engine, or a sentence on why it is missing and how to get it."""
-    return {name: _try(name) for name in NAMES}
+    return {name: _try(name) for name in registry.engine_names()}

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from gpudnn.runtime.interrupts import Duration
+
 _REST = 0.02  # seconds between two looks, once the calls that usually tidy up have stopped
 
 
@@ -22,11 +24,11 @@ class InFlight:
 
     def __init__(self, is_done: Callable[[Any], bool]) -> None:
         self._is_done, self._tidying = is_done, threading.Lock()
-        self._held: deque[tuple[Any, Any]] = deque()
+        self._held: deque[tuple[Any, Any, Any]] = deque()
 
-    def hold(self, event: Any, memory: Any) -> None:
+    def hold(self, event: Any, memory: Any, duration: Duration | None = None) -> None:
         self.release_finished()
-        self._held.append((event, memory))
+        self._held.append((event, memory, duration))
         if self not in _busy:
             _watch(self)
 
@@ -40,8 +42,12 @@ class InFlight:
                 self._tidying.release()
         return bool(self._held)
 
+    def durations(self) -> list[Duration]:
+        """Those of the programs that have yet to finish."""
+        return [duration for _, _, duration in self._held.copy()] if self.release_finished() else []
+
     def drain(self) -> None:
-        for event, _ in self._held.copy():
+        for event, _, _ in self._held.copy():
             event.wait()
         self.release_finished()
 

@@ -91,7 +91,7 @@ def _stand_in(engine: Engine, data: Data) -> Data:
     """New memory with the same strides, whose first element is aligned."""
     low, high = _extent(data.desc)
     before = -low + low % 64
-    memory = inspect(data.library.empty(engine, Desc((before + high,), "u1")))
+    memory = inspect(data.library.temporary(engine, before + high))
     return memory._replace(desc=data.desc, address=memory.address + before)
 
 

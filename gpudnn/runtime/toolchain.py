@@ -9,15 +9,16 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
-from gpudnn.host_fallback.cpu import default_threads
 from gpudnn.kernels.language import Kernel
 from gpudnn.runtime import cache
+from gpudnn.runtime.cores import default_threads
 from gpudnn.runtime.forks import COMPILING
+from gpudnn.runtime.interrupts import uninterrupted
 
 T = TypeVar("T")
 _KERNELS_PER_PROCESS = 4  # a process takes as long to start as several kernels take to compile
@@ -33,8 +34,9 @@ class Toolchain:
     processor: str = ""  # whatever else does
 
     def key(self, kernel: Kernel) -> str:
-        device = self.device
-        target = device.is_gpu, device.vector_bytes, sorted(device.features), self.processor
+        """The number of units and the size of memory decide a launch, but never a kernel's code."""
+        kind = replace(self.device, units=0, allocation_bytes=0, features=frozenset())
+        target = kind, sorted(self.device.features), self.processor
         return f"{cache.versions(*self.distributions)}; {self.compiler}; {target}; {kernel.key}"
 
     def cached(self, kernel: Kernel) -> bytes | None:
@@ -44,7 +46,7 @@ class Toolchain:
         code = self.cached(kernel)
         if code is None:
             try:
-                with COMPILING:
+                with uninterrupted(), COMPILING:
                     code = importlib.import_module(self.compiler).compile_kernel(kernel, self.device)
             except (DeviceError, MemoryError):
                 raise

@@ -8,7 +8,7 @@ import numpy as np
 import gpudnn as dnn
 from gpudnn.backends.cuda import compiler as cuda_compiler
 from gpudnn.backends.cuda import engine as cuda
-from gpudnn.runtime.arguments import Block, words_of
+from gpudnn.runtime.arguments import Arguments, words_of
 from gpudnn.runtime.arrays import lowest_address
 from gpudnn.runtime.engine import Engine
 from ptx.machine import Code, WorkGroup
@@ -37,7 +37,7 @@ class InterpretedGpu(Engine):
                 spans.append((addresses[name], plan.scratch[name]))
             tensors = [(at, np.frombuffer((ctypes.c_uint8 * size).from_address(at), np.uint8)) for at, size in spans]
             for launch in plan.launches:
-                parameters = np.frombuffer(Block(words_of(launch)).pack(addresses), np.uint64)
+                parameters = np.frombuffer(Arguments(words_of(launch)).pack(addresses), np.uint64)
                 for group in range(launch.groups):
                     code = _code(launch.kernel, self.device)
                     WorkGroup(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()

@@ -19,7 +19,7 @@ from gpudnn import reference
 from gpudnn.api import dispatch
 from gpudnn.backends.sycl import engine as sycl_engine
 from gpudnn.runtime.arrays import inspect
-from gpudnn.runtime.pool import Block, Pool
+from gpudnn.runtime.pool import Allocation, Pool
 from gpudnn.runtime.toolchain import Recent, Toolchain
 
 RNG = np.random.default_rng(0)
@@ -340,9 +340,9 @@ def test_memory_is_not_reused_while_another_queue_reads_it(sycl, reader):
 
 
 def test_the_pool_is_bounded_in_bytes_and_in_blocks():
-    pool = Pool(lambda size: Block(size, 0, None), most_idle_bytes=10_000)
+    pool = Pool(lambda size: Allocation(size, 0, None), most_idle_bytes=10_000)
     for size, count, idle in [(1, 1000, 64), (3000, 10, 9000), (20_000, 1, 9000)]:
-        for block in [Block(size, 0, None)] * count:
+        for block in [Allocation(size, 0, None)] * count:
             pool.give(block)
         assert pool.idle_bytes() == idle
 
@@ -351,7 +351,7 @@ def test_the_pool_gives_up_its_idle_memory_before_it_fails():
     def allocate(size):
         if pool.idle_bytes():
             raise MemoryError
-        return Block(size, 0, None)
+        return Allocation(size, 0, None)
 
     pool = Pool(allocate)
     pool.give(pool.take(1 << 20))

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from gpudnn.descriptors.errors import DeviceError
+from gpudnn.runtime.interrupts import poll
 
 INSTALL = "install gpudnn with its [cuda] extra"
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
@@ -25,6 +26,16 @@ def driver() -> Any:
     except Exception as error:
         raise DeviceError("no NVIDIA GPU with a working driver was found; install the driver for CUDA 13") from error
     return bindings
+
+
+def refuse_if_too_old(hardware: str, capability: int, driver_version: int, toolkit_version: int) -> None:
+    """Versions are CUDA's own: 13000 is 13.0. A driver runs the machine code of any toolkit of its major version."""
+    major = toolkit_version // 1000
+    if capability < (oldest := 75 if major >= 13 else 50):
+        raise DeviceError(f"{hardware} is sm_{capability}, and CUDA {major} needs sm_{oldest} or later")
+    if driver_version // 1000 < major:
+        has = f"{driver_version // 1000}.{driver_version % 1000 // 10}"
+        raise DeviceError(f"the NVIDIA driver supports CUDA {has}; install the driver for CUDA {major}")
 
 
 def check(result: Sequence[Any]) -> Any:
@@ -78,6 +89,10 @@ class Stream(NamedTuple):
     def is_capturing(self) -> bool:
         return bool(int(check(driver().cuStreamIsCapturing(self.handle))))
 
+    def wait(self) -> None:
+        poll(lambda: driver().cuStreamQuery(self.handle)[0] != _NOT_READY)
+        check(driver().cuStreamSynchronize(self.handle))
+
     def follow(self, event: Any) -> None:
         """Our own events, and those of cuda.core, torch and CuPy, are awaited by the GPU; any other by this thread."""
         if isinstance(event, CudaEvent) and event.stream.handle == self.handle != _PER_THREAD:
@@ -87,6 +102,19 @@ class Stream(NamedTuple):
             event.wait()
         elif int(handle):  # torch's is 0 until it is recorded
             check(driver().cuStreamWaitEvent(self.handle, int(handle), 0))
+
+
+class GraphMemory:
+    """Memory of the graph that `stream` is capturing, from this point of it until the object is dropped."""
+
+    def __init__(self, context: Any, stream: Stream, size: int) -> None:
+        self._context, self._stream = context, stream
+        with Current(context):
+            self.address = int(check(driver().cuMemAllocAsync(max(size, 1), stream.handle)))
+
+    def __del__(self) -> None:
+        with suppress(Exception), Current(self._context):  # the allocation may have failed
+            driver().cuMemFreeAsync(self.address, self._stream.handle)
 
 
 class CudaEvent:
@@ -114,6 +142,7 @@ class CudaEvent:
 
     def wait(self) -> None:
         with Current(self._context):
+            poll(lambda: driver().cuEventQuery(self.handle)[0] != _NOT_READY)
             check(driver().cuEventSynchronize(self.handle))
 
     def is_done(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import importlib.util
 import math
 import threading
@@ -12,12 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from gpudnn.backends.cuda.driver import INSTALL, CudaEvent, Current, Stream, check, driver, outside_capture
+from gpudnn.backends.cuda.driver import (
+    INSTALL,
+    CudaEvent,
+    Current,
+    Stream,
+    check,
+    driver,
+    outside_capture,
+    refuse_if_too_old,
+)
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.kernels.language import Kernel, Launch
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime.arguments import Block, words_of
+from gpudnn.runtime import registry
+from gpudnn.runtime.arguments import Arguments, words_of
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
@@ -30,7 +39,7 @@ def gpu_device(capability: int, units: int, group_memory: int) -> Device:
     """`capability` is 90 for Hopper. Features name its architecture, and the earlier ones that kernels ask about."""
     features = {f"sm_{older}" for older in (80, 89, capability) if older <= capability}
     features |= {"sm_90a"} if capability == 90 else set()
-    return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features), (32,), 4096)
+    return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features), (32,), 32764)
 
 
 def architecture(device: Device) -> str:
@@ -49,7 +58,7 @@ class _Bound:
     def __init__(self, function: Any, launch: Launch) -> None:
         if launch.groups >= 1 << 31:
             raise MemoryError(f"a tensor that takes {launch.groups} work-groups is too large for a GPU")
-        self.words, self.lock, count = Block(words_of(launch)), threading.Lock(), len(launch.arguments)
+        self.words, self.lock, count = Arguments(words_of(launch)), threading.Lock(), len(launch.arguments)
         self.block = ctypes.create_string_buffer(8 * count)
         self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))
         self.shape = function, launch.groups, 1, 1, launch.kernel.lanes, 1, 1, launch.shared_bytes
@@ -73,18 +82,19 @@ class CudaEngine(Engine):
         limits = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.device, self.ordinal, self.memory = gpu_device(capability, *limits), ordinal, ("cuda", ordinal)
         self.hardware = check(cu.cuDeviceGetName(128, gpu)).partition(b"\0")[0].decode()
+        refuse_if_too_old(self.hardware, capability, int(check(cu.cuDriverGetVersion())), int(cu.CUDA_VERSION))
         self.toolchain, self.context = toolchain(self.device), check(cu.cuDevicePrimaryCtxRetain(gpu))
         self._context_handle, self.stream = int(self.context), None if stream is None else Stream.of(stream)
         self._in_flight = InFlight(CudaEvent.is_done)
+        self._last_library: Any = None  # of the latest call's arrays
 
     @cached_property
-    def library(self) -> Any:  # type: ignore[override]
+    def library(self) -> Any:
         given = type(self.stream and self.stream.owner).__module__.partition(".")[0]
-        for package in (given, "cupy", "torch"):
-            if package in ("cupy", "torch") and importlib.util.find_spec(package):
-                return importlib.import_module(
-                    f"gpudnn.backends.{'cuda.' * (package == 'cupy')}{package}_arrays"
-                ).LIBRARY
+        families = {"cupy": "CuPy", "torch": "torch"}
+        for package in (given, *families):
+            if package in families and importlib.util.find_spec(package):
+                return registry.load(registry.ARRAYS[families[package]]).LIBRARY
         raise DeviceError(f"CUDA arrays need CuPy or torch; {INSTALL}")
 
     def current(self) -> Current:
@@ -92,7 +102,12 @@ class CudaEngine(Engine):
 
     def wait(self) -> None:
         with self.current():
-            check(driver().cuStreamSynchronize(self.stream.handle) if self.stream else driver().cuCtxSynchronize())
+            if self.stream:
+                self.stream.wait()
+            else:
+                if self._last_library:  # a stream can be polled, so that Ctrl-C gets through, and a context cannot
+                    self._last_library.current_stream(self).wait()
+                check(driver().cuCtxSynchronize())
         self._in_flight.release_finished()
 
     def _code_owner(self) -> Any:
@@ -122,13 +137,16 @@ class CudaEngine(Engine):
         if int(check(self.bindings.cuCtxGetCurrent())) != self._context_handle:  # a `with` on every call takes a tenth
             with self.current():
                 return self._submit(launches, scratch, arrays, depends)
-        library: Any = arrays["dst"].library
+        library = arrays["dst"].library
+        self._last_library, others = library, []
         usual, addresses, held = library.current_stream(self), {}, [arrays]
         stream = self.stream or usual
         for name, data in arrays.items():
             addresses[name] = data.address
-            if data.library is not library and self._stream_of(data).handle != usual.handle:
-                raise TypeError("these arrays belong to libraries whose current streams differ; make them the same")
+            if data.library is not library and (other := self._stream_of(data)).handle != usual.handle:
+                if not any(hasattr(x, "own_stream") for x in (library, data.library)):
+                    raise TypeError("these arrays belong to libraries whose current streams differ; make them the same")
+                others.append(other)
         for name, size in scratch.items():
             addresses[name], owner = library.scratch(self, size, stream)
             held.append(owner)
@@ -140,13 +158,27 @@ class CudaEngine(Engine):
         is_apart = stream.handle != usual.handle and not stream.is_capturing()
         if is_apart:
             stream.follow(CudaEvent(self.context, usual))
-        self._launch(launches, addresses, stream.handle)
+        if others:
+            self._launch_between(others, launches, addresses, stream)
+        else:
+            self._launch(launches, addresses, stream.handle)
         event = CudaEvent(self.context, stream)
         if is_apart and not stream.is_capturing():
             self._in_flight.hold(event.recorded(), held)
         return event
 
-    def _stream_of(self, data: Any) -> Stream:
+    def _launch_between(
+        self, others: Sequence[Stream], launches: Sequence[_Bound], addresses: Mapping[str, int], stream: Stream
+    ) -> None:
+        """In order with the streams that some of the arrays name. A graph cannot be ordered with work outside it."""
+        others = () if stream.is_capturing() else others
+        for other in others:
+            stream.follow(CudaEvent(self.context, other))
+        self._launch(launches, addresses, stream.handle)
+        for other in others:
+            other.follow(CudaEvent(self.context, stream))
+
+    def _stream_of(self, data: Data) -> Stream:
         return data.library.current_stream(self)  # type: ignore[no-any-return]
 
     def mark(self, data: Data) -> CudaEvent:
@@ -159,6 +191,7 @@ class CudaEngine(Engine):
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
         cu, home = driver(), self._stream_of(arrays["dst"])
+        self._last_library = arrays["dst"].library
         launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
         with self.current():
             stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -212,7 +245,8 @@ def open_engine(where: Any) -> CudaEngine:
 
 def copy(data: Any, to: int, source: int, size: int) -> None:
     """Copy between the host and `data`, in order with its library's current stream."""
-    stream = data.library.current_stream(data.engine).handle
+    stream = data.library.current_stream(data.engine)
     with data.engine.current():
-        check(driver().cuMemcpyAsync(to, source, size, stream))
-        check(driver().cuStreamSynchronize(stream))
+        stream.wait()  # the copy would wait too, but deaf to Ctrl-C
+        check(driver().cuMemcpyAsync(to, source, size, stream.handle))
+        check(driver().cuStreamSynchronize(stream.handle))

@@ -39,7 +39,7 @@ class _Bytes:
 class _UsmLease(Lease, _Bytes):
     def __init__(self, engine: Any, size: int) -> None:
         Lease.__init__(self, engine.pool, size)
-        _Bytes.__init__(self, engine.queue, self.block.address, size)
+        _Bytes.__init__(self, engine.queue, self.allocation.address, size)
 
 
 class Dpnp(Library):
@@ -59,6 +59,9 @@ class Dpnp(Library):
         if queue is not last_queue:  # hashing a queue takes microseconds
             self._last = queue, (engine := engine_of(queue))
         return new_data((desc, usm._pointer, memory, engine, library, usm.flags.writable))
+
+    def from_dlpack(self, exporter: Any) -> Any:
+        return dpnp.from_dlpack(exporter)
 
     def has_type(self, engine: Any, dtype: DataType) -> bool:
         if dtype in (f16, f64):
@@ -89,7 +92,7 @@ class Dpnp(Library):
         queue, is_upload = data.engine.queue, to == lowest_address(data)
         memory = type(data.owner)(_Bytes(queue, lowest_address(data), size))
         host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(source if is_upload else to))
-        dpctl.SyclEvent.wait_for(dpctl.utils.SequentialOrderManager[queue].submitted_events)
+        data.engine.wait_for(dpctl.utils.SequentialOrderManager[queue].submitted_events)
         memory.copy_from_host(host) if is_upload else memory.copy_to_host(host)
 
 

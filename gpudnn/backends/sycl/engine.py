@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 from importlib import metadata
 from typing import Any
 
+from gpudnn.backends.sycl.opencl import register_cpu_runtime
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
 from gpudnn.descriptors.types import f64
@@ -19,11 +20,12 @@ from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language import Kernel, Launch
 from gpudnn.kernels.language.records import Buffer, uses_type
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime import arguments
+from gpudnn.runtime import arguments, interrupts, registry
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
-from gpudnn.runtime.pool import MOST_IDLE_BYTES, Block, Lease, Pool
+from gpudnn.runtime.interrupts import Duration
+from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Lease, Pool
 from gpudnn.runtime.toolchain import Toolchain
 
 ENTRY = "gpudnn_kernel"
@@ -45,9 +47,13 @@ def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any)
 
 
 def build_options(kernel: Kernel, device: Device) -> str:
-    """GPUs with no sub-groups of 8 (Max, Xe2) can trade half of their threads for registers, which int8 needs."""
-    wants_registers = 0 < kernel.residents * kernel.lanes <= 512 and device.is_gpu and 8 not in device.sub_group_sizes
-    return "-cl-fp32-correctly-rounded-divide-sqrt" + " -ze-opt-large-register-file" * wants_registers
+    options = ["-cl-fp32-correctly-rounded-divide-sqrt"]
+    # GPUs with no sub-groups of 8 (Max, Xe2) can trade half of their threads for registers, or the int8 tile spills.
+    if device.is_gpu and 8 not in device.sub_group_sizes and 0 < kernel.residents * kernel.lanes <= 512:
+        options.append("-ze-opt-large-register-file")
+    if device.is_gpu and device.allocation_bytes > 1 << 32:  # Arc and Iris Xe would address it with 32 bits
+        options.append("-ze-opt-greater-than-4GB-buffer-required")
+    return " ".join(options)
 
 
 def _describe(device: Any) -> Device:
@@ -92,7 +98,9 @@ class _Bound:
     def __init__(self, kernel: Any, launch: Launch) -> None:
         self._kernel, self._ranges = kernel, ([launch.groups * launch.kernel.lanes], [launch.kernel.lanes])
         self._names = [x.name for x in launch.arguments if isinstance(x, Buffer)]
-        self._words = arguments.Block(arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS))
+        self._words = arguments.Arguments(
+            arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS)
+        )
         self._usual_bundles = self._bundles(dict.fromkeys(self._names, 0))
 
     def _bundles(self, offsets: Mapping[str, int]) -> list[Any]:
@@ -110,13 +118,11 @@ class SyclEngine(Engine):
     def __init__(self, queue: Any) -> None:
         import dpctl.utils
 
-        from gpudnn.backends.sycl import dpnp_arrays
-
         self.queue = self.memory = queue
         self.name = "sycl:cpu" if queue.sycl_device.is_cpu else "sycl:gpu"
         self.hardware = queue.sycl_device.name.strip()
         self.device = _describe(queue.sycl_device)
-        self.toolchain, self.library = toolchain(self.device), dpnp_arrays.LIBRARY
+        self.toolchain, self.library = toolchain(self.device), registry.load(registry.ARRAYS["dpnp"]).LIBRARY
         self._in_flight = InFlight(lambda event: event.execution_status is dpctl.event_status_type.complete)
         self.pool = Pool(self._allocate, min(MOST_IDLE_BYTES, queue.sycl_device.global_mem_size // 8))
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
@@ -127,16 +133,21 @@ class SyclEngine(Engine):
         self.toolchain = toolchain(self.device)
         return self
 
-    def _allocate(self, size: int) -> Block:
+    def _allocate(self, size: int) -> Allocation:
         import dpctl.memory
 
         with _failures(f"allocate {size} bytes"):
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=64)
-        return Block(size, memory._pointer, memory)
+        return Allocation(size, memory._pointer, memory)
 
     def wait(self) -> None:
-        self.queue.wait()
+        interrupts.block(self.queue.wait, self._in_flight.durations())
         self._in_flight.release_finished()
+
+    def wait_for(self, events: list[Any]) -> None:
+        """Block until these events, and every launch of this engine, are complete."""
+        pending = self._in_flight.durations()
+        interrupts.block(self.queue.wait if pending else lambda: self._event_type.wait_for(events), pending)
 
     def _code_owner(self) -> Any:
         return self.toolchain, self.queue.sycl_context, self.queue.sycl_device
@@ -158,39 +169,48 @@ class SyclEngine(Engine):
     def program(self, plan: Plan) -> Program:
         refuse_after_fork("dpctl")
         launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        duration = Duration()
 
         def program(arrays: Mapping[str, Data], depends: Sequence[Any]) -> Event:
-            (allocations, offsets), blocks = self._locate(arrays), []
+            (allocations, offsets), taken = self._locate(arrays), []
             for name, size in plan.scratch.items():
-                blocks.append(self.pool.take(size))
-                allocations[name], offsets[name] = blocks[-1].memory, 0
-            event = self._submit([launch.call(allocations, offsets) for launch in launches], allocations, depends)
-            for block in blocks:
-                self.pool.give(block)
+                taken.append(self.pool.take(size))
+                allocations[name], offsets[name] = taken[-1].memory, 0
+            event = self._submit([launch.call(allocations, offsets) for launch in launches], depends, duration)
+            for allocation in taken:
+                self.pool.give(allocation)
             return event
 
         return program
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        located = self._locate(arrays)
+        located, duration = self._locate(arrays), Duration()
         calls = [_Bound(self.kernel(launch.kernel), launch).call(*located) for launch in plan.launches]
-        return lambda: self._submit(calls, arrays, ())
+
+        def replay(keep_alive: Any = arrays) -> Event:
+            return self._submit(calls, (), duration)
+
+        return replay
 
     def _locate(self, arrays: Mapping[str, Data]) -> tuple[dict[str, Any], dict[str, int]]:
-        """An allocation and an offset for each array. A kernel holds on to a pooled block, not to its lease.
+        """An allocation and an offset for each array. A kernel holds on to pooled memory, not to its lease.
 
-        So the block can be lent again while still in use, which is safe because every launch follows all earlier ones.
+        So it can be lent again while still in use, which is safe because of the barrier that ends `_submit`.
         """
         allocations, offsets = {}, {}
         for name, data in arrays.items():
             memory, lease = data.owner, data.owner.reference_obj
             if lease is not None and isinstance(lease, Lease) and lease.pool is self.pool:
-                memory = lease.block.memory
+                memory = lease.allocation.memory
             allocations[name], offsets[name] = memory, data.address - memory._pointer
         return allocations, offsets
 
-    def _submit(self, calls: Sequence[tuple[Any, ...]], in_use: Any, depends: Sequence[Any]) -> Event:
-        """Launch one after another, after all that dpnp has queued."""
+    def _submit(self, calls: Sequence[tuple[Any, ...]], depends: Sequence[Any], duration: Duration) -> Event:
+        """Launch one after another, after all that dpnp has queued, and before all that anybody queues later.
+
+        dpctl's order manager cannot promise the last: its next release gives each thread its own, and dpnp 0.20's
+        `fill` of a strided array ignores it. A barrier holds back the whole queue, without making this thread wait.
+        """
         refuse_after_fork("dpctl")
         queue, order = self.queue, self._orders[self.queue]
         events, event = order.submitted_events, None
@@ -204,8 +224,9 @@ class SyclEngine(Engine):
             raise DeviceError(f"SYCL could not launch a kernel: {error}") from error
         finally:
             if event is not None:
+                self._in_flight.hold(event, calls, duration)
                 order.add_event_pair(event, event)
-                self._in_flight.hold(event, in_use)
+                queue.submit_barrier(events)
         return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
 
 
@@ -216,6 +237,7 @@ def open_engine(where: Any) -> SyclEngine:
     refuse_after_fork("dpctl")
     if not isinstance(where, str):
         return engine_of(where)
+    register_cpu_runtime()  # again, in case the environment has changed since gpudnn was imported
     try:
         import dpctl
         import dpnp  # noqa: F401
