@@ -20,7 +20,7 @@ def _arithmetic(on_floats: str | None, on_integers: str | None, neutral: int | N
     def apply(a: Any, b: Any) -> Value:
         if not isinstance(b, Value) and b == neutral:
             return a
-        a, b = _alike(a, b)
+        a, b = alike(a, b)
         instruction = on_floats if a.dtype.is_float else on_integers
         if instruction is None:
             raise TypeError(f"this operator does not apply to {a.dtype} values")
@@ -35,7 +35,7 @@ def _reflected(apply: Callable[..., Value]) -> Callable[..., Value]:
 
 def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
     def compare(a: Value, b: Any) -> Value:
-        a, b = _alike(a, b)
+        a, b = alike(a, b)
         emit = builder()
         if a.dtype.is_float:
             test = emit.fcmp_unordered if symbol == "!=" else emit.fcmp_ordered
@@ -136,7 +136,7 @@ class Value:
         return shuffle([first], [0] * width)
 
     def where(self, mask: Value, otherwise: Any) -> Value:
-        a, b = _alike(self, otherwise)
+        a, b = alike(self, otherwise)
         if mask.width > 1:
             a, b = a.spread(mask.width), b.spread(mask.width)
         elif current_target().device.is_gpu:  # before version 1.4, SPIR-V wants a condition for each lane
@@ -217,7 +217,7 @@ def shuffle(sources: Sequence[Value], picks: Iterable[int]) -> Value:
     return Value(builder().shuffle_vector(a.ir, b.ir, order), a.dtype, len(picks))
 
 
-def _alike(*operands: Any) -> list[Value]:
+def alike(*operands: Any) -> list[Value]:
     """The operands as values of one type and width. A mask that meets a number counts as 0 or 1."""
     values = [x for x in operands if isinstance(x, Value)]
     dtypes = {x.dtype for x in values} - {MASK}
@@ -249,7 +249,7 @@ def within(position: Index, size: Index) -> Truth:
     """`0 <= position < size`, in one comparison."""
     if isinstance(position, int) and isinstance(size, int):
         return 0 <= position < size
-    a, b = _alike(position, size)
+    a, b = alike(position, size)
     return Value(builder().icmp_unsigned("<", a.ir, b.ir), MASK, a.width)
 
 
@@ -277,7 +277,7 @@ def minimum(a: Any, b: Any) -> Any:
 
 
 def _math(name: str, *operands: Any) -> Value:
-    values = _alike(*operands)
+    values = alike(*operands)
     return values[0].like(current_target().math(name, *(x.ir for x in values)))
 
 

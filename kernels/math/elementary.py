@@ -1,130 +1,221 @@
-"""exp, log, tanh and erf as polynomials, for f32 and f64.
+"""Exponentials, logarithms, powers and the error function as polynomials, for f32 and f64.
 
 A library's scalar functions, called lane by lane, would make GELU twenty times slower on a CPU.
 """
 
-# `select` and its kin take numbers too, so their results have no one type.
+# `select` and `fma` take numbers too, so their results have no one type.
 # mypy: no-warn-return-any
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
 import numpy as np
-from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select, shortcut
+from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select
+from gpudnn.kernels.math.branches import rarely
+from gpudnn.kernels.math.floats import (
+    bias,
+    bits,
+    fast_two_sum,
+    is_finite,
+    normalized,
+    parts,
+    power_of_two,
+    rounder,
+    times_power_of_two,
+    times_sign,
+    two_product,
+)
+from gpudnn.kernels.math.series import Series, polynomial
 
-from gpudnn.descriptors.types import SIGNED, DataType, f32
+from gpudnn.descriptors.types import DataType, f32
 
-# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
-_LN2 = 0.693359375, -2.1219444005469058277e-4
-
-
-def _bias(dtype: DataType) -> int:
-    return (1 << dtype.exponent - 1) - 1
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
-def _power_of_two(exponent: Value, dtype: DataType) -> Value:
-    return ((exponent + _bias(dtype)) << dtype.mantissa).view(dtype)
-
-
-@shortcut
-def times_power_of_two(x: Value, exponent: Value) -> Value:
-    """`x * 2 ** exponent`. Two factors let the result overflow, or become subnormal, as it should."""
-    whole = select(exponent == exponent, exponent, 0).cast(SIGNED[x.dtype.bits])
-    half = whole >> 1
-    return x * _power_of_two(half, x.dtype) * _power_of_two(whole - half, x.dtype)
+LN2, LOG2_E = math.log(2), math.log2(math.e)
 
 
-def _exponent_limit(dtype: DataType, unit: float) -> float:
+def _exact_log(x: int) -> Fraction:
+    """To 100 bits, for `1 <= x <= 10`."""
+    return 2 * sum((Fraction(x - 1, x + 1) ** k / k for k in range(1, 36 * x, 2)), Fraction(0))
+
+
+# (exp(r) - 1 - r) / r², and (log((1 + s) / (1 - s)) - 2s) / s³ in s²; then the latter without its first term.
+_EXP = Series(lambda k: Fraction(1, math.factorial(k + 2)), -0.35, 0.35, weight=0.3)
+_LOG = Series(lambda k: Fraction(2, 2 * k + 3), 0, 0.03, weight=0.015)
+_LOG_TAIL = Series(lambda k: Fraction(2, 2 * k + 5), 0, 0.03, weight=0.3)
+_ERF = Series(lambda k: Fraction((-1) ** (k + 1), math.factorial(k + 1) * (2 * k + 3)), 0, 1, weight=1)
+
+
+@cache
+def _ln2_parts(dtype: DataType) -> tuple[float, float]:
+    """The first has few bits, so its product with an exponent is exact."""
+    grid = 2 ** (dtype.mantissa - dtype.exponent)
+    high = round(LN2 * grid) / grid
+    return high, float(_exact_log(2) - Fraction(high))
+
+
+@cache
+def _log10_e_parts(dtype: DataType) -> list[float]:
+    return parts(1 / _exact_log(10), dtype)
+
+
+def exponent_limit(dtype: DataType, unit: float = LN2) -> float:
     """Beyond this, `2 ** (exponent / unit)` is zero or infinite."""
-    return (_bias(dtype) + dtype.mantissa + 3) * unit
+    return (bias(dtype) + dtype.mantissa + 3) * unit
 
 
-def _limited(exponent: Value, unit: float = math.log(2)) -> Value:
-    limit = _exponent_limit(exponent.dtype, unit)
+def _limited(exponent: Value, unit: float = LN2) -> Value:
+    limit = exponent_limit(exponent.dtype, unit)
     return minimum(maximum(exponent, -limit), limit)
 
 
-def _expm1_near_zero(r: Value) -> Value:
-    """For `|r| <= ln(2) / 2`."""
-    degree = 7 if r.dtype is f32 else 13
-    return fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)]), r)
-
-
-def _reduce(x: Value) -> tuple[Value, Value]:
-    """`q` and `n` with `exp(x) == (1 + q) * 2 ** n`, for a limited `x`."""
-    n = rint(x * math.log2(math.e))
-    return _expm1_near_zero(fma(n, -_LN2[1], fma(n, -_LN2[0], x))), n
+def split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
+    """`q` and `n` with `exp(x + low) == (1 + q) * 2 ** n`, for an `x` within the exponent limit."""
+    n, (ln2, ln2_low) = rint(x * LOG2_E), _ln2_parts(x.dtype)
+    r = fma(n, -ln2, x)
+    if low is None:
+        r = fma(n, -ln2_low, r)
+        return fma(r * r, _EXP(r), r), n
+    r, low = fast_two_sum(r, fma(n, -ln2_low, low))
+    return r + fma(r * r, _EXP(r), fma(r, low, low)), n
 
 
 def exp(x: Value) -> Value:
-    q, n = _reduce(_limited(x))
+    q, n = split_exp(_limited(x))
     return times_power_of_two(q + 1, n)
 
 
+def exp2(x: Value) -> Value:
+    x = _limited(x, 1)
+    r = (x - (n := rint(x))) * LN2
+    return times_power_of_two(fma(r * r, _EXP(r), r) + 1, n)
+
+
+def moderate_expm1(q: Value, n: Value) -> Value:
+    """`exp(x) - 1` from `split_exp(x)`, where `2 ** n` is a normal number."""
+    scale = power_of_two(n)
+    return fma(q, scale, scale - 1)
+
+
+def negative_expm1(x: Value) -> Value:
+    """`exp(x) - 1` for `x <= 0`."""
+    return moderate_expm1(*split_exp(maximum(x, -40)))
+
+
 def expm1(x: Value) -> Value:
-    """`exp(x) - 1` without cancellation, for `x <= 0`."""
-    q, n = _reduce(_limited(x))
-    return select(n == 0, q, times_power_of_two(q + 1, n) - 1)
+    q, n = split_exp(minimum(maximum(x, -40), exponent_limit(x.dtype)))
+    return select(x > 40, times_power_of_two(q + 1, n), select(x == 0, x, moderate_expm1(q, n)))
+
+
+def _split_exponent(x: Value) -> tuple[Value, Value]:
+    """`e` and `f` with `x == 2 ** e * (1 + f)` and `1 + f` from `sqrt(1/2)` to `sqrt(2)`, for finite `x > 0`."""
+    dtype, (x, is_subnormal) = x.dtype, normalized(x)
+    one, lowest, magic = (bits(x.filled(number)) for number in (1, math.sqrt(0.5), rounder(dtype)))
+    shifted = bits(x) + (one - lowest)
+    offset = rounder(dtype) + bias(dtype)
+    e = (shifted >> dtype.mantissa | magic).view(dtype) - select(
+        is_subnormal, offset + dtype.mantissa, x.filled(offset)
+    )
+    return e, ((shifted & (1 << dtype.mantissa) - 1) + lowest).view(dtype) - 1
 
 
 def _split_log(x: Value) -> tuple[Value, Value]:
     """`e` and `m` with `log(x) == e * ln(2) + m`, for finite `x > 0`."""
-    dtype, integer = x.dtype, SIGNED[x.dtype.bits]
-    subnormal = x < 2.0 ** (1 - _bias(dtype))
-    bits = select(subnormal, x * 2.0**dtype.mantissa, x).view(integer)
-    exponent = (bits - int(dtype.dtype.type(math.sqrt(0.5)).view(integer.dtype))) >> dtype.mantissa
-    fraction = (bits - (exponent << dtype.mantissa)).view(dtype)  # from sqrt(1/2) to sqrt(2)
-    s = (fraction - 1) / (fraction + 1)
-    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if dtype is f32 else 10)])
-    return select(subnormal, exponent - dtype.mantissa, exponent).cast(dtype), fma(s * s * s, series, s + s)
+    e, f = _split_exponent(x)
+    s = f / (f + 2)
+    return e, fma(s, fma(s * s, _LOG(s * s), -f), f)  # 2s is f - sf, which hides most of the quotient's error
+
+
+def _precise_log(x: Value) -> tuple[Value, Value]:
+    """`log(x)` as the sum of two floats, with ten more bits than one has, for finite `x > 0`."""
+    e, f = _split_exponent(x)
+    (ln2, ln2_low), (third, third_low) = _ln2_parts(x.dtype), parts(Fraction(2, 3), x.dtype)
+    inverse = 1 / (f + 2)
+    s = fma(f, inverse, 0)
+    s_low = fma(-s, f, fma(s, -2, f)) * inverse
+    square, square_low = two_product(s, s)
+    cube, cube_low = two_product(square, s)
+    term, low = two_product(cube, third)
+    low = fma(fma(square_low, s, cube_low), third, fma(s_low, fma(square, 2, 2), low))
+    low = fma(cube, fma(square, _LOG_TAIL(square), third_low), fma(e, ln2_low, low))
+    high, first_error = fast_two_sum(fma(e, ln2, 0), s + s)
+    high, second_error = fast_two_sum(high, term)
+    return fast_two_sum(high, low + (first_error + second_error))
+
+
+def _with_log_specials(x: Value, result: Value) -> Value:
+    return select(x > 0, select(x < math.inf, result, x), select(x == 0, -math.inf, x.filled(math.nan)))
+
+
+def _joined(e: Value, m: Value) -> Value:
+    ln2, ln2_low = _ln2_parts(e.dtype)
+    return fma(e, ln2, fma(e, ln2_low, m))
 
 
 def log(x: Value) -> Value:
+    return _with_log_specials(x, _joined(*_split_log(x)))
+
+
+def log2(x: Value) -> Value:
     e, m = _split_log(x)
-    finite = select(x < math.inf, fma(e, _LN2[0], fma(e, _LN2[1], m)), x)
-    return select(x > 0, finite, select(x == 0, -math.inf, x.filled(math.nan)))
+    return _with_log_specials(x, fma(m, LOG2_E, e))
+
+
+def log10(x: Value) -> Value:
+    """Precise enough that a power of ten gives a whole number."""
+    (high, low), (factor, factor_low) = _precise_log(x), _log10_e_parts(x.dtype)
+    return _with_log_specials(x, fma(high, factor, fma(high, factor_low, low * factor)))
 
 
 def log1p(x: Value) -> Value:
-    """`log(1 + x)` without cancellation, for `0 <= x <= 1`."""
     rounded = x + 1
-    return log(rounded) + (x - (rounded - 1)) / rounded
+    e, m = _split_log(rounded)
+    return select(x == 0, x, _with_log_specials(rounded, _joined(e, m + (x - (rounded - 1)) / rounded)))
 
 
-def pow(x: Value, y: Value | float) -> Value:
-    """`x ** y` for a finite `y`, with NumPy's results for a negative, zero or infinite `x`."""
-    y, size = y if isinstance(y, Value) else x.filled(y), abs(x)
+def logaddexp(a: Value, b: Value) -> Value:
+    return maximum(a, b) + log1p(exp(_gap(a, b)))
+
+
+def logaddexp2(a: Value, b: Value) -> Value:
+    return fma(log1p(exp2(_gap(a, b))), LOG2_E, maximum(a, b))
+
+
+def _gap(a: Value, b: Value) -> Value:
+    """`-abs(a - b)`, which is zero for equal infinities."""
+    return select(a == b, 0, -abs(a - b))
+
+
+def pow(x: Value, y: Value) -> Value:
+    """`x ** y`, with C's special cases."""
+    size = abs(x)
+    logarithm, logarithm_low = _precise_log(size)
+    high, low = two_product(logarithm, y)
+    limited = _limited(high)
+    q, n = split_exp(limited, select(limited == high, fma(logarithm_low, y, low), 0))
+    ordinary = times_power_of_two(q + 1, n)
+
+    def special() -> list[Value]:
+        result = select((size > 0) & (size < math.inf), ordinary, select(y < 0, 1 / size, size))
+        is_whole, is_even = rint(y) == y, rint(y * 0.5) * 2 == y
+        result = select(is_whole & ~is_even, times_sign(result, x), result)
+        result = select(~is_whole & (x < 0) & (size < math.inf) | (y != y), math.nan, result)
+        return [select((y == 0) | (x == 1) | (x == -1) & is_even, 1, result)]
+
+    return rarely(~((x > 0) & (x < math.inf) & is_finite(y)), special, [ordinary])[0]
+
+
+def cbrt(x: Value) -> Value:
+    """An estimate and one Newton step. Tiny arguments are scaled, or the step's residual would underflow."""
+    is_tiny, digits = abs(x) < 2.0**-64, x.dtype.mantissa
+    size = select(is_tiny, abs(x) * 2.0 ** (3 * digits), abs(x))
     e, m = _split_log(size)
-    m = m * math.log2(math.e)
-    n = rint(_limited(y * (e + m), 1))
-    r = minimum(maximum(fma(y, m, fma(y, e, -n)), -1), 1)  # y * e can be large, so it must not be rounded
-    result = times_power_of_two(_expm1_near_zero(r * math.log(2)) + 1, n)
-    result = select((size > 0) & (size < math.inf), result, select(y < 0, 1 / size, size))
-    is_whole, is_even = rint(y) == y, rint(y * 0.5) * 2 == y
-    result = select(is_whole & ~is_even, with_sign(result, x), result)
-    return select(y == 0, 1, select(~is_whole & (x < 0) & (size < math.inf), math.nan, result))
-
-
-def with_sign(size: Value, sign: Value) -> Value:
-    """`size`, whose own sign bit is clear, with that of `sign`."""
-    integer = SIGNED[size.dtype.bits]
-    return (size.view(integer) | sign.view(integer) & integer.lowest).view(size.dtype)
-
-
-def tanh(x: Value) -> Value:
-    t = expm1(abs(x) * -2)
-    return with_sign(abs(t / (t + 2)), x)
+    root = exp2(fma(m, LOG2_E, e) * (1 / 3))
+    square, square_low = two_product(root, root)
+    root -= fma(square_low, root, fma(square, root, -size)) / (square * 3)
+    return select((x != 0) & is_finite(x), times_sign(select(is_tiny, root * 2.0**-digits, root), x), x)
 
 
 def _scaled_erfc(z: float) -> float:
@@ -151,15 +242,27 @@ def _erfc_coefficients(degree: int) -> list[float]:
     return [float(c * 2**k) for k, c in enumerate(chebyshev.cheb2poly(series))]
 
 
-def erfc(z: Value, spread: float = 1, factor: float = 1) -> Value:
-    """`factor * (1 - erf(z / sqrt(spread)))` without cancellation, for `z >= 0`. The constants cost nothing."""
+def erfc_tail(z: Value, spread: float = 1, factor: float = 1, is_precise: bool = False) -> Value:
+    """`factor * erfc(z / sqrt(spread))`, for `z >= 0`. The constants cost nothing.
+
+    Far in the tail the rounding of `z * z` costs digits, unless `is_precise`.
+    """
     t = 1 / fma(z, 0.4 / math.sqrt(spread), 1)
-    series = _polynomial(t - 0.5, [factor * c for c in _erfc_coefficients(9 if z.dtype is f32 else 22)])
-    q, n = _reduce(maximum(z * (z * (-1 / spread)), -_exponent_limit(z.dtype, math.log(2))))
+    series = polynomial(t - 0.5, [factor * c for c in _erfc_coefficients(9 if z.dtype is f32 else 22)])
+    if is_precise:
+        z = minimum(z, math.sqrt(exponent_limit(z.dtype) * spread))
+        q, n = split_exp(*two_product(z, z * (-1 / spread)))
+    else:
+        q, n = split_exp(maximum(z * (z * (-1 / spread)), -exponent_limit(z.dtype)))
     return times_power_of_two(fma(q, t, t) * series, n)
 
 
+def erfc(x: Value) -> Value:
+    tail = erfc_tail(abs(x), is_precise=True)
+    return select(x < 0, 2 - tail, tail)
+
+
 def erf(x: Value) -> Value:
-    terms = range(6 if x.dtype is f32 else 12)
-    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
-    return select(abs(x) < 0.5, x * _polynomial(x * x, series), with_sign(1 - erfc(abs(x)), x))
+    square, slope = x * x, 2 / math.sqrt(math.pi)
+    near = fma(x, fma(square * slope, _ERF(square), slope - 1), x)
+    return select(square < 1, near, times_sign(1 - erfc_tail(abs(x)), x))

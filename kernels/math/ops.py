@@ -1,49 +1,110 @@
-"""Every op, defined once for the binary primitive and for post-ops, on values of any width.
+"""Every op, defined once for the binary primitive, post-ops and fused expressions, on values of any width.
 
-An op takes the running value and then the operands of its `PostOp`.
+An op's operands have one type, and a post-op takes the running value first. An op that NumPy has keeps NumPy's meaning.
 """
 
 from __future__ import annotations
 
-import builtins
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select
+from gpudnn.kernels.language import Value, alike, fma, maximum, minimum, rint, select
 from gpudnn.kernels.language import sqrt as square_root
-from gpudnn.kernels.math import elementary
+from gpudnn.kernels.math import division, elementary, floats, hyperbolic, trigonometry, ufuncs
+
+from gpudnn.descriptors.types import MASK, s32
 
 
 class ScalarOp(NamedTuple):
     function: Callable[..., Any]
-    # For an op that takes integers to integers: how large its result can be, from how large its operands can be.
+    # For an op that is exact on integers: how large its result can be, from how large its operands can be.
     bound: Callable[..., int] | None = None
     # Numbers that are compiled in when they are operands, because they save work. Others are kernel arguments.
     constants: tuple[float, ...] = ()
     is_predicate: bool = False
+    ufuncs: tuple[str, ...] = ()  # its names in NumPy or scipy.special
+
+
+@dataclass(frozen=True)
+class _Ufunc:
+    """A function on values of one type and width, which also takes numbers and booleans."""
+
+    name: str  # which stands for it in a kernel's cache key
+    function: Callable[..., Any] = field(repr=False)
+    takes_numbers: bool = field(repr=False)
+    is_predicate: bool = field(repr=False)
+
+    def __call__(self, *operands: Any) -> Any:
+        dtypes = [getattr(x, "dtype", None) for x in operands if not isinstance(x, bool)]
+        if dtypes and all(dtype is MASK for dtype in dtypes):  # NumPy computes on 0 and 1, and tests the result
+            result = self.function(*(x.cast(s32) for x in alike(*operands)))
+            return result if self.is_predicate else result != 0
+        return self.function(*(operands if self.takes_numbers else alike(*operands)))
 
 
 def _largest(*bounds: int) -> int:
-    return builtins.max(bounds)
+    return max(bounds)
 
 
+def _ufunc(
+    function: Callable[..., Any], *names: str, bound: Callable[..., int] | None = None, is_predicate: bool = False
+) -> ScalarOp:
+    """An op that is exact on integers gets numbers and `Wide` integers as they are."""
+    names = names or (function.__name__,)
+    return ScalarOp(_Ufunc(names[0], function, bound is not None, is_predicate), bound, (), is_predicate, names)
+
+
+_COMPARISONS = dict(ge="greater_equal", gt="greater", le="less_equal", lt="less", eq="equal", ne="not_equal")
 BINARY = {
-    "add": ScalarOp(operator.add, operator.add),
-    "sub": ScalarOp(operator.sub, operator.add),
-    "mul": ScalarOp(operator.mul, operator.mul),
-    "div": ScalarOp(operator.truediv),
-    "max": ScalarOp(maximum, _largest),
-    "min": ScalarOp(minimum, _largest),
-    **{name: ScalarOp(getattr(operator, name), _largest, (), True) for name in ("ge", "gt", "le", "lt", "eq", "ne")},
+    "add": _ufunc(operator.add, bound=operator.add),
+    "sub": _ufunc(operator.sub, "subtract", bound=operator.add),
+    "mul": _ufunc(operator.mul, "multiply", bound=operator.mul),
+    "div": ScalarOp(operator.truediv, ufuncs=("divide",)),
+    "max": _ufunc(maximum, bound=_largest),
+    "min": _ufunc(minimum, bound=_largest),
+    **{op: _ufunc(getattr(operator, op), name, bound=_largest, is_predicate=True) for op, name in _COMPARISONS.items()},
 }
-OPS = dict(BINARY)
+_NAMED_AS_IN_NUMPY = [
+    *map(_ufunc, (elementary.exp, elementary.exp2, elementary.expm1, elementary.logaddexp, elementary.logaddexp2)),
+    *map(_ufunc, (elementary.log, elementary.log2, elementary.log10, elementary.log1p)),
+    *map(_ufunc, (square_root, elementary.cbrt, elementary.erf, elementary.erfc)),
+    *map(_ufunc, (trigonometry.sin, trigonometry.cos, trigonometry.tan, trigonometry.hypot)),
+    *map(_ufunc, (trigonometry.arcsin, trigonometry.arccos, trigonometry.arctan, trigonometry.arctan2)),
+    *map(_ufunc, (hyperbolic.sinh, hyperbolic.cosh, hyperbolic.tanh)),
+    *map(_ufunc, (hyperbolic.arcsinh, hyperbolic.arccosh, hyperbolic.arctanh)),
+    *map(_ufunc, (division.floor, division.ceil, division.trunc, division.reciprocal)),
+    *map(_ufunc, (division.fmod, division.remainder, division.floor_divide)),
+    *map(_ufunc, (floats.copysign, floats.nextafter, ufuncs.sign, ufuncs.heaviside, ufuncs.fmax, ufuncs.fmin)),
+    *map(_ufunc, (ufuncs.left_shift, ufuncs.right_shift)),
+    *(_ufunc(test, is_predicate=True) for test in (floats.signbit, ufuncs.isnan, ufuncs.isinf, ufuncs.isfinite)),
+    *(
+        ScalarOp(logic, _largest, (), True, (logic.__name__,))
+        for logic in (ufuncs.logical_and, ufuncs.logical_or, ufuncs.logical_xor, ufuncs.logical_not)
+    ),
+    ScalarOp(operator.and_, ufuncs=("bitwise_and",)),
+    ScalarOp(operator.or_, ufuncs=("bitwise_or",)),
+    ScalarOp(operator.xor, ufuncs=("bitwise_xor",)),
+    ScalarOp(operator.invert, ufuncs=("invert",)),
+    ScalarOp(ufuncs.power, constants=ufuncs.SIMPLE_EXPONENTS, ufuncs=("power", "float_power")),
+    ScalarOp(ufuncs.where, _largest, ufuncs=("where",)),
+    _ufunc(operator.neg, "negative", bound=_largest),
+    _ufunc(ufuncs.positive, "positive", "conjugate", bound=_largest),
+    _ufunc(ufuncs.deg2rad, "deg2rad", "radians"),
+    _ufunc(ufuncs.rad2deg, "rad2deg", "degrees"),
+]
+OPS = BINARY | {op.ufuncs[0]: op for op in _NAMED_AS_IN_NUMPY}
+OPS |= {"abs": _ufunc(abs, "absolute", "fabs", bound=_largest), "round": _ufunc(rint, bound=_largest)}
 
 
-def _op(bound: Callable[..., int] | None = None, constants: tuple[float, ...] = ()) -> Callable[[Any], Any]:
+def _op(
+    bound: Callable[..., int] | None = None, constants: tuple[float, ...] = (), ufunc: str | None = None
+) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
-        OPS[function.__name__] = ScalarOp(function, bound, constants)
+        op = _ufunc(function, ufunc, bound=bound) if ufunc else ScalarOp(function, bound, constants)
+        OPS[function.__name__] = op
         return function
 
     return register
@@ -69,7 +130,7 @@ OPS["prelu"] = OPS["relu"]
 
 @_op()
 def elu(x: Value, alpha: Value) -> Any:
-    return select(x > 0, x, elementary.expm1(minimum(x, 0)) * alpha)
+    return select(x > 0, x, elementary.negative_expm1(minimum(x, 0)) * alpha)
 
 
 @_op(lambda x, scale, shift: x * scale + shift)
@@ -77,39 +138,25 @@ def linear(x: Any, scale: Any, shift: Any) -> Any:
     return fma(x, scale, shift)
 
 
-@_op(_largest)
+@_op(_largest, ufunc="clip")
 def clip(x: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(x, low), high)
 
 
-OPS["clip_v2"] = OPS["clip"]
+OPS["clip_v2"] = OPS["clip"]._replace(ufuncs=())
 
 
 @_op(constants=(-2, -1, 0, 1, 2, 3, 4))
 def pow(x: Value, exponent: Any, scale: Any) -> Any:
-    return (elementary.pow(x, exponent) if isinstance(exponent, Value) else x ** int(exponent)) * scale
+    return ufuncs.power(x, exponent) * scale
 
 
-@_op(_largest)
-def abs(x: Any) -> Any:
-    return builtins.abs(x)
-
-
-@_op(lambda x: x * x)
+@_op(lambda x: x * x, ufunc="square")
 def square(x: Any) -> Any:
     return x * x
 
 
-OPS |= {
-    "round": ScalarOp(rint, _largest),
-    "sqrt": ScalarOp(square_root),
-    "exp": ScalarOp(elementary.exp),
-    "log": ScalarOp(elementary.log),
-    "tanh": ScalarOp(elementary.tanh),
-}
-
-
-@_op()
+@_op(ufunc="expit")
 def logistic(x: Value) -> Any:
     return 1 / (elementary.exp(-x) + 1)
 
@@ -137,12 +184,13 @@ def mish(x: Value) -> Any:
     return vanishing(x, tanh_of_softplus(x))
 
 
-def _normal_tail(size: Value) -> Value:
-    return elementary.erfc(size, spread=2, factor=0.5)
+def _normal_tail(size: Value, is_precise: bool = False) -> Value:
+    return elementary.erfc_tail(size, 2, 0.5, is_precise)
 
 
+@_op(ufunc="ndtr")
 def normal_distribution(x: Value) -> Any:
-    tail = _normal_tail(abs(x))
+    tail = _normal_tail(abs(x), is_precise=True)
     return select(x < 0, tail, 1 - tail)
 
 
@@ -169,3 +217,6 @@ def hardsigmoid(x: Value, slope: Value, offset: Value) -> Any:
 @_op()
 def hardswish(x: Value, slope: Value, offset: Value) -> Any:
     return vanishing(x, hardsigmoid(x, slope, offset))
+
+
+UFUNCS = {ufunc: name for name, op in OPS.items() for ufunc in op.ufuncs}

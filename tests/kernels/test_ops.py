@@ -7,7 +7,8 @@ import pickle
 import numpy as np
 import pytest
 from gpudnn.kernels.math.derivatives import DERIVATIVES
-from gpudnn.kernels.math.ops import OPS
+from gpudnn.kernels.math.ops import OPS, UFUNCS
+from op_table import ulps, whole_range
 
 import gpudnn as dnn
 from gpudnn import post, reference
@@ -31,25 +32,6 @@ EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "max": m
 EXACT |= {name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "eq", "ne")}
 
 
-def whole_range(dtype):
-    """Random codes, which reach every exponent; the span where the ops bend; and the special values."""
-    info, random = np.finfo(dtype), np.random.default_rng(0)
-    codes = np.frombuffer(random.bytes(info.bits // 8 * 20_000), dtype)
-    reach = 1.2 * math.log(info.max)
-    bends = [np.linspace(0, 8, 8193), np.linspace(0, reach, 5000), np.geomspace(1e-9, 40, 5000)]
-    specials = [0, info.smallest_subnormal, info.tiny, info.max, np.inf, np.nan, 1 - info.epsneg, 1 + info.eps]
-    sizes = np.concatenate([*bends, specials]).astype(dtype)
-    return np.concatenate([codes, sizes, -sizes])
-
-
-def ulps(got, want, floor=0):
-    """The error of each element, in steps of its type at the right value or at `floor`. A wrong special is infinite."""
-    info, rounded = np.finfo(got.dtype), want.astype(got.dtype)
-    is_same = (got == rounded) | (np.isnan(got) & np.isnan(want))
-    step = np.spacing(np.clip(abs(rounded), floor, info.max / 2).astype(got.dtype))
-    return np.where(is_same, 0, np.nan_to_num(abs(got - want) / step, nan=np.inf, posinf=np.inf))
-
-
 def assert_accurate(op, x, got, want, floor=0):
     """Nearly subnormal results are judged by their absolute error: a factor of theirs may have underflowed."""
     info = np.finfo(x.dtype)
@@ -61,7 +43,8 @@ def assert_accurate(op, x, got, want, floor=0):
 
 
 def test_every_op_is_listed_here():
-    assert {op.name for op in ELTWISE} | {*EXACT, "div", "sum", "prelu"} == set(OPS)
+    """Or in test_ufuncs.py."""
+    assert {op.name for op in ELTWISE} | {*UFUNCS.values(), "sum", "prelu"} == set(OPS)
     assert {op.name for op in ELTWISE} - {"round"} == set(DERIVATIVES)
 
 
