@@ -78,12 +78,20 @@ class Value:
     __rmod__ = _reflected(__mod__)
     __and__ = __rand__ = _arithmetic(None, "and_")
     __or__ = __ror__ = _arithmetic(None, "or_", 0)
-    __xor__ = __rxor__ = _arithmetic(None, "xor", 0)
     __lshift__ = _arithmetic(None, "shl", 0)
     __rlshift__ = _reflected(__lshift__)
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__: Any = _comparison("==")
     __ne__: Any = _comparison("!=")
+
+    def __xor__(self, other: Any) -> Value:
+        """Intel's GPU compiler of 2022 crashes on the exclusive or of two vectors of truth values."""
+        a, b = alike(self, other)
+        if a.dtype is MASK and a.width > 1 and current_target().device.is_gpu:
+            return vector([x ^ y for x, y in zip(a.lanes(), b.lanes(), strict=True)])
+        return _arithmetic(None, "xor", 0)(self, other)
+
+    __rxor__ = __xor__
 
     def __rshift__(self, count: Index) -> Value:
         return _arithmetic(None, "ashr" if self.dtype.kind == "signed" else "lshr", 0)(self, count)

@@ -57,7 +57,12 @@ def _ufunc(
     return ScalarOp(_Ufunc(names[0], function, bound is not None, is_predicate), bound, (), is_predicate, names)
 
 
-_COMPARISONS = dict(ge="greater_equal", gt="greater", le="less_equal", lt="less", eq="equal", ne="not_equal")
+def _ufuncs(*functions: Callable[..., Any], is_predicate: bool = False) -> list[ScalarOp]:
+    return [_ufunc(function, is_predicate=is_predicate) for function in functions]
+
+
+_COMPARISONS = {"gt": "greater", "lt": "less", "eq": "equal"}
+_COMPARISONS |= {"ge": "greater_equal", "le": "less_equal", "ne": "not_equal"}
 BINARY = {
     "add": _ufunc(operator.add, bound=operator.add),
     "sub": _ufunc(operator.sub, "subtract", bound=operator.add),
@@ -68,18 +73,18 @@ BINARY = {
     **{op: _ufunc(getattr(operator, op), name, bound=_largest, is_predicate=True) for op, name in _COMPARISONS.items()},
 }
 _NAMED_AS_IN_NUMPY = [
-    *map(_ufunc, (elementary.exp, elementary.exp2, elementary.expm1, elementary.logaddexp, elementary.logaddexp2)),
-    *map(_ufunc, (elementary.log, elementary.log2, elementary.log10, elementary.log1p)),
-    *map(_ufunc, (square_root, elementary.cbrt, elementary.erf, elementary.erfc)),
-    *map(_ufunc, (trigonometry.sin, trigonometry.cos, trigonometry.tan, trigonometry.hypot)),
-    *map(_ufunc, (trigonometry.arcsin, trigonometry.arccos, trigonometry.arctan, trigonometry.arctan2)),
-    *map(_ufunc, (hyperbolic.sinh, hyperbolic.cosh, hyperbolic.tanh)),
-    *map(_ufunc, (hyperbolic.arcsinh, hyperbolic.arccosh, hyperbolic.arctanh)),
-    *map(_ufunc, (division.floor, division.ceil, division.trunc, division.reciprocal)),
-    *map(_ufunc, (division.fmod, division.remainder, division.floor_divide)),
-    *map(_ufunc, (floats.copysign, floats.nextafter, ufuncs.sign, ufuncs.heaviside, ufuncs.fmax, ufuncs.fmin)),
-    *map(_ufunc, (ufuncs.left_shift, ufuncs.right_shift)),
-    *(_ufunc(test, is_predicate=True) for test in (floats.signbit, ufuncs.isnan, ufuncs.isinf, ufuncs.isfinite)),
+    *_ufuncs(elementary.exp, elementary.exp2, elementary.expm1, elementary.logaddexp, elementary.logaddexp2),
+    *_ufuncs(elementary.log, elementary.log2, elementary.log10, elementary.log1p),
+    *_ufuncs(square_root, elementary.cbrt, elementary.erf, elementary.erfc),
+    *_ufuncs(trigonometry.sin, trigonometry.cos, trigonometry.tan, trigonometry.hypot),
+    *_ufuncs(trigonometry.arcsin, trigonometry.arccos, trigonometry.arctan, trigonometry.arctan2),
+    *_ufuncs(hyperbolic.sinh, hyperbolic.cosh, hyperbolic.tanh),
+    *_ufuncs(hyperbolic.arcsinh, hyperbolic.arccosh, hyperbolic.arctanh),
+    *_ufuncs(division.floor, division.ceil, division.trunc, division.reciprocal),
+    *_ufuncs(division.fmod, division.remainder, division.floor_divide),
+    *_ufuncs(floats.copysign, floats.nextafter, ufuncs.sign, ufuncs.heaviside, ufuncs.fmax, ufuncs.fmin),
+    *_ufuncs(ufuncs.left_shift, ufuncs.right_shift),
+    *_ufuncs(floats.signbit, ufuncs.isnan, ufuncs.isinf, ufuncs.isfinite, is_predicate=True),
     *(
         ScalarOp(logic, _largest, (), True, (logic.__name__,))
         for logic in (ufuncs.logical_and, ufuncs.logical_or, ufuncs.logical_xor, ufuncs.logical_not)

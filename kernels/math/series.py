@@ -47,10 +47,10 @@ def _economized(series: Series, tolerance: float) -> list[float]:
     coefficients = [series.term(0)]
     while abs(coefficients[-1]) * max(-low, high) ** (len(coefficients) - 1) > tolerance / 64:
         coefficients.append(series.term(len(coefficients)))
-    middle, quarter = (low + high) / 2, (high - low) / 4
+    zero, middle, quarter = Fraction(0), (low + high) / 2, (high - low) / 4
     monic = [[Fraction(2)], [-middle, Fraction(1)]]  # Chebyshev's, on the interval. That of degree n is within ±2qⁿ.
     while len(monic) < len(coefficients):
-        rows = zip([Fraction(0), *monic[-1]], [*monic[-1], 0], [*monic[-2], 0, 0], strict=True)
+        rows = zip([zero, *monic[-1]], [*monic[-1], zero], [*monic[-2], zero, zero], strict=True)
         monic.append([raised - middle * last - quarter**2 * older for raised, last, older in rows])
     while (tolerance := tolerance - abs(coefficients[-1]) * 2 * quarter ** (len(coefficients) - 1)) > 0:
         top = coefficients.pop()
