@@ -28,11 +28,9 @@ class Stream(NamedTuple):
 
 
 def stream(p: Stream) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place = p.sweep.locate(row, column)
-            p.prefetch(place)
-            p.epilogue.store(place)
+    for place in p.sweep.places():
+        p.prefetch(place)
+        p.epilogue.store(place)
 
 
 def merged(output: Output) -> Output:

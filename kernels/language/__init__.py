@@ -3,10 +3,12 @@
 A kernel is a Python function of one record. Numba compiles its loops and branches. The functions and methods that it
 calls are inlined: they run while it compiles, on `Value`s that stand for registers. So within them a Python loop
 unrolls, an `if` on a constant costs nothing, and a literal takes the type of the value that it meets.
+Inlined code branches with `when` and `either`, and loops with `loop`.
 """
 
 from gpudnn.kernels.language.divisor import divisor
-from gpudnn.kernels.language.flow import Span, barrier, either, group_id, lane_id, settled, when
+from gpudnn.kernels.language.flow import barrier, either, group_id, lane_id, settled, when
+from gpudnn.kernels.language.loops import Grid, Once, Span, loop
 from gpudnn.kernels.language.memory import Lanes, Pointer, prefetch, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
 from gpudnn.kernels.language.target import Target, current_target, shortcut
@@ -31,10 +33,12 @@ from gpudnn.kernels.language.value import (
 )
 
 __all__ = [
+    "Grid",
     "Index",
     "Kernel",
     "Lanes",
     "Launch",
+    "Once",
     "Pointer",
     "Span",
     "Target",
@@ -54,6 +58,7 @@ __all__ = [
     "index",
     "iota",
     "lane_id",
+    "loop",
     "maximum",
     "minimum",
     "prefetch",

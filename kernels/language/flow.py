@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpudnn.kernels.language.target import builder, current_target, shortcut
-from gpudnn.kernels.language.value import Index, Truth, Value
+from gpudnn.kernels.language.value import Truth, Value
 
 from gpudnn.descriptors.types import INDEX
-
-
-class Span(NamedTuple):
-    """What inlined code returns in place of a `range`, for a kernel to loop over."""
-
-    start: Index
-    stop: Index
-    step: Index = 1
 
 
 def group_id() -> Value:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from gpudnn.kernels.language.flow import Span
+from gpudnn.kernels.language.loops import Advance, Grid, Once, Span
 from gpudnn.kernels.language.memory import pointer_type
 from gpudnn.kernels.language.records import Kernel, Slot, Structure, flatten, rebuild, slots
 from gpudnn.kernels.language.target import Target, builder, current_target, emitting
@@ -54,6 +54,22 @@ class Record(types.Callable):  # type: ignore[misc]
 
     def get_impl_key(self, signature: Signature) -> Any:
         return _call
+
+
+class Iterator(types.SimpleIteratorType):  # type: ignore[misc]
+    """The Numba type of a `Grid` or a `Once`."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.opened: list[Advance] = []  # from `getiter` to its `iternext`
+        item = record.result_type(type(self), lambda loop: loop.open()()[0], ())
+        super().__init__(f"Iterator{record}", item)
+
+
+@register_default(Iterator)
+class IteratorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, iterator: Iterator) -> None:
+        super().__init__(manager, iterator, iterator.record.llvm_type)
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -105,7 +121,8 @@ def _numba_type(thing: Any) -> Any:
         return types.range_state64_type
     if type(thing) is tuple:
         return types.BaseTuple.from_types([_numba_type(item) for item in thing])
-    return _record_type(current_target(), flatten(thing, []))
+    record = _record_type(current_target(), flatten(thing, []))
+    return Iterator(record) if isinstance(thing, Grid | Once) else record
 
 
 def _pack(context: Any, kind: Any, thing: Any) -> ir.Value:
@@ -115,6 +132,8 @@ def _pack(context: Any, kind: Any, thing: Any) -> ir.Value:
         return context.make_tuple(builder(), kind, [_pack(context, *pair) for pair in zip(kind, thing, strict=True)])
     if isinstance(kind, types.RangeType):
         return _struct(builder(), context.get_value_type(kind), [_pack(context, types.int64, end) for end in thing])
+    if isinstance(kind, Iterator):
+        return _pack(context, kind.record, thing)
     if isinstance(kind, Record):
         leaves: list[ir.Value] = []
         flatten(thing, leaves)
@@ -163,6 +182,22 @@ def _lower_call(context: Any, emit: ir.IRBuilder, signature: Signature, register
         return _pack(context, signature.return_type, _call(*map(_unpack, signature.args, registers)))
 
 
+def _lower_getiter(context: Any, emit: ir.IRBuilder, signature: Signature, registers: Sequence[ir.Value]) -> ir.Value:
+    (iterator,), (register,) = signature.args, registers
+    with emitting(iterator.record.target, emit):
+        iterator.opened.append(_unpack(iterator.record, register).open())
+    return register
+
+
+def _lower_iternext(context: Any, emit: ir.IRBuilder, signature: Signature, registers: Sequence[ir.Value]) -> ir.Value:
+    (iterator,) = signature.args
+    with emitting(iterator.record.target, emit):
+        item, exists = iterator.opened.pop()()
+        pair = context.make_helper(emit, signature.return_type)
+        pair.first, pair.second = _pack(context, iterator.yield_type, item), exists.ir
+    return pair._getvalue()
+
+
 def _lower_function(context: Any, emit: ir.IRBuilder, record: Record, function: Any) -> ir.Value:
     return ir.Constant(record.llvm_type, ir.Undefined)
 
@@ -171,6 +206,9 @@ def install(typing_context: Any, target_context: Any) -> None:
     """Make one of Numba's targets understand records. Call it once for each."""
     typing_context.insert_attributes(_Attributes(typing_context))
     target_context.insert_func_defn([(_lower_call, _call, (Record, types.VarArg(types.Any)))])
+    target_context.insert_func_defn(
+        [(_lower_getiter, "getiter", (Iterator,)), (_lower_iternext, "iternext", (Iterator,))]
+    )
     target_context._insert_getattr_defn([(_lower_attribute, None, (Record,))])
     target_context._insert_get_constant_defn([(_lower_function, (Record,))])
 

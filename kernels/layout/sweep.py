@@ -1,7 +1,7 @@
 """`Sweep`: shares the elements of a tensor among a device's threads or lanes, a vector at a time.
 
-A kernel that sweeps has two loops, over `rows()` and `columns()`, and asks `locate` where it is.
-A CPU thread gets a stretch of each. A GPU lane gets at most one trip of each, so its loops compile away.
+A kernel that sweeps begins `for place in p.sweep.places()`. That is two loops, over rows and columns. A CPU thread gets
+a stretch of each. A GPU work-item gets at most one trip of each, so its loops compile away.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.language import (
+    Grid,
     Index,
     Lanes,
     Launch,
+    Once,
     Span,
     Truth,
     argument,
@@ -74,6 +76,11 @@ class Sweep(NamedTuple):
     share: Stretches | int  # on a GPU, the places that a work-group takes
     team: int = 1  # and the lanes that each gets
 
+    def places(self) -> Grid | Once:
+        if isinstance(self.share, Stretches):
+            return Grid(self.rows(), self.columns(), self._line)
+        return Once(self.locate(0, 0), self.team > 1 or self.is_live())  # a whole team must reach its barriers
+
     def rows(self) -> Span:
         if isinstance(self.share, Stretches):
             first = group_id() // self.share.across * self.share.rows
@@ -99,11 +106,20 @@ class Sweep(NamedTuple):
         if not isinstance(self.share, Stretches):
             row, column = self._own()
             row = row if self.team == 1 or self.share == 1 else minimum(row, self.row_count - 1)
-        outer = unravel(row, [loop.trips for loop in reversed(self.loops[1:])])
-        at: list[Index] = [0] * self.rank
-        for (axis, _, step), trip in zip(self.loops, [column, *reversed(outer)], strict=True):
-            at[axis] += trip * step
-        return Place(tuple(at), self.axis, Lanes(self.width, None if self.size is None else self.size - at[self.axis]))
+        return self._line(row)(column)
+
+    def _line(self, row: Index) -> Callable[[Index], Place]:
+        """The places of a row, by column."""
+        first: list[Index] = [0] * self.rank
+        inner, *outer = self.loops
+        for (axis, _, step), trip in zip(outer[::-1], unravel(row, [x.trips for x in outer[::-1]]), strict=True):
+            first[axis] += trip * step
+
+        def place(column: Index) -> Place:
+            at = Place(tuple(first)).moved(inner.axis, column * inner.step).at
+            return Place(at, self.axis, Lanes(self.width, None if self.size is None else self.size - at[self.axis]))
+
+        return place
 
 
 class Schedule(NamedTuple):

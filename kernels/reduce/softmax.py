@@ -50,18 +50,16 @@ class Softmax(NamedTuple):
 
 
 def softmax(p: Softmax) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            line = p.sweep.locate(row, column)
-            seen, running = p.start()
-            for position in p.reduction.positions():
-                seen = maximum(seen, p.load(line, position))
-            top = p.overall_top(seen)
-            for position in p.reduction.positions():
-                running = running.plus(p.weight(line, position, top))
-            total = p.overall_sum(running)
-            for position in p.reduction.positions():
-                p.store(line, position, top, total)
+    for line in p.sweep.places():
+        seen, running = p.start()
+        for position in p.reduction.positions():
+            seen = maximum(seen, p.load(line, position))
+        top = p.overall_top(seen)
+        for position in p.reduction.positions():
+            running = running.plus(p.weight(line, position, top))
+        total = p.overall_sum(running)
+        for position in p.reduction.positions():
+            p.store(line, position, top, total)
 
 
 def launch(src: Operand, axis: int, output: Output, device: Device) -> Launch:

@@ -78,14 +78,13 @@ class WholePlane(NamedTuple):
 
 
 def whole_plane(p: WholePlane) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            first, states = p.sweep.locate(row, column), p.start()
-            for position in p.bundles():
-                states = p.add_bundle(states, first, position)
-            for position in p.rest():
-                states = p.add(states, first, position)
-            p.store(first, states)
+    for first in p.sweep.places():
+        states = p.start()
+        for position in p.bundles():
+            states = p.add_bundle(states, first, position)
+        for position in p.rest():
+            states = p.add(states, first, position)
+        p.store(first, states)
 
 
 def is_global(window: Window) -> bool:

@@ -71,21 +71,18 @@ class Depthwise(NamedTuple):
 
 
 def depthwise(p: Depthwise) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place = p.sweep.locate(row, column)
-            p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
+    for place in p.sweep.places():
+        p.store(place, p.convolve_interior(place) if p.sliding.is_interior(place) else p.convolve_border(place))
 
 
 def depthwise_in_passes(p: Depthwise) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place, sums = p.sweep.locate(row, column), p.start()
-            for number in range(p.passes.total):
-                piece = p.piece(number)
-                is_interior = piece.sliding.is_interior(place)
-                sums = p.add(sums, piece.convolve_interior(place) if is_interior else piece.convolve_border(place))
-            p.store(place, sums)
+    for place in p.sweep.places():
+        sums = p.start()
+        for number in range(p.passes.total):
+            piece = p.piece(number)
+            is_interior = piece.sliding.is_interior(place)
+            sums = p.add(sums, piece.convolve_interior(place) if is_interior else piece.convolve_border(place))
+        p.store(place, sums)
 
 
 def is_unrolled(conv: Conv) -> bool:

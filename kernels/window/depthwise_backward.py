@@ -60,13 +60,12 @@ class DepthwiseWeights(NamedTuple):
 
 
 def depthwise_weights(p: DepthwiseWeights) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            own, sums = p.sweep.locate(row, column), p.start()
-            for patch in p.stretch(own):
-                place = p.locate(own, patch)
-                sums = p.add_interior(sums, place) if p.sliding.is_interior(place) else p.add_border(sums, place)
-            p.store(own, sums)
+    for own in p.sweep.places():
+        sums = p.start()
+        for patch in p.stretch(own):
+            place = p.locate(own, patch)
+            sums = p.add_interior(sums, place) if p.sliding.is_interior(place) else p.add_border(sums, place)
+        p.store(own, sums)
 
 
 def candidate_patches(problem: WeightsGradient, device: Device) -> list[Patch]:

@@ -57,30 +57,26 @@ class Windowed(NamedTuple):
 
 
 def unrolled(p: Windowed) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place = p.sweep.locate(row, column)
-            p.store(place, p.reduce_interior(place) if p.sliding.is_interior(place) else p.reduce_border(place))
+    for place in p.sweep.places():
+        p.store(place, p.reduce_interior(place) if p.sliding.is_interior(place) else p.reduce_border(place))
 
 
 def in_passes(p: Windowed) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place, states = p.sweep.locate(row, column), p.start()
-            for number in range(p.passes.total):  # type: ignore[union-attr]
-                piece = p.piece(number)
-                is_interior = piece.sliding.is_interior(place)
-                states = p.merge(states, piece.reduce_interior(place) if is_interior else piece.reduce_border(place))
-            p.store(place, states)
+    for place in p.sweep.places():
+        states = p.start()
+        for number in range(p.passes.total):  # type: ignore[union-attr]
+            piece = p.piece(number)
+            is_interior = piece.sliding.is_interior(place)
+            states = p.merge(states, piece.reduce_interior(place) if is_interior else piece.reduce_border(place))
+        p.store(place, states)
 
 
 def looped(p: Windowed) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place, states = p.sweep.locate(row, column), p.start()
-            for tap in range(p.sliding.tap_count):
-                states = p.add_tap(states, place, tap)
-            p.store(place, states)
+    for place in p.sweep.places():
+        states = p.start()
+        for tap in range(p.sliding.tap_count):
+            states = p.add_tap(states, place, tap)
+        p.store(place, states)
 
 
 def passes(problem: Pooling, patch: Patch) -> Passes | None:

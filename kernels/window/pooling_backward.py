@@ -150,18 +150,16 @@ class Gather(NamedTuple):
 
 
 def by_patches(p: Gather) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            p.gather_patch(p.sweep.locate(row, column))
+    for place in p.sweep.places():
+        p.gather_patch(place)
 
 
 def by_inputs(p: Gather) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place, total = p.sweep.locate(row, column), p.start()
-            for number in range(p.window_count(place)):
-                total = p.add(total, place, number)
-            p.epilogue.store(place, total.value)
+    for place in p.sweep.places():
+        total = p.start()
+        for number in range(p.window_count(place)):
+            total = p.add(total, place, number)
+        p.epilogue.store(place, total.value)
 
 
 def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launch:
