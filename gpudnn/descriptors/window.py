@@ -54,6 +54,11 @@ class Window:
         return (self.outputs - 1) * self.stride + self.extent - self.before
 
     @property
+    def uncropped(self) -> int:
+        """How many elements negative padding leaves. It may crop more than there are."""
+        return max(self.size + min(self.after, 0), 0)
+
+    @property
     def reads_padding(self) -> bool:
         return self.before > 0 or self.reach > self.size
 

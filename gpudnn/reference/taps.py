@@ -13,7 +13,7 @@ Index = tuple[Any, ...]
 
 def axis_taps(window: Window) -> Iterator[tuple[slice, slice]]:
     """For each tap, the outputs at which it reads data rather than padding, and the positions that it reads."""
-    size, stride, outputs = window.size + min(window.after, 0), window.stride, window.outputs
+    size, stride, outputs = window.uncropped, window.stride, window.outputs
     for tap in range(window.kernel):
         shift = tap * window.dilation - window.before  # Output o reads position o * stride + shift.
         first = max(0, -(shift // stride))

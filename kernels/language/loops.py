@@ -111,4 +111,4 @@ def loop(span: Span, state: State, step: Callable[[State, Index], State]) -> Sta
         phi.add_incoming(later, emit.block)
     emit.branch(header)
     emit.position_at_end(end)
-    return rebuild(structure, iter(carried))[1]  # type: ignore[no-any-return]
+    return rebuild(structure, iter(carried))[1]

@@ -254,7 +254,7 @@ def all_of(conditions: Iterable[Truth]) -> Truth:
 
 
 def within(position: Index, size: Index) -> Truth:
-    """`0 <= position < size`, in one comparison."""
+    """`0 <= position < size`, in one comparison. `size` must not be negative."""
     if isinstance(position, int) and isinstance(size, int):
         return 0 <= position < size
     a, b = alike(position, size)

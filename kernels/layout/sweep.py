@@ -6,7 +6,7 @@ a stretch of each. A GPU work-item gets at most one trip of each, so its loops c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class Sweep(NamedTuple):
     share: Stretches | int  # on a GPU, the places that a work-group takes
     team: int = 1  # and the lanes that each gets
 
-    def places(self) -> Grid | Once:
+    def places(self) -> Iterable[Any]:
         if isinstance(self.share, Stretches):
             return Grid(self.rows(), self.columns(), self._line)
         return Once(self.locate(0, 0), self.team > 1 or self.is_live())  # a whole team must reach its barriers

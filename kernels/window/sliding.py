@@ -33,6 +33,8 @@ from gpudnn.descriptors.types import DataType, e8m0
 from gpudnn.descriptors.window import Window
 
 _BYTES_AHEAD = 4096
+_FAR = 2**24
+_OVERHANG = 16  # the most outputs past the last for which a vector or a patch computes positions
 Loaded = dict[tuple[Any, ...], tuple[Value, Any]]
 FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
 
@@ -46,13 +48,17 @@ class Slide(NamedTuple):
     stride: Index
     dilation: Index
     before: Index
+    # Past any position that a kernel computes. Where it is large it is an argument, which `Launch` weighs
+    # when it chooses between 32-bit and 64-bit indices.
+    limit: Index = 0
 
     @staticmethod
     def of(window: Window, is_constant: bool = True) -> Slide:
         shape = window.kernel, window.stride, window.dilation
         kernel, stride, dilation = shape if is_constant else map(argument, shape)
-        size, outputs, before = map(argument, (window.size + min(window.after, 0), window.outputs, window.before))
-        return Slide(size, outputs, kernel, stride, dilation, before)
+        size, outputs, before = map(argument, (window.uncropped, window.outputs, window.before))
+        limit = (window.outputs + _OVERHANG) * window.stride + window.extent + abs(window.before)
+        return Slide(size, outputs, kernel, stride, dilation, before, argument(limit) if limit >= _FAR else 0)
 
     def position(self, output: Index, tap: Index = 0) -> Index:
         return output * self.stride - self.before + tap * self.dilation

@@ -1,5 +1,7 @@
 """The ways of depthwise convolution and pooling that random calls seldom take, such as very large windows."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from harness import make_call, stored
@@ -76,3 +78,48 @@ def test_a_large_pooling_window_takes_several_passes(every_engine, function, opt
 def test_global_pooling_takes_bundles_and_the_rest(every_engine, function, option, channels, layout):
     src = stored(RNG.integers(-200, 0, (2, channels, 17, 19)), dnn.f32, layout)
     make_call(function, src, (17, 19), **option, layout=layout).check(every_engine)
+
+
+def check_all(engine, call):
+    """The default implementation, and every other that accepts."""
+    call.check(engine)
+    for impl in call.implementations:
+        with suppress(dnn.Unsupported):
+            call.check(engine, impl)
+
+
+def pooling_calls(src, kernel, **geometry):
+    """Both poolings, and both of their gradients."""
+    largest = make_call("max_pool", src, kernel, **geometry, return_indices=True)
+    diff_dst, indices = data(largest.out.shape, layout=src.desc.layout), stored(largest.expected[1])
+    yield largest
+    yield make_call("max_pool_backward", diff_dst, indices, src.shape, kernel, **geometry)
+    yield make_call("avg_pool", src, kernel, **geometry, count_include_pad=False)
+    yield make_call("avg_pool_backward", diff_dst, src.shape, kernel, **geometry, count_include_pad=False)
+
+
+LONGEST = 2**31 - 1
+EXTREMES = {
+    "cropped by more than there is": {"padding": [(4, -4), 0], "stride": 1},
+    "cropped by far more": {"padding": [(10**7, -(10**7)), (LONGEST, -LONGEST)], "stride": 1},
+    "positions past 32 bits": {"padding": [0, (2**29, LONGEST)], "stride": (1, 2**29), "dilation": (1, 2**28)},
+    "the longest stride": {"padding": [(LONGEST, LONGEST), 1], "stride": LONGEST},
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extreme_windows(every_engine, name):
+    layout = "axb" if "cropped" in name else "abx"
+    src, geometry = stored(RNG.integers(1, 9, (2, 4, 3, 4)), dnn.f32, layout), EXTREMES[name]
+    for call in pooling_calls(src, (2, 2), **geometry):
+        check_all(every_engine, call)
+    weights = data((4, 1, 2, 2))
+    depthwise = make_call("conv", src, weights, groups=4, **geometry)
+    depthwise.check(every_engine, "depthwise")
+    diff_dst = data(depthwise.out.shape)
+    gradient = make_call("conv_backward_weights", src, diff_dst, weights.shape, groups=4, **geometry)
+    gradient.check(every_engine, "depthwise")
+
+
+def test_a_convolution_may_crop_more_than_there_is(every_engine):
+    check_all(every_engine, make_call("conv", data((2, 3, 1, 4)), data((2, 3, 1, 1)), padding=[(2, -2), 0]))
