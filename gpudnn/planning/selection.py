@@ -65,3 +65,17 @@ def choose(
             return Choice(implementation, declined)
         declined[implementation.name] = reason
     return Choice(implementations[-1], declined)
+
+
+def first_of(name: str, implementations: Sequence[Implementation[Problem]]) -> Implementation[Problem]:
+    """Several under one name. The first that has no objection takes a problem, and speaks for them all."""
+
+    def first(problem: Problem, device: Device) -> Implementation[Problem]:
+        return next((x for x in implementations if not x.objection(problem, device)), implementations[-1])
+
+    return Implementation(
+        name,
+        lambda plan, problem: first(problem, plan.device).plan(plan, problem),
+        lambda problem, device: first(problem, device).objection(problem, device),
+        lambda problem, device: first(problem, device).drawback(problem, device),
+    )

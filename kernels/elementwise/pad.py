@@ -109,5 +109,5 @@ def launch(
     is_merged = not (src.is_plain(axis) or src.block(axis))  # from axes whose sizes must not change the kernel
     reading = vectors._replace(multiple=1) if before[axis] or is_merged else vectors
     value = reading._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
-    plan = schedule(dst, vectors, work=2)
-    return plan.launch(pad, Pad(plan.sweep, reading.view(src), vectors.target(dst), borders, mode, value))
+    grid = schedule(dst, vectors, work=2)
+    return grid.launch(pad, Pad(grid.sweep, reading.view(src), vectors.target(dst), borders, mode, value))

@@ -112,7 +112,7 @@ class InSharedMemory(NamedTuple):
     source: int
     read: Side
     write: Side
-    lanes: int
+    work_items: int
 
     @property
     def pitch(self) -> int:
@@ -124,10 +124,10 @@ class InSharedMemory(NamedTuple):
 
     def _spot(self, side: Side, turn: Index) -> tuple[Index, Index]:
         line, position = divmod(lane_id(), side.tile // side.width)
-        return position * side.width, line + turn * (self.lanes * side.width // side.tile)
+        return position * side.width, line + turn * (self.work_items * side.width // side.tile)
 
     def _turns(self, side: Side) -> int:
-        return self.read.tile * self.write.tile // (self.lanes * side.width)
+        return self.read.tile * self.write.tile // (self.work_items * side.width)
 
     def fill(self, tile: Pointer, corner: Place) -> None:
         read = self.read
@@ -191,7 +191,7 @@ def launch(output: Output, device: Device) -> Launch:
     src, dst = output.inputs[source], output.dst
     if device.is_gpu:
         tiles = _tile_shape(src, dst)
-        lanes = min(GROUP_LANES, device.group_lanes)
+        work_items = min(GROUP_LANES, device.group_lanes)
         widths = [widest(device, axis, [x], min(tiles[axis], 8)).width for axis, x in enumerate((src, dst))]
     else:
         # Whole cache lines, even if one takes two registers: half a line is fetched twice, and streams out very slowly.
@@ -201,7 +201,7 @@ def launch(output: Output, device: Device) -> Launch:
         widths = [min(device.vector_bytes * 8 // max(32, src.dtype.bits), tiles[0]), tiles[1]]
         if 1 not in runs[0] and tiles[1] == channels < 16 and not src.block(0):
             tiles[0] = 32  # few channels make too little work for a square
-        lanes = 1
+        work_items = 1
     read, write = (Side(axis, argument(dst.shape[axis]), tiles[axis], widths[axis]) for axis in (0, 1))
     writes_whole_lines = write.width * dst.dtype.bits >= 512 or bool(dst.block(1))
     vectors = Vectors(device, 1, write.width, may_bypass_cache=writes_whole_lines)
@@ -217,12 +217,17 @@ def launch(output: Output, device: Device) -> Launch:
     order = [inner, 1 - inner]
     flat = replace(dst, axes=tuple(axis[-1:] for axis in dst.axes))
     work = 4 * read.tile * (1 + len(output.steps))
-    plan = schedule(
-        flat, vectors, steps=dict(enumerate(tiles)), work=work, team=lanes, order=[*order, *range(dst.rank - 1, 1, -1)]
+    grid = schedule(
+        flat,
+        vectors,
+        steps=dict(enumerate(tiles)),
+        work=work,
+        team=work_items,
+        order=[*order, *range(dst.rank - 1, 1, -1)],
     )
-    fields = plan.sweep, epilogue, source, read, write
-    record = InSharedMemory(*fields, lanes) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
-    return plan.launch(transpose, record)
+    fields = grid.sweep, epilogue, source, read, write
+    record = InSharedMemory(*fields, work_items) if device.is_gpu else InRegisters(*fields, 1 in runs[0])
+    return grid.launch(transpose, record)
 
 
 def _outer_axes(output: Output, tiled: list[int]) -> list[list[int]]:

@@ -49,5 +49,5 @@ def launches(name: str, desc: Desc, device: Device, widest_vector: int = 16) -> 
 def _launch(dst: Operand, size: int, device: Device, widest_vector: int) -> Launch:
     vectors = widest(device, dst.order()[0], [dst], widest_vector)
     origin = size - size % vectors.width if vectors.axis == 0 else size
-    plan = schedule(replace(dst, shape=(dst.shape[0] - origin, *dst.shape[1:])), vectors, order=dst.order())
-    return plan.launch(zero_pad, ZeroPad(plan.sweep, vectors.target(dst), argument(origin), argument(size)))
+    grid = schedule(replace(dst, shape=(dst.shape[0] - origin, *dst.shape[1:])), vectors, order=dst.order())
+    return grid.launch(zero_pad, ZeroPad(grid.sweep, vectors.target(dst), argument(origin), argument(size)))

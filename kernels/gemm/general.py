@@ -7,8 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
-from gpudnn.kernels.gemm.patches import Patches, Spot, ZeroPoint
+from gpudnn.kernels.gemm.im2col import Im2col, Spot
 from gpudnn.kernels.gemm.problem import COLUMN, Gemm
+from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Index, Launch, Value, argument, constant, either
 from gpudnn.kernels.layout.sweep import Sweep, schedule
 from gpudnn.kernels.layout.view import Place, Vectors, View
@@ -20,7 +21,7 @@ from gpudnn.descriptors.device import Device
 
 class General(NamedTuple):
     sweep: Sweep
-    patches: Patches
+    matrix: Im2col
     zero_point: ZeroPoint
     weights: View
     taps: Index
@@ -32,17 +33,17 @@ class General(NamedTuple):
         return Total.zero(self.zero_point.dtype)
 
     def add(self, total: Total, place: Place, tap: Index, channel: Index) -> Total:
-        (group, _, row, column), patches, dtype = place.at, self.patches, self.zero_point.dtype
-        (image, firsts), distances = patches.locate(row), patches.distances(tap)
+        (group, _, row, column), matrix, dtype = place.at, self.matrix, self.zero_point.dtype
+        (image, firsts), distances = matrix.locate(row), matrix.distances(tap)
         positions = [first + by for first, by in zip(firsts, distances, strict=True)]
-        is_inside, is_between = patches.is_inside(Spot(0, tuple(firsts)), Spot(0, tuple(distances))), False
+        is_inside, is_between = matrix.is_inside(Spot(0, tuple(firsts)), Spot(0, tuple(distances))), False
         for axis, spacing in enumerate(self.spacings):
             positions[axis], remainder = divmod(positions[axis], spacing)
             is_between = (remainder != 0) | is_between
         source = Place((group, channel, image, *positions))
 
         def product() -> Value:
-            x = either(is_inside, lambda: self.zero_point.centred(patches.src.load(source), source), zero)
+            x = either(is_inside, lambda: self.zero_point.centred(matrix.src.load(source), source), zero)
             return x * convert(self.weights.load(Place((group, column, channel, tap))), dtype)
 
         zero = partial(constant, 0, dtype)
@@ -57,7 +58,7 @@ def general(p: General) -> None:
         for column in p.sweep.columns():
             place, total = p.sweep.locate(row, column), p.start()
             for tap in range(p.taps):
-                for channel in range(p.patches.channels):
+                for channel in range(p.matrix.channels):
                     total = p.add(total, place, tap, channel)
             p.store(place, total)
 
@@ -65,11 +66,11 @@ def general(p: General) -> None:
 def launch(gemm: Gemm, device: Device) -> Launch:
     output, scalars = gemm.by_rows(), Vectors(device)
     like = replace(output.dst, shape=(gemm.groups, 1, gemm.rows, gemm.columns))
-    plan = schedule(like, scalars, work=4 * gemm.depth + 1, order=(2, 3, 0) if gemm.stores_along_rows else (3, 2, 0))
-    patches, zero_point = (
-        Patches.of(gemm, scalars, is_constant=False),
+    grid = schedule(like, scalars, work=4 * gemm.depth + 1, order=(2, 3, 0) if gemm.stores_along_rows else (3, 2, 0))
+    matrix, zero_point = (
+        Im2col.of(gemm, scalars, is_constant=False),
         ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype),
     )
     weights, epilogue = scalars.view(gemm.flat_weights()), output.epilogue(scalars)
     taps, step, spacings = argument(gemm.taps), argument(gemm.column_step), tuple(map(argument, gemm.spacings))
-    return plan.launch(general, General(plan.sweep, patches, zero_point, weights, taps, epilogue, step, spacings))
+    return grid.launch(general, General(grid.sweep, matrix, zero_point, weights, taps, epilogue, step, spacings))

@@ -50,7 +50,7 @@ def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
     """`parts` is (group, split, row, column), and its rows may be padded."""
     axis, other = (POSITION, COLUMN) if gemm.stores_along_rows else (COLUMN, POSITION)
     vectors = gemm.vectors(device, axis, widest(device, axis, [parts]).width)
-    plan = schedule(parts, vectors, work=parts.shape[1], order=(axis, other, 0))
+    grid = schedule(parts, vectors, work=parts.shape[1], order=(axis, other, 0))
     splits, rows = argument(parts.shape[1]), argument(gemm.rows)
-    record = PartialSums(plan.sweep, vectors.view(parts), splits, rows, gemm.epilogue(vectors), gemm.column_step)
-    return plan.launch(partial_sums, record)
+    record = PartialSums(grid.sweep, vectors.view(parts), splits, rows, gemm.epilogue(vectors), gemm.column_step)
+    return grid.launch(partial_sums, record)

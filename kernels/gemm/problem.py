@@ -8,11 +8,12 @@ from typing import Any
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.view import Vectors
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, s8, s32, u8
 from gpudnn.descriptors.window import Window
 
 GROUP = 0
@@ -27,9 +28,14 @@ def used_taps(weights: Operand, tap_ranges: tuple[range, ...]) -> Operand:
     return weights
 
 
+def byte_type(dtype: DataType) -> DataType:
+    """The type of byte that holds a small integer type. Unsigned nibbles fit either, and signed weights are faster."""
+    return u8 if dtype is u8 else s8
+
+
 @dataclass(frozen=True)
 class Gemm:
-    """For each group, a matrix of source patches times a matrix of weights.
+    """For each group, the source's im2col matrix times a matrix of weights.
 
     A row is an output position of an image, a column is an output channel, and the sum runs over taps and channels.
     """
@@ -38,7 +44,7 @@ class Gemm:
     weights: Operand  # with an axis from TAP on for each window
     windows: tuple[Window, ...]
     output: Output
-    dtype: DataType  # of the sums
+    dtype: DataType  # of the accumulators
     zero_point: Operand | int | None = None  # of the source, as (group, channel)
     column_step: int = 0  # how far the output's COLUMN axis advances with each group, where it holds them all
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
@@ -69,6 +75,21 @@ class Gemm:
     @property
     def depth(self) -> int:
         return self.taps * self.channels
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether the factors fit bytes and their sums 32 bits, with one zero point that fits a byte too."""
+        stored, zero_point = byte_type(self.src.dtype), self.zero_point
+        if self.dtype is not s32 or max(self.src.dtype.bits, self.weights.dtype.bits) > 8:
+            return False
+        if isinstance(zero_point, Operand):
+            is_single = all(size == 1 or not zero_point.stride(axis) for axis, size in enumerate(zero_point.shape))
+            return zero_point.dtype is stored and is_single
+        return stored.lowest <= (zero_point or 0) <= stored.highest
+
+    def size(self, number: int) -> Index:
+        """A size that follows from the weights: compiled in for a convolution, and an argument for a matmul."""
+        return number if self.has_fixed_channels else argument(number)
 
     def flat_weights(self) -> Operand:
         return used_taps(self.weights, self.tap_ranges).arranged(GROUP, OC, IC, range(TAP, self.weights.rank))

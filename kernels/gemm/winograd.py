@@ -167,20 +167,20 @@ def _along_channels(points: Operand, axis: int, device: Device) -> tuple[Any, An
 
 
 def launch_source(src: Operand, windows: Sequence[Window], points: Operand, device: Device) -> Launch:
-    vectors, plan = _along_channels(points, 1, device)
+    vectors, grid = _along_channels(points, 1, device)
     squares = [replace(window, kernel=SIDE, stride=PATCH) for window in windows]
     sliding = Patch(1, vectors.width, (1, 1)).sliding(src, squares, device, f32)
-    return plan.launch(winograd_source, Source(plan.sweep, sliding, vectors.target(points)))
+    return grid.launch(winograd_source, Source(grid.sweep, sliding, vectors.target(points)))
 
 
 def launch_weights(weights: Operand, points: Operand, device: Device) -> Launch:
-    vectors, plan = _along_channels(points, 0, device)
-    return plan.launch(winograd_weights, Weights(plan.sweep, vectors.view(weights, [2]), vectors.target(points)))
+    vectors, grid = _along_channels(points, 0, device)
+    return grid.launch(winograd_weights, Weights(grid.sweep, vectors.view(weights, [2]), vectors.target(points)))
 
 
 def launch_output(points: Operand, output: Output, device: Device) -> Launch:
-    vectors, plan = _along_channels(points, 1, device)
+    vectors, grid = _along_channels(points, 1, device)
     height, width = map(argument, output.dst.shape[2:])
-    return plan.launch(
-        winograd_output, Products(plan.sweep, vectors.view(points), (height, width), output.epilogue(vectors))
+    return grid.launch(
+        winograd_output, Products(grid.sweep, vectors.view(points), (height, width), output.epilogue(vectors))
     )

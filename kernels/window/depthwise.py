@@ -8,8 +8,8 @@ from math import prod
 from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
-from gpudnn.kernels.gemm.patches import ZeroPoint
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, used_taps
+from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Index, Lanes, Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpudnn.kernels.gemm.cpu import register_tile
+from gpudnn.kernels.gemm.cpu import setup
 from harness import make_call, stored
 
 import gpudnn as dnn
@@ -38,10 +38,10 @@ def conv(src, weights, layout, weights_type=dnn.f32, **keywords):
     ids=["a short last run", "groups", "one run of f16"],
 )
 def test_large_oihw_weights_need_no_packed_copy(cpu, src, weights, layout, keywords, monkeypatch):
-    kinds, launch = [], register_tile.launch
-    monkeypatch.setattr(register_tile, "launch", lambda *given: kinds.append(given[2].__name__) or launch(*given))
+    kinds, launch = [], setup.launch
+    monkeypatch.setattr(setup, "launch", lambda *given: kinds.append(given[3].__name__) or launch(*given))
     conv(src, weights, layout, **keywords).check(cpu)
-    assert set(kinds) == {"Interleaved"}
+    assert set(kinds) == {"InterleavedPanel"}
 
 
 @pytest.mark.parametrize(("batch", "groups"), [(3, 1), (3, 2), (1, 2)])

@@ -116,7 +116,7 @@ def test_operands_of_every_kind(gpu, name):
     check(CALLS[name], gpu)
 
 
-@pytest.mark.parametrize("shape", tuning.SHAPES, ids=tile_id)
+@pytest.mark.parametrize("shape", tuning.TILES, ids=tile_id)
 @pytest.mark.parametrize(
     ("name", "splits"),
     [("bf16", 1), ("backward weights", 2), ("int8", 3), ("channels-first", 1), ("channels-first aligned", 2)],
@@ -143,7 +143,7 @@ def test_interpreted(interpret, name, capability):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [tuning.SHAPES[-1], tuning.SHAPES[len(tuning.SHAPES) // 2]], ids=tile_id)
+@pytest.mark.parametrize("shape", [tuning.TILES[-1], tuning.TILES[len(tuning.TILES) // 2]], ids=tile_id)
 def test_interpreted_tiles(interpret, shape, monkeypatch):
     force(shape._replace(splits=2), monkeypatch)
     check(CALLS["f16 dilated"], interpret(90))
@@ -152,7 +152,7 @@ def test_interpreted_tiles(interpret, shape, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("splits", [1, 3])
 def test_interpreted_planes_of_any_alignment(interpret, splits, monkeypatch):
-    force(tuning.SHAPES[1]._replace(splits=splits), monkeypatch)
+    force(tuning.TILES[1]._replace(splits=splits), monkeypatch)
     engine = interpret(90)
     for size in (8, 8), (10, 10), (9, 9):
         check(conv(inputs=16, outputs=24, size=size, layout="abx", padding=1), engine)

@@ -20,6 +20,7 @@ from gpudnn.kernels.window import depthwise_backward
 from gpudnn.planning import gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
 from gpudnn.planning.gemm import cpu, tensor_core
+from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.selection import Implementation, named
 
 
@@ -75,7 +76,7 @@ def _unfolded(plan: Plan, problem: WeightsGradient) -> Gemm:
     return _with_padding(plan, problem, problem.src.dtype).as_gemm()
 
 
-def _asks(question: Callable[[Gemm, Device], str | None]) -> Callable[[WeightsGradient, Device], str | None]:
+def _asks(question: Question) -> Callable[[WeightsGradient, Device], str | None]:
     return lambda problem, device: question(problem.as_gemm(), device)
 
 
@@ -86,8 +87,8 @@ def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
 
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
-    Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(gemm.tiny)),
-    Implementation("register_tile", _plan_register_tile, _asks(cpu.REGISTER_TILE.objection), _asks(gemm.tiny)),
+    Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
+    Implementation("register_tile", _plan_register_tile, _asks(cpu.objection), _asks(tiny)),
     *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),
 )
 

@@ -6,30 +6,28 @@ from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import bf16
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm import partial_sums
-from gpudnn.kernels.gemm.cpu import register_tile
-from gpudnn.kernels.gemm.cpu.panel import Packed
+from gpudnn.kernels.gemm.cpu import setup
+from gpudnn.kernels.gemm.cpu.panel import PackedPanel, panel_kind
 from gpudnn.kernels.gemm.cpu.tuning import choose_tile, following_taps
-from gpudnn.kernels.gemm.patches import has_plain_windows
+from gpudnn.kernels.gemm.cpu.units import choose_unit
+from gpudnn.kernels.gemm.im2col import has_plain_windows
 from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
 from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, pack_weights
+from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, pack_weights
+from gpudnn.planning.selection import Implementation
 
 
-def _objection(gemm: Gemm, device: Device) -> str | None:
+def objection(gemm: Gemm, device: Device) -> str | None:
     return "it is for CPUs" if device.is_gpu else degenerate(gemm)
 
 
 def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
-    """Bytes multiply four to a word, and bf16 two where the processor can. All else is widened."""
-    if multiplies_bytes(gemm):
-        return SourceFormat(byte_type(gemm.src.dtype), 4)
-    has_pairs = gemm.src.dtype is gemm.weights.dtype is bf16 and "avx512bf16" in device.features
-    return SourceFormat(bf16, 2) if has_pairs and gemm.zero_point is None else SourceFormat(gemm.dtype)
+    unit = choose_unit(gemm, device)
+    return SourceFormat(unit.src_type, unit.pack)
 
 
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
@@ -45,20 +43,19 @@ def _wants_copy(gemm: Gemm, device: Device) -> str | None:
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    pack, weights = 32 // min(gemm.src.dtype.bits, 32), gemm.weights
-    tile, kind = choose_tile(gemm, plan.device, pack), None
+    unit, weights = choose_unit(gemm, plan.device), gemm.weights
+    tile, kind = choose_tile(gemm, unit, plan.device), None
     is_packed_once = weights.name in plan.free or weights.name in plan.constants
     if not is_packed_once:
         tile = following_taps(gemm, tile)
-        kind = register_tile.panel_kind(gemm, tile)
+        kind = panel_kind(gemm, tile)
     if kind is None:
-        dtype = {1: gemm.dtype, 2: bf16, 4: byte_type(weights.dtype)}[pack]
-        gemm = pack_weights(plan, gemm, dtype, tile.columns, pack)
-    plan.add(register_tile.launch(gemm, tile, kind or Packed, plan.device))
+        gemm = pack_weights(plan, gemm, unit.weights_type, tile.columns, unit.pack)
+    plan.add(setup.launch(gemm, unit, tile, kind or PackedPanel, plan.device))
 
 
 def plan_split(plan: Plan, gemm: Gemm) -> None:
-    """A long reduction into few outputs. Its parts become groups of their own, so that every thread has work."""
+    """Split-K, for a long reduction into few outputs. Its parts become groups, so that every thread has work."""
     jobs = gemm.groups * ceil_div(gemm.rows, 96) * ceil_div(gemm.columns, 64)
     wanted = cpu_groups(plan.device, gemm.rows * gemm.columns * gemm.depth // 64) // (2 * jobs)
     axes = (SPATIAL, TAP) if gemm.windows else (CHANNEL, IC)
@@ -98,4 +95,4 @@ def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
     return Gemm(left, src, (), output.arranged(1, COLUMN, (), POSITION), gemm.dtype, has_fixed_channels=False)
 
 
-REGISTER_TILE = Tuned("register_tile", _plan, _objection, _wants_copy, _source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("register_tile", _plan, objection), _wants_copy, _source_format)

@@ -10,15 +10,16 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm import partial_sums
-from gpudnn.kernels.gemm.gpu import tiled
+from gpudnn.kernels.gemm.gpu import setup
 from gpudnn.kernels.gemm.gpu.sizes import Model, Sizes, ranked
-from gpudnn.kernels.gemm.gpu.tuning import block_cycles
-from gpudnn.kernels.gemm.patches import has_plain_windows
-from gpudnn.kernels.gemm.problem import IC, OC, Gemm
+from gpudnn.kernels.gemm.gpu.tuning import tile_cycles
+from gpudnn.kernels.gemm.im2col import has_plain_windows
+from gpudnn.kernels.gemm.problem import IC, OC, Gemm, byte_type
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, pack_weights
+from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, pack_weights
+from gpudnn.planning.selection import Implementation
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -39,7 +40,7 @@ def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device) -> Any:
 
 
 def add_split(plan: Plan, gemm: Gemm, splits: int, launch: Callable[[Gemm], Launch]) -> None:
-    """One launch, or one that leaves partial sums and one that adds them up."""
+    """One launch or, for split-K, one that leaves partial sums and one that adds them up."""
     if splits == 1:
         plan.add(launch(gemm))
         return
@@ -56,8 +57,8 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
     device, weights = plan.device.as_gpu(), gemm.weights
     if weights.name in plan.free or not any(weights.stride(axis) == 1 for axis in (OC, IC)):
         gemm = pack_weights(plan, gemm, weights.dtype, 32 if gemm.columns > 16 else 4)
-    block = choose_tile(plan, block_cycles, Sizes.of(gemm), device)
-    add_split(plan, gemm, block.splits, lambda part: tiled.launch(part, block, device))
+    tile = choose_tile(plan, tile_cycles, Sizes.of(gemm), device)
+    add_split(plan, gemm, tile.splits, lambda part: setup.launch(part, tile, device))
 
 
-TILED = Tuned("tiled", _plan, _objection, _wants_copy, _source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("tiled", _plan, _objection), _wants_copy, _source_format)

@@ -9,13 +9,17 @@ from typing import NamedTuple
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
-from gpudnn.descriptors.types import DataType, s8, s32, s64, u8
+from gpudnn.descriptors.types import DataType, s64
 from gpudnn.kernels.epilogue.output import Link
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, SPATIAL, TAP, Gemm
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.math.ops import OPS
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.elementwise import packed, staged
+from gpudnn.planning.selection import Implementation
+
+Question = Callable[[Gemm, Device], str | None]
+_FEW_PRODUCTS = 4096  # that the general kernel does in the time that packing weights takes
 
 
 class SourceFormat(NamedTuple):
@@ -23,32 +27,38 @@ class SourceFormat(NamedTuple):
     multiple: int = 1  # that each group's channels are padded to
 
 
-class Tuned(NamedTuple):
-    name: str
-    plan: Callable[[Plan, Gemm], None]
-    objection: Callable[[Gemm, Device], str | None]  # that no copy would overcome
-    wants_copy: Callable[[Gemm, Device], str | None]
-    source_format: Callable[[Gemm, Device], SourceFormat]
+def tiny(gemm: Gemm, device: Device) -> str | None:
+    products = gemm.groups * gemm.rows * gemm.columns * gemm.depth
+    return f"{products} multiplications are too few to pay for its set-up" if products <= _FEW_PRODUCTS else None
+
+
+def in_place_and_staged(
+    kernel: Implementation[Gemm], wants_copy: Question, source_format: Callable[[Gemm, Device], SourceFormat]
+) -> tuple[Implementation[Gemm], Implementation[Gemm]]:
+    """A tuned kernel on the source as it lies, which it declines if it `wants_copy`, and on a copy in its format."""
+
+    def plan_in_place(plan: Plan, gemm: Gemm) -> None:
+        kernel.plan(plan, gemm.flattened())
+
+    def plan_staged(plan: Plan, gemm: Gemm) -> None:
+        plan_in_place(plan, stage_source(plan, gemm, *source_format(gemm, plan.device)))
+
+    def objection(gemm: Gemm, device: Device) -> str | None:
+        return kernel.objection(gemm, device) or wants_copy(gemm, device)
+
+    def needless(gemm: Gemm, device: Device) -> str | None:
+        return tiny(gemm, device) or (None if wants_copy(gemm, device) else "the source is fit as it is")
+
+    return (
+        Implementation(kernel.name, plan_in_place, objection, tiny),
+        Implementation(kernel.name, plan_staged, kernel.objection, needless),
+    )
 
 
 def degenerate(gemm: Gemm) -> str | None:
     if not gemm.src.size:
         return "the source is empty"
     return f"sums of {gemm.depth} products could overflow 32 bits" if gemm.dtype is s64 else None
-
-
-def byte_type(dtype: DataType) -> DataType:
-    """The type of byte that holds a small integer type. Unsigned nibbles fit either, and signed weights are faster."""
-    return u8 if dtype is u8 else s8
-
-
-def multiplies_bytes(gemm: Gemm) -> bool:
-    """Whether the operands are small integers, and one zero point that fits a byte serves the whole source."""
-    stored, zero_point = byte_type(gemm.src.dtype), gemm.zero_point
-    if isinstance(zero_point, Operand):
-        is_single = all(size == 1 or not zero_point.stride(axis) for axis, size in enumerate(zero_point.shape))
-        return gemm.dtype is s32 and zero_point.dtype is stored and is_single
-    return gemm.dtype is s32 and stored.lowest <= (zero_point or 0) <= stored.highest
 
 
 def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm:

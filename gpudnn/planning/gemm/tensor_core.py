@@ -13,8 +13,8 @@ from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.epilogue import Input, Scaled, Step
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.gpu.sizes import Sizes
-from gpudnn.kernels.gemm.patches import has_plain_windows
-from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
+from gpudnn.kernels.gemm.im2col import has_plain_windows
+from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, byte_type, used_taps
 from gpudnn.kernels.gemm.tensor_core import setup
 from gpudnn.kernels.gemm.tensor_core.setup import Operands
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
@@ -26,13 +26,14 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce.whole_plane import launch_sum
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm.gpu import add_split, choose_tile
-from gpudnn.planning.gemm.staging import SourceFormat, Tuned, byte_type, degenerate, multiplies_bytes, stage_source
+from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, stage_source
+from gpudnn.planning.selection import Implementation
 
 
 def _types(gemm: Gemm) -> tuple[DataType, DataType] | None:
     """What the tensor cores would multiply. Their fp8 sums lose precision, so fp8 is widened."""
     stored = gemm.src.dtype, gemm.weights.dtype
-    if multiplies_bytes(gemm):
+    if gemm.multiplies_bytes:
         return byte_type(stored[0]), byte_type(stored[1])
     if gemm.dtype is not f32 or gemm.zero_point is not None:
         return None
@@ -152,8 +153,8 @@ def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
 
 def _add_launches(plan: Plan, operands: Operands) -> None:
     device = plan.device
-    shape = choose_tile(plan, operands.workload(device), Sizes.of(*operands), device)
-    add_split(plan, operands.gemm, shape.splits, lambda part: setup.launch(operands._replace(gemm=part), shape, device))
+    tile = choose_tile(plan, operands.cost_model(device), Sizes.of(*operands), device)
+    add_split(plan, operands.gemm, tile.splits, lambda part: setup.launch(operands._replace(gemm=part), tile, device))
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
@@ -181,7 +182,7 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
     _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)))
 
 
-TENSOR_CORE = Tuned("tensor_core", _plan, _objection, _wants_copy, _source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("tensor_core", _plan, _objection), _wants_copy, _source_format)
 
 
 def gradient_objection(gemm: Gemm, device: Device) -> str | None:
@@ -189,7 +190,7 @@ def gradient_objection(gemm: Gemm, device: Device) -> str | None:
 
 
 def plan_gradient(plan: Plan, problem: WeightsGradient) -> None:
-    """The forward pass's patches, transposed, times `diff_dst`."""
+    """The forward pass's im2col matrix, transposed, times `diff_dst`."""
     device, target, product = plan.device, problem.output, problem.as_gemm()
     dtype, chunk = _source_format(product, device)
     weights = replace(target.dst, dtype=dtype)

@@ -12,9 +12,10 @@ from gpudnn.descriptors.types import f32
 from gpudnn.kernels.elementwise import zero_pad
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm import winograd
-from gpudnn.kernels.gemm.cpu import register_tile
-from gpudnn.kernels.gemm.cpu.panel import Packed
+from gpudnn.kernels.gemm.cpu import setup
+from gpudnn.kernels.gemm.cpu.panel import PackedPanel
 from gpudnn.kernels.gemm.cpu.tuning import choose_tile
+from gpudnn.kernels.gemm.cpu.units import choose_unit
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, Gemm
 from gpudnn.kernels.gemm.winograd import POINTS
 from gpudnn.kernels.layout.operand import Operand
@@ -64,7 +65,8 @@ def _plan(plan: Plan, conv: Conv) -> None:
     sources, products = (_points(plan, x, patches) for x in (src, conv.output.dst))
     rows = (0, 2, 3)
     gemm = Gemm(sources.arranged(4, 1, rows), conv.weights, (), Output(products.arranged(4, (), rows, 1)), f32)
-    tile = choose_tile(gemm, device, 1)
+    unit = choose_unit(gemm, device)
+    tile = choose_tile(gemm, unit, device)
 
     packed = replace(pack_weights(plan, gemm, f32, tile.columns), tap_ranges=conv.tap_ranges).flat_weights()
     desc = Desc((POINTS, *packed.shape[OC:TAP]), f32, Layout((GROUP, OC, IC), (Block(tile.columns, OC),)))
@@ -72,7 +74,7 @@ def _plan(plan: Plan, conv: Conv) -> None:
     plan.add(winograd.launch_weights(packed.arranged(OC, IC, TAP), weights.arranged(OC, IC, GROUP), device))
     plan.add(*zero_pad.launches(weights.name, desc, device))
     plan.add(winograd.launch_source(src, conv.windows, sources, device))
-    plan.add(register_tile.launch(replace(gemm, weights=weights), tile, Packed, device))
+    plan.add(setup.launch(replace(gemm, weights=weights), unit, tile, PackedPanel, device))
     plan.add(winograd.launch_output(products, conv.output, device))
 
 

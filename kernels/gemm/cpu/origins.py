@@ -12,7 +12,7 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.cpu.tuning import Tile
-from gpudnn.kernels.gemm.patches import Patches, Spot
+from gpudnn.kernels.gemm.im2col import Im2col, Spot
 from gpudnn.kernels.gemm.problem import SPATIAL
 from gpudnn.kernels.language import (
     Index,
@@ -49,7 +49,7 @@ class Job(NamedTuple):
 class Origins(NamedTuple):
     """A tile takes consecutive slots, each of which names a row. Rows past the job's end repeat its last."""
 
-    patches: Patches
+    matrix: Im2col
     tile: Tile
     job: Job
     has_offset: bool
@@ -57,12 +57,12 @@ class Origins(NamedTuple):
     next_slots: Pointer  # for each kind of row
 
     @staticmethod
-    def new(patches: Patches, tile: Tile, job: Job, has_offset: bool) -> Origins:
-        table = private_memory(INDEX, (tile.job_rows + _LANES) * (_POSITIONS + len(patches.slides)))
-        next_slots = private_memory(INDEX, _kinds(patches, tile))
-        for kind in range(_kinds(patches, tile)):
+    def new(matrix: Im2col, tile: Tile, job: Job, has_offset: bool) -> Origins:
+        table = private_memory(INDEX, (tile.job_rows + _LANES) * (_POSITIONS + len(matrix.slides)))
+        next_slots = private_memory(INDEX, _kinds(matrix, tile))
+        for kind in range(_kinds(matrix, tile)):
             next_slots.store(kind, index(0))
-        return Origins(patches, tile, job, has_offset, table, next_slots)
+        return Origins(matrix, tile, job, has_offset, table, next_slots)
 
     @property
     def rows(self) -> Index:
@@ -73,12 +73,12 @@ class Origins(NamedTuple):
 
     def note(self, row: Index) -> Index:
         """Notes the next few rows within a line of the image, so that they share one division. Returns how many."""
-        job, patches, slides = self.job, self.patches, self.patches.slides
+        job, matrix, slides = self.job, self.matrix, self.matrix.slides
         real_row, lanes, count = maximum(job.row + minimum(row, job.rows - 1), 0), iota(_LANES if slides else 1), 1
-        offset, positions = patches.origin(job.group, real_row)
+        offset, positions = matrix.origin(job.group, real_row)
         if slides:
             along = minimum(lanes, maximum(job.rows - 1 - row, 0)) * slides[-1].stride
-            offset += patches.src.along(SPATIAL + len(slides) - 1, along)
+            offset += matrix.src.along(SPATIAL + len(slides) - 1, along)
             positions = (*positions[:-1], positions[-1] + along)
             count = minimum(slides[-1].outputs - real_row % slides[-1].outputs, _LANES)
         cuts = sum(
@@ -96,7 +96,7 @@ class Origins(NamedTuple):
         if not self.tile.skips_padding:
             return 0
         kind: Index = 0
-        for first, slide in zip(positions, self.patches.slides, strict=True):
+        for first, slide in zip(positions, self.matrix.slides, strict=True):
             ends = slide.taps_below(first, 0) + slide.taps_below(first, slide.size)
             kind = kind * slide.kernel + minimum(ends - select(ends < slide.kernel, 0, slide.kernel), slide.kernel - 1)
         return kind
@@ -113,7 +113,7 @@ class Origins(NamedTuple):
     def reserve_slots(self) -> None:
         """Once each row has taken a slot, which counted the kinds: give every kind slots of its own."""
         first = index(0)
-        for kind in range(_kinds(self.patches, self.tile)):
+        for kind in range(_kinds(self.matrix, self.tile)):
             count = self.next_slots.load(kind)
             self.next_slots.store(kind, first)
             first += count
@@ -135,13 +135,13 @@ class Origins(NamedTuple):
         return [matrix + first_slot * pitch + i * pitch for i in range(self.tile.rows)]
 
     def spots(self, first_slot: Index) -> list[Spot]:
-        fields = (self._read(field, first_slot) for field in range(_OFFSET, _POSITIONS + len(self.patches.slides)))
+        fields = (self._read(field, first_slot) for field in range(_OFFSET, _POSITIONS + len(self.matrix.slides)))
         return [Spot(offset, tuple(positions)) for offset, *positions in zip(*fields, strict=True)]
 
     def cuts(self, first_slot: Index) -> Index:
         """A bit for each spatial axis, from the last on, whose border cuts one of this tile's windows."""
-        return reduce(or_, self._read(_CUTS, first_slot)) if self.patches.is_padded or self.has_offset else 0
+        return reduce(or_, self._read(_CUTS, first_slot)) if self.matrix.is_padded or self.has_offset else 0
 
 
-def _kinds(patches: Patches, tile: Tile) -> Any:
-    return prod(slide.kernel for slide in patches.slides) if tile.skips_padding else 0
+def _kinds(matrix: Im2col, tile: Tile) -> Any:
+    return prod(slide.kernel for slide in matrix.slides) if tile.skips_padding else 0

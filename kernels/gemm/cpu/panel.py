@@ -1,4 +1,6 @@
-"""A panel is one part of the weights as the register tile reads them: for each step, a word for every column.
+"""The loaders of the weights.
+
+A panel is one part of the weights as the register tile reads them: for each step, a word for every column.
 
 Packed weights are panels already. Others are copied into one just before it is used, while it fits the L2 cache,
 which spares a pass over all of them and the memory for it.
@@ -9,9 +11,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpudnn.kernels.elementwise.transpose import transposed
-from gpudnn.kernels.gemm.cpu.product import Product
 from gpudnn.kernels.gemm.cpu.tuning import PART_STEPS, Tile
-from gpudnn.kernels.gemm.problem import IC, OC, TAP
+from gpudnn.kernels.gemm.cpu.units import MultiplyUnit
+from gpudnn.kernels.gemm.problem import IC, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, private_memory, select
 from gpudnn.kernels.layout.view import View
 
@@ -24,14 +26,14 @@ class Slice(NamedTuple):
     copy: Pointer
 
 
-class Packed(NamedTuple):
+class PackedPanel(NamedTuple):
     weights: View
-    product: Product
+    unit: MultiplyUnit
     columns: Index  # of the problem
     tile: Tile
 
     def new_memory(self) -> Pointer:
-        return private_memory(self.product.word, 0)
+        return private_memory(self.unit.word, 0)
 
     def strips(self) -> Span:
         return Span(0, 0)
@@ -46,14 +48,14 @@ class Packed(NamedTuple):
         return self.weights.data + self.weights.offset(piece.at)
 
     def words(self, piece: Slice) -> Pointer:
-        return self.stored(piece).view(self.product.word)
+        return self.stored(piece).view(self.unit.word)
 
 
-class Copied(Packed):
+class CopiedPanel(PackedPanel):
     """From weights whose columns are neighbours."""
 
     def new_memory(self) -> Pointer:
-        return private_memory(self.product.word, (PART_STEPS + self.tile.width) * self.tile.columns)
+        return private_memory(self.unit.word, (PART_STEPS + self.tile.width) * self.tile.columns)
 
     def strips(self) -> Span:
         return Span(0, 1)
@@ -65,13 +67,13 @@ class Copied(Packed):
         line = self.stored(piece) + self.weights.along(IC, step)
         for column in range(0, self.tile.columns, self.tile.width):
             lanes = Lanes(self.tile.width, self.columns - piece.at[OC] - column)
-            piece.copy.store(step * self.tile.columns + column, self.product.words(line + column, lanes))
+            piece.copy.store(step * self.tile.columns + column, self.unit.words(line + column, lanes))
 
     def words(self, piece: Slice) -> Pointer:
         return piece.copy
 
 
-class Transposed(Copied):
+class TransposedPanel(CopiedPanel):
     """From weights whose channels are neighbours. Columns past the end repeat the last."""
 
     def strips(self) -> Span:
@@ -86,12 +88,12 @@ class Transposed(Copied):
 
     def _square(self, piece: Slice, strip: Index, step: Index, steps: Index) -> list[Value]:
         """For each of the next few words of a column, that word of every column in the strip."""
-        first, lanes = self.stored(piece) + step * self.product.pack, Lanes(self.tile.width, steps - step)
+        first, lanes = self.stored(piece) + step * self.unit.pack, Lanes(self.tile.width, steps - step)
         columns = (minimum(strip + i, self.columns - piece.at[OC] - 1) for i in range(self.tile.width))
-        return transposed([self.product.words(first + self.weights.along(OC, column), lanes) for column in columns])
+        return transposed([self.unit.words(first + self.weights.along(OC, column), lanes) for column in columns])
 
 
-class Interleaved(Transposed):
+class InterleavedPanel(TransposedPanel):
     """From weights whose taps are neighbours, as in OIHW. A part's first segment copies all of its taps."""
 
     def chunks(self, piece: Slice) -> Span:
@@ -101,5 +103,24 @@ class Interleaved(Transposed):
         steps = piece.steps * self.tile.taps_together
         for line, words in enumerate(self._square(piece, strip, step, steps)):
             channel, tap = divmod(step + line, self.tile.taps_together)
-            position = select(step + line < steps, tap * self.tile.run + channel, PART_STEPS)  # or else a spare line
+            position = select(
+                step + line < steps, tap * self.tile.run + channel, PART_STEPS
+            )  # or else a line that nothing reads
             piece.copy.store(position * self.tile.columns + strip, words)
+
+
+def panel_kind(gemm: Gemm, tile: Tile) -> type[PackedPanel] | None:
+    """How panels come from these weights. None if they must be packed first."""
+    weights = gemm.flat_weights()
+    if weights.dtype.bits == 4 or not (weights.is_plain(OC) and weights.is_plain(IC)):
+        return None
+    if weights.stride(OC) == 1 and tile.pack == 1:
+        return CopiedPanel
+    if tile.taps_together > 1:
+        return InterleavedPanel
+    has_words = tile.pack == 1 or (gemm.channels % tile.pack == 0 and weights.dtype.bits * tile.pack == 32)
+    return (
+        TransposedPanel
+        if weights.stride(IC) == 1 and has_words and gemm.channels >= tile.width * tile.pack // 2
+        else None
+    )

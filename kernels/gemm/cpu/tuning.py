@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
+from gpudnn.kernels.gemm.cpu.units import MultiplyUnit
 from gpudnn.kernels.gemm.problem import CHANNEL, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
@@ -53,18 +54,16 @@ class Grid(NamedTuple):
     column_jobs: Index
 
 
-def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
+def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
     """The tile that needs the fewest loads and products for all blocks of columns."""
-    width, block = device.vector_bytes * 8 // gemm.dtype.bits, gemm.src.block(CHANNEL)
-    unpacks = pack == 4 and not device.has_byte_products
+    pack, width, block = unit.pack, device.vector_bytes * 8 // unit.dtype.bits, gemm.src.block(CHANNEL)
 
     def rows(vectors: int) -> int:
-        spare = (vectors + 1) * (1 + unpacks) + (pack == 4)
-        most = 8 if vectors == 2 else _MOST_POINTERS  # sixteen sums are plenty, and the prefetches need pointers too
-        return min((device.registers - spare) // vectors, most)
+        most = 8 if vectors == 2 else _MOST_POINTERS  # 16 accumulators are plenty, and prefetches need pointers
+        return min((device.registers - unit.temporaries(vectors, device)) // vectors, most)
 
     def tail(vectors: int) -> int:
-        """A lone vector would wait on its own sums, and makes LLVM spill those of the full loop."""
+        """A lone vector would wait on its own accumulator, and makes LLVM spill those of the full loop."""
         used = max(2, (ceil_div(gemm.columns, width) - 1) % vectors + 1 if gemm.has_fixed_channels else 0)
         return used if used < vectors else 0
 
@@ -76,7 +75,7 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         blocks, rest = divmod(ceil_div(gemm.columns, width), vectors)
         last = rest and block_cost(vectors, tail(vectors) if rest <= tail(vectors) else vectors)
         is_ragged = gemm.has_fixed_channels and gemm.columns % (vectors * width) != 0
-        storing = 0.02 + 4 * pack / gemm.depth if is_ragged else 0  # takes masks then, which a short sum feels
+        storing = 0.02 + 4 * pack / gemm.depth if is_ragged else 0  # masked stores, which matter beside a short sum
         return (blocks * block_cost(vectors, vectors) + last) * (1 + storing)
 
     most = 4 if device.registers > 16 else 3 if gemm.columns < 128 else 2  # a wider tile streams more weights
@@ -86,8 +85,8 @@ def choose_tile(gemm: Gemm, device: Device, pack: int) -> Tile:
         steps = block // pack
     elif gemm.has_fixed_channels:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
-        is_slight = vectors == pack == 1  # so that a step could not hide the loop's own work
-        unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_slight else 2)
+        is_short_step = vectors == pack == 1  # so that a step could not hide the loop's own work
+        unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_short_step else 2)
         joined = _joinable_taps(gemm, steps, pack)
     job_rows = _JOB_ROWS // rows(vectors) * rows(vectors)
     prefetches = _lookahead(gemm), not gemm.has_fixed_channels or gemm.weights.size > _FEW_WEIGHTS
@@ -154,12 +153,12 @@ def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
     return max(count for count in range(1, most + 1) if tile.rows % count == 0), int(gemm.has_fixed_channels)
 
 
-def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool) -> tuple[Grid, int]:
+def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_offset: bool) -> tuple[Grid, int]:
     """Every cut of the rows goes through the weights again, and may have to pack them, so columns are cut first."""
     blocks = ceil_div(gemm.columns, tile.columns)
     products = gemm.groups * gemm.rows * blocks * tile.vectors * ceil_div(gemm.depth, tile.pack)
     wanted = ceil_div(cpu_groups(device, products // 4), gemm.groups)
-    most_rows = tile.job_rows - has_spare_row
+    most_rows = tile.job_rows - has_offset
     row_jobs = max(ceil_div(gemm.rows, most_rows), ceil_div(min(wanted, 2 * device.units), blocks))
     while (
         row_jobs * blocks * gemm.groups < 8 * device.units
@@ -167,7 +166,7 @@ def choose_grid(gemm: Gemm, tile: Tile, device: Device, has_spare_row: bool) -> 
         and wanted > 1
     ):
         row_jobs += 1  # with few jobs, one left over would keep the other threads waiting
-    rows = ceil_div(ceil_div(gemm.rows, row_jobs) + has_spare_row, tile.rows) * tile.rows - has_spare_row
+    rows = ceil_div(ceil_div(gemm.rows, row_jobs) + has_offset, tile.rows) * tile.rows - has_offset
     row_jobs = ceil_div(gemm.rows, rows)
     cached_blocks = max(1, _WEIGHTS_BYTES // (4 * ceil_div(gemm.depth, tile.pack) * tile.columns))
     column_jobs = min(blocks, max(ceil_div(blocks, cached_blocks), ceil_div(wanted, row_jobs)))

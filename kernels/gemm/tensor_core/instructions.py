@@ -54,17 +54,17 @@ def commit_copies() -> None:
 
 
 def await_copies(pending: int) -> None:
-    """Wait until at most `pending` of this lane's batches of copies are under way."""
+    """Wait until at most `pending` of this thread's batches of copies are under way."""
     ptx(f"cp.async.wait_group {pending};", [], is_pure=False)
 
 
-def warp_number(lanes: int) -> Value:
-    """`lane_id() // lanes`, in a way that tells the compiler that a whole warp agrees on it."""
-    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], _word(lane_id() // lanes), is_pure=False)[0])
+def warp_number(threads: int) -> Value:
+    """`lane_id() // threads`, in a way that tells the compiler that a whole warp agrees on it."""
+    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], _word(lane_id() // threads), is_pure=False)[0])
 
 
 def exchange(x: Value, distance: int) -> Value:
-    """`x` of the lane whose number differs from ours in the bits of `distance`."""
+    """`x` of the thread whose number differs from ours in the bits of `distance`."""
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [x.dtype], x, is_pure=False)[0]
 
 
@@ -72,7 +72,7 @@ def exchange(x: Value, distance: int) -> Value:
 
 
 def load_matrices(address: Index, transposes: bool) -> list[Value]:
-    """Four blocks of 8 lines by one chunk. Each lane gives the address of one line."""
+    """Four blocks of 8 lines by one chunk. Each thread gives the address of one line."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16 {_registers(0, 4)}, [$4];"
     return ptx(text, [u32] * 4, _word(address), is_pure=False)
 
@@ -91,7 +91,7 @@ def warp_multiply(
 
 
 def publish_copies() -> None:
-    """Let `group_multiply` see what this lane has copied."""
+    """Let `group_multiply` see what this thread has copied."""
     ptx("fence.proxy.async.shared::cta;", [], is_pure=False)
 
 

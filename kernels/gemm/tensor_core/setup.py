@@ -1,24 +1,31 @@
-"""Fits the tensor-core kernel to a problem: its feeds, its tile and its launch."""
+"""Puts the tensor-core kernel together for a problem: `cp.async` loaders, a multiply unit and the ring of stages.
+
+The right-hand operand is the one along which the destination is contiguous, so a channels-first result swaps the two.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Depth, make_tiling
-from gpudnn.kernels.gemm.patches import Patches
+from gpudnn.kernels.gemm.im2col import Im2col
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Gemm
-from gpudnn.kernels.gemm.tensor_core.feed import Feed
 from gpudnn.kernels.gemm.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
-from gpudnn.kernels.gemm.tensor_core.pipeline import Pipeline, tensor_core
-from gpudnn.kernels.gemm.tensor_core.tuning import Shape, Workload
-from gpudnn.kernels.language import Launch, argument
+from gpudnn.kernels.gemm.tensor_core.loader import CopyLoader
+from gpudnn.kernels.gemm.tensor_core.pipeline import Ring, tensor_core
+from gpudnn.kernels.gemm.tensor_core.tuning import CostModel, TensorTile
+from gpudnn.kernels.gemm.tensor_core.units import MmaSync, Wgmma
+from gpudnn.kernels.language import Launch
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Vectors
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.window import Window
+
+_BATCH_WORDS = 64  # registers for the epilogue's inputs that are loaded together
 
 
 def chunk(operand: Operand) -> int:
@@ -45,52 +52,63 @@ def weights_axis(gemm: Gemm, device: Device) -> int | None:
 
 
 class Operands(NamedTuple):
-    """A product, and the convolution whose patches it sums over if it is the gradient of that one's weights."""
+    """A product, and the convolution whose im2col matrix it sums over if it is the gradient of that one's weights."""
 
     gemm: Gemm
     forward: Gemm | None = None
 
-    def feeds(self, device: Device) -> list[Feed]:
+    def loaders(self, device: Device) -> list[CopyLoader]:
         """Left and right, with their sizes still to be chosen."""
         gemm, flat = self.gemm, self.gemm.flat_weights()
-        # The weights are patches too: of one window that covers all taps, with an image for each output channel.
+        # The weights are an im2col matrix too: one window covers all taps, with an image for each output channel.
         weights = replace(
             gemm, src=flat.arranged(GROUP, IC, OC, TAP), windows=(Window(gemm.taps, gemm.taps),) * (gemm.taps > 1)
         )
         sides = [(self.forward or gemm, self.forward is not None, source_axis(self.forward or gemm, device) == IMAGE)]
         sides.append((weights, False, weights_axis(gemm, device) == OC))
-        feeds = []
+        loaders = []
         for side, sums_rows, has_contiguous_rows in sides:
-            patches = Patches.of(side, Vectors(device, IMAGE if has_contiguous_rows else CHANNEL, chunk(side.src)))
-            depth = Depth(side.taps, pitch(side) if side.has_fixed_channels else argument(pitch(side)))
+            matrix = Im2col.of(side, Vectors(device, IMAGE if has_contiguous_rows else CHANNEL, chunk(side.src)))
+            depth = Depth(side.taps, side.size(pitch(side)))
             is_reused = side is not weights and side.taps > 1 and side.channels * side.src.dtype.bits < 8 * LINE_BYTES
-            feeds.append(Feed(patches, depth, sums_rows, has_contiguous_rows, 0, 0, 2, is_reused))
-        return feeds[::-1] if gemm.stores_along_rows else feeds
+            loaders.append(CopyLoader(matrix, depth, sums_rows, has_contiguous_rows, is_reused, side is weights))
+        return loaders[::-1] if gemm.stores_along_rows else loaders
 
-    def workload(self, device: Device) -> Workload:
-        gemm, is_transposed = self.gemm, self.feeds(device)[1].is_transposed
+    def cost_model(self, device: Device) -> CostModel:
+        gemm, is_transposed = self.gemm, self.loaders(device)[1].is_transposed
         steps = ceil_div(gemm.taps * pitch(gemm), 8 * chunk(gemm.src))
         output_bits = sum(x.dtype.bits for x in gemm.output.tensors if not x.is_broadcast)
-        return Workload(gemm.stores_along_rows, is_transposed, steps, gemm.src.dtype.bits // 8, output_bits // 8)
+        return CostModel(gemm.stores_along_rows, is_transposed, steps, gemm.src.dtype.bits // 8, output_bits // 8)
 
 
-def launch(operands: Operands, shape: Shape, device: Device) -> Launch:
-    gemm, (left, right) = operands.gemm, operands.feeds(device)
-    width = min(max(CHUNK_BYTES * 8 // gemm.output.dst.dtype.bits, 4), 16, (shape.columns & -shape.columns) // 4)
+def _store(gemm: Gemm, tile: TensorTile, columns: int, width: int, steps: int, device: Device) -> TileStore:
+    store = TileStore.of(gemm, columns, tile.splits, width, device)
+    words = sum(32 if view.access == "scattered" else view.dtype.bits for view in store.epilogue.inputs) * width // 32
+    streamed_bits = sum(x.dtype.bits for x in gemm.output.inputs if not x.is_broadcast)
+    loads_early = steps <= 4 and tile.accumulators <= 64 and streamed_bits <= 16
+    early = tuple(loads_early and not x.is_broadcast for x in gemm.output.inputs)
+    return store._replace(batch=max(2, _BATCH_WORDS // max(words, 8) & -2), early_inputs=early)
+
+
+def launch(operands: Operands, tile: TensorTile, device: Device) -> Launch:
+    gemm, (left, right) = operands.gemm, operands.loaders(device)
+    width = min(max(CHUNK_BYTES * 8 // gemm.output.dst.dtype.bits, 4), 16, (tile.columns & -tile.columns) // 4)
     if right.is_transposed:
         width = 8 if width >= 8 else 2
-    feeds = [
-        left._replace(size=shape.rows, lanes=shape.lanes),
-        right._replace(size=shape.columns, lanes=shape.lanes, run=2 if right.is_transposed else width),
-    ]
-    sizes = (shape.columns, shape.rows) if gemm.stores_along_rows else (shape.rows, shape.columns)
-    if gemm.has_fixed_channels and gemm.columns % sizes[1] == 0:
-        feeds[not gemm.stores_along_rows] = feeds[not gemm.stores_along_rows]._replace(has_whole_tiles=True)
-    tiling, groups = make_tiling(gemm, (*sizes, 8 * chunk(gemm.src)), shape.splits, width, device, pitch(gemm))
-    steps = operands.workload(device).steps  # before any split, whose count must not change the kernel
-    streamed_bits = sum(x.dtype.bits for x in gemm.output.inputs if not x.is_broadcast)
-    loads_early = steps <= 4 and shape.sums <= 64 and streamed_bits <= 16
-    early = tuple(loads_early and not x.is_broadcast for x in gemm.output.inputs)
-    record = Pipeline(tuple(feeds), tiling, gemm.dtype, shape.slabs, shape.stages, "sm_90a" in device.features, early)
-    memory = shape.shared_bytes(ceil_div(steps, shape.splits)) + SWIZZLE_BYTES
-    return Launch.of(tensor_core, record, groups, shape.lanes, shape.residents(steps, device), memory)
+    else:
+        right = right._replace(run=width)
+    rows, columns = (tile.columns, tile.rows) if gemm.stores_along_rows else (tile.rows, tile.columns)
+    has_whole_tiles = gemm.has_fixed_channels and gemm.columns % columns == 0
+    loaders = tuple(
+        loader._replace(size=size, work_items=tile.work_items, has_whole_tiles=loader.is_weights and has_whole_tiles)
+        for loader, size in ((left, tile.rows), (right, tile.columns))
+    )
+    stages = (left.dtype, right.dtype), (left.is_transposed, right.is_transposed)
+    fragments = gemm.dtype, *stages, tile.slabs, tile.columns, width, right.run == width, gemm.stores_along_rows
+    unit = Wgmma(*fragments, is_async=tile.stages > 3) if "sm_90a" in device.features else MmaSync(*fragments)
+
+    tiling, groups = make_tiling(gemm, (rows, columns, 8 * chunk(gemm.src)), tile.splits, pitch(gemm))
+    steps = operands.cost_model(device).steps  # before any split, whose count must not change the kernel
+    record = Ring(tiling, loaders, unit, _store(gemm, tile, columns, width, steps, device), tile.stages)
+    memory = tile.shared_bytes(ceil_div(steps, tile.splits)) + SWIZZLE_BYTES
+    return Launch.of(tensor_core, record, groups, tile.work_items, tile.residents(steps, device), memory)

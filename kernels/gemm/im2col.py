@@ -1,18 +1,14 @@
-"""`Patches`: the source read as a matrix with a row for each window, which is never stored."""
+"""`Im2col`: the source read in place as a matrix, with a row for each window."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.problem import CHANNEL, SPATIAL, Gemm
-from gpudnn.kernels.language import Index, Truth, Value, all_of, argument, divisor, index, within
-from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.language import Index, Truth, all_of, argument, divisor, index, within
 from gpudnn.kernels.layout.sweep import unravel
-from gpudnn.kernels.layout.view import Place, Vectors, View
-from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.layout.view import Vectors, View
 from gpudnn.kernels.window.sliding import Slide
-
-from gpudnn.descriptors.types import DataType, s32
 
 
 class Spot(NamedTuple):
@@ -22,28 +18,7 @@ class Spot(NamedTuple):
     positions: tuple[Index, ...]
 
 
-class ZeroPoint(NamedTuple):
-    """Turns stored source values into what is multiplied."""
-
-    stored: View | Value | None
-    dtype: DataType
-
-    @staticmethod
-    def of(zero_point: Operand | int | None, vectors: Vectors, dtype: DataType) -> ZeroPoint:
-        if isinstance(zero_point, Operand):
-            return ZeroPoint(vectors.view(zero_point), dtype)
-        return ZeroPoint(None if zero_point is None else argument(zero_point, s32), dtype)
-
-    def load(self, place: Place) -> Any:
-        if self.stored is None:
-            return 0
-        return convert(self.stored.load(place) if isinstance(self.stored, View) else self.stored, self.dtype)
-
-    def centred(self, stored: Value, place: Place) -> Value:
-        return convert(stored, self.dtype) - self.load(place)
-
-
-class Patches(NamedTuple):
+class Im2col(NamedTuple):
     src: View
     slides: tuple[Slide, ...]
     outputs: tuple[Any, ...]  # along each spatial axis, to divide by
@@ -52,13 +27,13 @@ class Patches(NamedTuple):
     channels: Index
 
     @staticmethod
-    def of(gemm: Gemm, vectors: Vectors, is_constant: bool = True) -> Patches:
+    def of(gemm: Gemm, vectors: Vectors, is_constant: bool = True) -> Im2col:
         is_padded = not is_constant or any(window.reads_padding for window in gemm.windows)
         is_constant = is_constant and gemm.has_fixed_channels
         slides = tuple(Slide.of(window, is_constant) for window in gemm.windows)
         channels = gemm.channels if is_constant else argument(gemm.channels)
         outputs = tuple(divisor(window.outputs, vectors.device.is_gpu) for window in gemm.windows)
-        return Patches(vectors.view(gemm.src), slides, outputs, is_padded, argument(gemm.rows), channels)
+        return Im2col(vectors.view(gemm.src), slides, outputs, is_padded, argument(gemm.rows), channels)
 
     def locate(self, row: Index) -> tuple[Index, list[Index]]:
         """A row's image, and the position of its first tap."""

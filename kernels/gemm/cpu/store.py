@@ -1,4 +1,4 @@
-"""Takes a batch of a CPU job's sums through the epilogue, in vectors that run the way the destination does."""
+"""Takes a batch of a CPU job's accumulators through the epilogue, in vectors that run the way the destination does."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ class AlongRows(AlongColumns):
         self.epilogue.store(lines.place.moved(COLUMN, line), lines.sums.load(line * self.width, self.width))
 
 
-def choose_drain(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
+def choose_store(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
     step, block = argument(gemm.column_step) if gemm.column_step else 0, gemm.output.dst.block(COLUMN)
     width = min(tile.width, block) if block in (4, 8) else tile.width
     if gemm.stores_along_rows:
