@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpudnn.descriptors.attributes import PostOp, Quant
-from gpudnn.reference.epilogue import apply_post, per_channel, quantize
-from gpudnn.reference.formulas import derivative, evaluate
+from gpudnn.reference.epilogue import apply_post, compared_with, per_channel, quantize, running_type
+from gpudnn.reference.formulas import COMPARISONS, derivative, evaluate
 from gpudnn.reference.values import Array, load, real, settle
 
 
@@ -23,13 +23,19 @@ def binary(
     dtype: Any = None,
     out: Any = None,
 ) -> Array:
+    inputs = (a, b, *(scales or ()))
     if scales is not None:
-        a, b = (evaluate("mul", x, np.reshape(scale, ())) for x, scale in zip((a, b), scales, strict=True))
-    return apply_post(evaluate(op, a, b), post, out)
+        a, b = (
+            x if scale is None else evaluate("mul", x, np.reshape(scale, ()))
+            for x, scale in zip((a, b), scales, strict=True)
+        )
+    if op in COMPARISONS:
+        a, b = (compared_with(x, running_type(load(other), *inputs)) for x, other in ((a, b), (b, a)))
+    return apply_post(evaluate(op, a, b), post, out, inputs=inputs)
 
 
 def eltwise(src: Any, post: Sequence[PostOp], *, dtype: Any = None, out: Any = None) -> Array:
-    return apply_post(load(np.array(src)), post, out)
+    return apply_post(load(np.array(src)), post, out, inputs=[src])
 
 
 @np.errstate(all="ignore")
@@ -52,4 +58,4 @@ def reorder(src: Any, *, dtype: Any = None, quant: Quant | None = None, out: Any
 def softmax(src: Any, axis: int, *, post: Sequence[PostOp] = (), dtype: Any = None, out: Any = None) -> Array:
     x = real(src)
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return apply_post(real(weights / weights.sum(axis, keepdims=True)), post, out)
+    return apply_post(real(weights / weights.sum(axis, keepdims=True)), post, out, inputs=[src])

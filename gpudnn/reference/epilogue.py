@@ -10,9 +10,10 @@ import numpy as np
 
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.formula import WORDS
-from gpudnn.descriptors.types import as_type
-from gpudnn.reference.formulas import evaluate
-from gpudnn.reference.values import Array, load, real, settle
+from gpudnn.descriptors.types import DataType, as_type, f32
+from gpudnn.reference.conversion import convert
+from gpudnn.reference.formulas import COMPARISONS, evaluate
+from gpudnn.reference.values import Array, is_integer, load, real, settle, stored_type
 
 # A formula's words are NumPy's names. Comparisons count as 0 and 1, and any other number as true.
 _WORDS: dict[str, Any] = {word: getattr(np, word.replace("bitwise", "logical"), None) for word in WORDS}
@@ -30,20 +31,37 @@ def per_channel(values: Any, rank: int, channel_axis: int = 1) -> Array:
     return array.reshape(-1, *[1] * (rank - 1 - channel_axis % rank))
 
 
+def compared_with(operand: Any, dtype: DataType | None) -> Any:
+    """A number takes the type of the floats that it is compared with."""
+    is_rounded = dtype is not None and dtype.is_float and isinstance(operand, int | float | np.generic)
+    return convert(operand, dtype) if dtype and is_rounded else operand
+
+
+def running_type(x: Array, *operands: Any) -> DataType | None:
+    """The type that `x` would be stored in, from the arrays and types that it was computed from."""
+    dtype = stored_type(*operands)
+    return dtype if dtype is None or dtype.is_float or is_integer(x) else f32
+
+
 @np.errstate(all="ignore")
-def apply_post(x: Array, post: Sequence[PostOp], out: Any, channel_axis: int = 1) -> Array:
-    """`x` taken through the chain, as the reference returns it."""
+def apply_post(x: Array, post: Sequence[PostOp], out: Any, channel_axis: int = 1, inputs: Sequence[Any] = ()) -> Array:
+    """`x` taken through the chain, as the reference returns it. The types of its `inputs` decide only comparisons."""
+    dtype = stored_type(*inputs)
     for op in post:
+        dtype = running_type(x, dtype)
         if op.formula:
             x = load(np.broadcast_to(op.formula.evaluate(real(x), _WORDS), x.shape).copy())
         elif op.name == "prelu":
             x = evaluate("prelu", x, per_channel(op.operands[0], x.ndim, channel_axis))
+        elif op.name in COMPARISONS:
+            x = evaluate(op.name, x, compared_with(op.operands[0], dtype))
         elif op.name != "sum":
             x = evaluate(op.name, x, *op.operands)
         elif out is not None:
             x = evaluate("sum", x, *op.operands, out)
         else:
             raise ValueError("the sum post-op reads out, but none was given")
+        dtype = dtype and stored_type(dtype, *op.operands, out if op.name == "sum" else None)
     return settle(x)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpudnn.reference.values import Array, exactly, is_integer, load, real
+from gpudnn.reference.values import Array, exactly, is_integer, load, magnitude, real
 
 Formulas = dict[str, Callable[..., Any]]
 
+COMPARISONS, _SELECTIONS = ("ge", "gt", "le", "lt", "eq", "ne"), ("max", "min", "clip", "clip_v2")
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -139,8 +140,23 @@ _DERIVATIVES: Formulas = {
 }
 
 
+def _on_python_numbers(name: str, arrays: list[Array]) -> Array:
+    """Python compares an integer with a float exactly. A selection stays exact as long as it picks whole numbers."""
+    exact = np.asarray(_WHOLE[name](*(x.astype(object) for x in arrays)))
+    if name in COMPARISONS:
+        return load(exact.astype(bool))
+    rounded = load(_WHOLE[name](*map(real, arrays)))
+    is_whole = np.isfinite(rounded).all() and np.array_equal(rounded, np.rint(rounded))
+    return np.asarray(np.frompyfunc(int, 1, 1)(exact), object) if is_whole else rounded
+
+
 @np.errstate(all="ignore")
 def evaluate(name: str, *operands: Any) -> Array:
+    if name in COMPARISONS or name in _SELECTIONS:
+        arrays = [load(operand) for operand in operands]
+        has_long_integer = any(is_integer(x) and magnitude(x) > 2**53 for x in arrays)
+        if has_long_integer and not all(map(is_integer, arrays)):
+            return _on_python_numbers(name, arrays)
     if name in _WHOLE:
         return exactly(_WHOLE[name], *operands)
     if name not in _FRACTIONAL:

@@ -45,7 +45,7 @@ def max_pool(
             np.copyto(best[..., outputs], rival, where=wins)
             np.copyto(winners[..., outputs], indices[..., positions], where=wins)
         x, indices = np.moveaxis(best, *_TURN), np.moveaxis(winners, *_TURN)
-    dst = apply_post(x, post, out)
+    dst = apply_post(x, post, out, inputs=[src])
     return (dst, indices) if return_indices else dst
 
 
@@ -89,7 +89,7 @@ def avg_pool(
         for outputs, positions in axis_taps(window):
             sums[..., outputs] += x[..., positions]
         x = np.moveaxis(sums, *_TURN)
-    return apply_post(x / _divisors(windows, count_include_pad), post, out)
+    return apply_post(x / _divisors(windows, count_include_pad), post, out, inputs=[src])
 
 
 @np.errstate(all="ignore")

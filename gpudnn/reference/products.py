@@ -12,8 +12,9 @@ import numpy as np
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows, padding_pairs, per_axis
 from gpudnn.reference.epilogue import apply_post, per_channel, quantize
-from gpudnn.reference.taps import Index, taps
-from gpudnn.reference.values import Array, real
+from gpudnn.reference.formulas import evaluate
+from gpudnn.reference.taps import NUMPY_MODES, Index, taps
+from gpudnn.reference.values import Array, exact_factors, load, real, settle
 
 
 @np.errstate(all="ignore")
@@ -32,18 +33,18 @@ def conv(
     dtype: Any = None,
     out: Any = None,
 ) -> Array:
-    x = _centred(src, quant, channel_axis=1)
-    w = real(weights).reshape(_grouped(np.shape(weights), x.ndim, groups))
+    x, w, exact = exact_factors(_centred(src, quant, channel_axis=1), weights, np.size(weights))
+    w = w.reshape(_grouped(np.shape(weights), x.ndim, groups))
     windows = make_windows(x.shape[2:], w.shape[3:], stride, padding, dilation)
     if padding_mode != "zeros":
-        mode: Any = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[padding_mode]
+        mode = NUMPY_MODES[padding_mode]
         x = np.pad(x, [(0, 0), (0, 0), *((window.before, max(window.after, 0)) for window in windows)], mode)
         windows = make_windows(x.shape[2:], w.shape[3:], stride, [(0, min(v.after, 0)) for v in windows], dilation)
-    dst = np.zeros((len(x), prod(w.shape[:2]), *(window.outputs for window in windows)))
+    dst = np.zeros((len(x), prod(w.shape[:2]), *(window.outputs for window in windows)), x.dtype)
     sums = _matrices(dst, len(w))
     for tap, patch in _patches(x, windows):
         sums += np.ascontiguousarray(w[tap]) @ _matrices(patch, len(w))
-    return _finish(dst, bias, quant, post, dtype, out, channel_axis=1)
+    return _finish(exact(dst), (src, weights, bias), quant, post, dtype, out, channel_axis=1)
 
 
 def conv_transpose(
@@ -61,14 +62,14 @@ def conv_transpose(
     out: Any = None,
 ) -> Array:
     """The transpose of `conv`. With `padding="same"`, each axis grows by the factor of its stride."""
-    x = real(src)
-    w = real(weights).reshape(_grouped(np.shape(weights), x.ndim, groups))
-    windows = _transposed_windows(x.shape[2:], w.shape[3:], stride, padding, dilation)
+    shape = _grouped(np.shape(weights), np.ndim(src), groups)
+    windows = _transposed_windows(np.shape(src)[2:], shape[3:], stride, padding, dilation)
     grown = [
         replace(window, size=window.size + extra, after=window.after - extra)
         for window, extra in zip(windows, per_axis("output_padding", output_padding, len(windows)), strict=True)
     ]
-    return _finish(_scatter(x, w, grown), bias, None, post, dtype, out, channel_axis=1)
+    sums = _scatter(src, np.reshape(weights, shape), grown)
+    return _finish(sums, (src, weights, bias), None, post, dtype, out, channel_axis=1)
 
 
 def conv_backward_data(
@@ -81,8 +82,8 @@ def conv_backward_data(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Array:
-    w = real(weights).reshape(_grouped(np.shape(weights), len(src_shape), groups))
-    return _scatter(real(diff_dst), w, make_windows(src_shape[2:], w.shape[3:], stride, padding, dilation))
+    w = np.reshape(weights, _grouped(np.shape(weights), len(src_shape), groups))
+    return settle(_scatter(diff_dst, w, make_windows(src_shape[2:], w.shape[3:], stride, padding, dilation)))
 
 
 @np.errstate(all="ignore")
@@ -97,13 +98,13 @@ def conv_backward_weights(
     groups: int = 1,
 ) -> tuple[Array, Array]:
     """The gradients of the weights and of the bias."""
-    x = real(src)
-    dw = np.zeros(_grouped(weights_shape, x.ndim, groups))
-    dy = _matrices(real(diff_dst), len(dw))
+    x, dy, exact = exact_factors(src, diff_dst, np.size(diff_dst))
+    dw = np.zeros(_grouped(weights_shape, x.ndim, groups), x.dtype)
+    dy = _matrices(dy, len(dw))
     for tap, patch in _patches(x, make_windows(x.shape[2:], dw.shape[3:], stride, padding, dilation)):
         for gradient, image in zip(dy, _matrices(patch, len(dw)), strict=True):
             dw[tap] += gradient @ image.swapaxes(1, 2)
-    return dw.reshape(weights_shape), dy.sum(axis=(0, 3)).ravel()
+    return settle(exact(dw.reshape(weights_shape))), settle(exact(dy.sum(axis=(0, 3)).ravel()))
 
 
 @np.errstate(all="ignore")
@@ -117,26 +118,33 @@ def matmul(
     dtype: Any = None,
     out: Any = None,
 ) -> Array:
-    sums = real(_centred(a, quant, channel_axis=-1) @ real(b))
-    return _finish(sums, bias, quant, post, dtype, out, channel_axis=-1)
+    left, right, exact = exact_factors(_centred(a, quant, channel_axis=-1), b, np.shape(a)[-1])
+    return _finish(exact(left @ right), (a, b, bias), quant, post, dtype, out, channel_axis=-1)
 
 
 def _centred(src: Any, quant: Quant | None, channel_axis: int) -> Array:
-    x = real(src)
-    return x if quant is None else real(x - real(per_channel(quant.src_zero_point, x.ndim, channel_axis)))
+    x = load(src)
+    return x if quant is None else evaluate("sub", x, per_channel(quant.src_zero_point, x.ndim, channel_axis))
 
 
 @np.errstate(all="ignore")
 def _finish(
-    sums: Array, bias: Any, quant: Quant | None, post: Sequence[PostOp], dtype: Any, out: Any, channel_axis: int
+    sums: Array,
+    inputs: Sequence[Any],
+    quant: Quant | None,
+    post: Sequence[PostOp],
+    dtype: Any,
+    out: Any,
+    channel_axis: int,
 ) -> Array:
-    """From sums of products, which it overwrites, to the result."""
+    """From sums of products, which it may overwrite, to the result. `inputs` are the two factors and the bias."""
     if quant is not None:
+        sums = real(sums)
         sums *= real(per_channel(quant.src_scale, sums.ndim, channel_axis))
         sums *= real(per_channel(quant.weights_scale, sums.ndim, channel_axis))
-    if bias is not None:
-        sums += real(per_channel(bias, sums.ndim, channel_axis))
-    result = apply_post(sums, post, out, channel_axis)
+    if (bias := inputs[2]) is not None:
+        sums = evaluate("add", sums, per_channel(bias, sums.ndim, channel_axis))
+    result = apply_post(sums, post, out, channel_axis, inputs)
     return result if quant is None else quantize(result, quant, dtype, out, channel_axis)
 
 
@@ -154,7 +162,7 @@ def _matrices(tensor: Array, groups: int) -> Array:
 
 def _patches(x: Array, windows: Sequence[Window]) -> Iterator[tuple[Index, Array]]:
     """Each tap, with what it reads at every output. One buffer serves them all in turn."""
-    patch = np.empty((*x.shape[:2], *(window.outputs for window in windows)))
+    patch = np.empty((*x.shape[:2], *(window.outputs for window in windows)), x.dtype)
     for tap, outputs, positions in taps(windows):
         patch.fill(0)
         patch[outputs] = x[positions]
@@ -162,15 +170,16 @@ def _patches(x: Array, windows: Sequence[Window]) -> Iterator[tuple[Index, Array
 
 
 @np.errstate(all="ignore")
-def _scatter(dy: Array, w: Array, windows: Sequence[Window]) -> Array:
-    """Each output, sent back through the weights to the positions that it read."""
+def _scatter(diff_dst: Any, weights: Array, windows: Sequence[Window]) -> Array:
+    """Each output, sent back through the weights to the positions that it read. So no zero is multiplied."""
+    dy, w, exact = exact_factors(diff_dst, weights, weights.size)
     leading = (len(dy), len(w) * w.shape[2])
-    dx = np.zeros((*leading, *(window.size for window in windows)))
+    dx = np.zeros((*leading, *(window.size for window in windows)), dy.dtype)
     matrices = _matrices(dy, len(w))
     for tap, outputs, positions in taps(windows):
         shares = np.ascontiguousarray(w[tap].swapaxes(1, 2)) @ matrices
         dx[positions] += shares.reshape(*leading, *(window.outputs for window in windows))[outputs]
-    return dx
+    return exact(dx)
 
 
 def _transposed_windows(

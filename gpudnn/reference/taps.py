@@ -9,6 +9,7 @@ from typing import Any
 from gpudnn.descriptors.window import Window
 
 Index = tuple[Any, ...]
+NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
 
 
 def axis_taps(window: Window) -> Iterator[tuple[slice, slice]]:

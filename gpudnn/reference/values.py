@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudnn.descriptors.types import as_type
+from gpudnn.descriptors.types import DataType, as_type, promote
 
 Array = NDArray[Any]
 
@@ -44,6 +45,34 @@ def exactly(function: Callable[..., Any], *operands: Any) -> Array:
         if largest < 2**128:  # Far past every integer type, and a chain of squares stops growing.
             carrier = np.int64 if largest < 2**30 else object
     return load(function(*(array.astype(carrier, copy=False) for array in arrays)))
+
+
+def exact_factors(a: Any, b: Any, terms: int) -> tuple[Array, Array, Callable[[Array], Array]]:
+    """Two arrays in a type in which a sum of `terms` of their products is exact, if both are integers.
+
+    The function takes such sums to what `load` would give. float64 is tried first, as only it multiplies quickly.
+    """
+    a, b = load(a), load(b)
+    if not (is_integer(a) and is_integer(b)):
+        return real(a), real(b), real
+    largest = max(magnitude(a), 1) * max(magnitude(b), 1) * max(terms, 1)
+    carrier: type = np.float64 if largest <= 2**53 else np.int64 if largest < 2**63 else object
+    return (
+        a.astype(carrier),
+        b.astype(carrier),
+        lambda sums: np.asarray(sums, object if carrier is object else np.int64),
+    )
+
+
+def stored_type(*operands: Any) -> DataType | None:
+    """The promotion of those that are arrays or types. Numbers take no part."""
+    given = (x for x in operands if isinstance(x, np.ndarray | DataType))
+    dtypes = [
+        x if isinstance(x, DataType) else as_type(x.dtype)
+        for x in given
+        if getattr(x, "dtype", None) != np.dtype(object)
+    ]
+    return reduce(promote, dtypes) if dtypes else None
 
 
 def settle(values: Any) -> Array:
