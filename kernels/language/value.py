@@ -34,16 +34,18 @@ def _reflected(apply: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
-    def compare(a: Value, b: Any) -> Value:
-        a, b = alike(a, b)
-        emit = builder()
-        if a.dtype.is_float:
-            test = emit.fcmp_unordered if symbol == "!=" else emit.fcmp_ordered
-        else:
-            test = emit.icmp_signed if a.dtype.kind == "signed" else emit.icmp_unsigned
-        return Value(test(symbol, a.ir, b.ir), MASK, a.width)
+    return lambda a, b: compare(symbol, a, b)
 
-    return compare
+
+@shortcut
+def compare(symbol: str, a: Any, b: Any) -> Value:
+    a, b = alike(a, b)
+    emit = builder()
+    if a.dtype.is_float:
+        test = emit.fcmp_unordered if symbol == "!=" else emit.fcmp_ordered
+    else:
+        test = emit.icmp_signed if a.dtype.kind == "signed" else emit.icmp_unsigned
+    return Value(test(symbol, a.ir, b.ir), MASK, a.width)
 
 
 class Value:

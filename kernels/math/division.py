@@ -1,8 +1,5 @@
 """Rounding to whole numbers, and quotients and remainders as NumPy has them, for floats and integers."""
 
-# `select` and `fma` take numbers too, so their results have no one type.
-# mypy: no-warn-return-any
-
 from __future__ import annotations
 
 from gpudnn.kernels.language import Value, fma, maximum, rint, select

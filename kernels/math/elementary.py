@@ -3,9 +3,6 @@
 A library's scalar functions, called lane by lane, would make GELU twenty times slower on a CPU.
 """
 
-# `select` and `fma` take numbers too, so their results have no one type.
-# mypy: no-warn-return-any
-
 from __future__ import annotations
 
 import math

@@ -1,8 +1,5 @@
 """The circular functions and their inverses, for f32 and f64."""
 
-# `select` and `fma` take numbers too, so their results have no one type.
-# mypy: no-warn-return-any
-
 from __future__ import annotations
 
 import math

@@ -1,8 +1,5 @@
 """NumPy's elementwise functions that need no series: signs, tests, logic, shifts and whole powers."""
 
-# `select` takes numbers too, so its result has no one type.
-# mypy: no-warn-return-any
-
 from __future__ import annotations
 
 import math

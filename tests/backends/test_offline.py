@@ -9,9 +9,11 @@ from pathlib import Path
 from types import FunctionType
 
 import llvmlite.binding as llvm
+import op_table
 import pytest
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language.records import slots
+from gpudnn.kernels.math.ops import UFUNCS
 from hardware import AMPERE, HOPPER, INTEL, INTEL_MAX
 from surroundings import python
 
@@ -138,6 +140,36 @@ def test_float64_is_used_where_the_problem_has_it(sycl, tmp_path):
         spills_on_intel(kernel, spirv, ["pvc"], tmp_path)
 
 
+def kernel_of_every_ufunc(target):
+    names = [name for name in UFUNCS if not name.endswith(("shift", "invert")) and not name.startswith("bitwise")]
+    return op_table.launch(target.device, list(map(op_table.call, names)), f32).kernel
+
+
+def test_intel_s_gpus_accept_every_ufunc_without_float64(sycl, tmp_path):
+    spirv = INTEL.toolchain.build(kernel := kernel_of_every_ufunc(INTEL))
+    assert not has_float64(spirv)
+    spills_on_intel(kernel, spirv, ["tgllp"], tmp_path)
+
+
+def clamp_by_selects(x):
+    x = dnn.math.select(x < 0, 0, x)
+    return dnn.math.select(x > 1, 1, x)
+
+
+def test_no_clamp_becomes_a_saturation_on_intel_s_gpus(sycl, tmp_path, monkeypatch):
+    """A saturation takes NaN to 0."""
+    monkeypatch.setenv("IGC_ShaderDumpEnable", "1")
+    monkeypatch.setenv("IGC_DumpToCustomDir", f"{tmp_path}/")
+    x, custom = Desc((4096,)), [clamp_by_selects, lambda x: dnn.math.maximum(dnn.math.minimum(x, 1), 0)]
+    clamps = [post.hardsigmoid(), post.hardswish(), post.clip(0, 1), *map(post.custom, custom)]
+    chain = [step for clamp in clamps for step in (post.linear(3, -0.5), clamp)]
+    for primitive in (dnn.Eltwise(INTEL, x, chain), *(dnn.EltwiseBackward(INTEL, x, x, op) for op in clamps[:2])):
+        (kernel,) = kernels_of(primitive)
+        spills_on_intel(kernel, INTEL.toolchain.build(kernel), ["tgllp"], tmp_path)
+    listings = [path.read_text() for path in tmp_path.glob("*.asm")]
+    assert len(listings) >= 3 and not any("(sat)" in listing for listing in listings)
+
+
 def ptx_of(target, kernel):
     """It is assembled too. The engine passes one argument for each slot, so the entry must take just those."""
     if not importlib.util.find_spec("numba_cuda"):
@@ -158,6 +190,10 @@ def test_every_kernel_compiles_for_nvidia(target):
     for body, kernel in by_body.items():
         if body.__name__ != "tensor_core":
             assert ".local" not in ptx_of(target, kernel), f"{body.__name__} keeps an array in memory"
+
+
+def test_every_ufunc_compiles_for_nvidia_without_float64():
+    assert not re.search(r"\.f64|\.local", ptx_of(HOPPER, kernel_of_every_ufunc(HOPPER)))
 
 
 @pytest.mark.parametrize("name", TENSOR_CORE_TYPES)

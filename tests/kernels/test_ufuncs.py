@@ -7,7 +7,7 @@ import pytest
 from gpudnn.kernels.language.records import spell
 from gpudnn.kernels.math.ops import OPS, UFUNCS
 from gpudnn.kernels.math.ufuncs import SIMPLE_EXPONENTS
-from op_table import evaluate, ulps, whole_range
+from op_table import call, evaluate, ulps, whole_range
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -46,10 +46,6 @@ REFERENCES = {
     "ndtr": lambda x: erfc(-x / np.sqrt(np.longdouble(2))) / 2,
     "expit": lambda x: 1 / (1 + np.exp(-x)),
 }
-
-
-def call(name):
-    return name, *range(3 if name in ("clip", "where") else getattr(np, name, np.exp).nin)
 
 
 def specials(dtype):

@@ -18,8 +18,9 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.types import INDEX, u64
 from gpudnn.host_fallback.target import CpuInstructions
-from gpudnn.kernels.language import Kernel, Target, Value, numba_types
+from gpudnn.kernels.language import Kernel, Target, Value, alike, numba_types
 from gpudnn.kernels.language.target import Space
+from gpudnn.kernels.language.value import compare
 
 _UINT, _WORD = ir.IntType(32), ir.IntType(64)
 _BUNDLE = ir.VectorType(_WORD, BUNDLE_WORDS)
@@ -54,6 +55,31 @@ class SpirvTarget(Target):
         work_group, local_memory = 2, 0x110
         scopes = [work_group, work_group, local_memory]
         self._builtin("_Z22__spirv_ControlBarrierjjj", ir.VoidType(), scopes, "convergent", "noduplicate")
+
+    def compare(self, symbol: str, a: Any, b: Any) -> Value | None:
+        """Intel's GPU compiler turns any clamp to [0, 1] into a saturation, which takes NaN to 0.
+
+        It finds none where the comparison is with the float next to 1.
+        """
+        if not self.device.is_gpu or symbol in ("==", "!=") or _is_one(a) == _is_one(b):
+            return None
+        x, symbol = (a, symbol) if _is_one(b) else (b, symbol.translate(str.maketrans("<>", "><")))
+        if not x.dtype.is_float:
+            return None
+        step, x = 2.0**-x.dtype.mantissa, alike(a, b)[x is b]
+        neighbours = {
+            ">": (">=", 1 + step),
+            "<=": ("<", 1 + step),
+            "<": ("<=", 1 - step / 2),
+            ">=": (">", 1 - step / 2),
+        }
+        return compare(neighbours[symbol][0], x, neighbours[symbol][1])
+
+
+def _is_one(x: Any) -> bool:
+    if not isinstance(x, Value):
+        return bool(x == 1)
+    return isinstance(x.ir, ir.Constant) and bool(x.ir == x.filled(1).ir)
 
 
 class SpirvCpuTarget(CpuInstructions, SpirvTarget):

@@ -46,6 +46,10 @@ def table(p):
         p.evaluate(step)
 
 
+def call(name):
+    return name, *range(3 if name in ("clip", "where") else getattr(np, name, np.exp).nin)
+
+
 def launch(device, calls, dtype, size=GROUP, width=None, as_masks=False):
     width = width or min(device.vector_bytes * 8 // dtype.bits, 2 if device.is_gpu else 16)
     lanes, reach = GROUP // width if device.is_gpu else 1, size * (len(calls) + 3)
