@@ -6,6 +6,7 @@ Import it before making the first dpnp array, so that dpnp finds the CPU device.
 import os as _os
 
 from gpudnn import backends, host_fallback, math, post  # noqa: F401 (the first two register their engines)
+from gpudnn.api.capture import Captured, capture
 from gpudnn.api.functions import (
     avg_pool,
     binary,
@@ -17,6 +18,7 @@ from gpudnn.api.functions import (
     max_pool,
     reorder,
     softmax,
+    where,
     zero_pad,
 )
 from gpudnn.api.gradients import (
@@ -25,6 +27,24 @@ from gpudnn.api.gradients import (
     conv_backward_weights,
     eltwise_backward,
     max_pool_backward,
+)
+from gpudnn.api.primitives import (
+    AvgPool,
+    AvgPoolBackward,
+    Binary,
+    Convolution,
+    ConvolutionBackwardData,
+    ConvolutionBackwardWeights,
+    ConvolutionTranspose,
+    Eltwise,
+    EltwiseBackward,
+    Matmul,
+    MaxPool,
+    MaxPoolBackward,
+    Reorder,
+    Softmax,
+    Where,
+    ZeroPad,
 )
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
@@ -52,16 +72,6 @@ from gpudnn.descriptors.types import (
     u32,
     u64,
 )
-from gpudnn.graph.capture import Captured, capture
-from gpudnn.primitives.backward import AvgPoolBackward, EltwiseBackward, MaxPoolBackward
-from gpudnn.primitives.backward_weights import ConvolutionBackwardWeights
-from gpudnn.primitives.binary import Binary, Eltwise
-from gpudnn.primitives.convolution import Convolution
-from gpudnn.primitives.matmul import Matmul
-from gpudnn.primitives.pooling import AvgPool, MaxPool
-from gpudnn.primitives.reorder import Reorder, ZeroPad
-from gpudnn.primitives.softmax import Softmax
-from gpudnn.primitives.transposed import ConvolutionBackwardData, ConvolutionTranspose
 from gpudnn.runtime import forks as _forks  # noqa: F401
 from gpudnn.runtime.arrays import Tensor, to_numpy
 from gpudnn.runtime.engine import Engine
@@ -71,11 +81,11 @@ __all__ = [
     "AvgPool", "AvgPoolBackward", "Binary", "Captured", "Comparison", "Convolution", "ConvolutionBackwardData",
     "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError", "Eltwise",
     "EltwiseBackward", "Engine", "Matmul", "MaxPool", "MaxPoolBackward", "PostOp", "Quant", "Reorder", "Softmax",
-    "Tensor", "Unsupported", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean", "capture",
-    "compare", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0",
+    "Tensor", "Unsupported", "Where", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean",
+    "capture", "compare", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0",
     "eltwise", "eltwise_backward", "f4_e2m1", "f4_e3m0", "f8_e4m3", "f8_e5m2", "f16", "f32", "f64", "math",
     "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s4", "s8", "s16", "s32", "s64", "softmax",
-    "to_numpy", "u4", "u8", "u16", "u32", "u64", "zero_pad",
+    "to_numpy", "u4", "u8", "u16", "u32", "u64", "where", "zero_pad",
 ]  # fmt: skip
 
 if _os.environ.get("GPUDNN_VERBOSE", "0") not in ("", "0"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudnn.descriptors.formula import Term
+from gpudnn.ops.custom import Symbol
 
 exp, log, tanh, sqrt, maximum, minimum = np.exp, np.log, np.tanh, np.sqrt, np.maximum, np.minimum
 round = np.rint
@@ -16,4 +16,4 @@ select = np.where
 
 def erf(x: Any) -> Any:
     """The error function."""
-    return x.apply("erf", x) if isinstance(x, Term) else np.vectorize(math.erf, otypes=[float])(x)
+    return x.apply("erf", x) if isinstance(x, Symbol) else np.vectorize(math.erf, otypes=[float])(x)

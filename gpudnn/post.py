@@ -11,8 +11,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gpudnn.descriptors.attributes import Number, PostOp, plain
-from gpudnn.descriptors.formula import record
+from gpudnn.descriptors.attributes import PostOp
+from gpudnn.descriptors.numbers import Number, plain
+from gpudnn.ops.custom import record
 
 
 def _with_numbers(name: str, /, **parameters: Any) -> PostOp:
@@ -173,11 +174,12 @@ def round() -> PostOp:
     return PostOp("round")
 
 
-def custom(function: Callable[[Any], Any]) -> PostOp:
-    """`function(x)`, fused like any built-in op. It may use arithmetic, comparisons and `dnn.math`.
+def custom(function: Callable[..., Any], *operands: Any) -> PostOp:
+    """`function(x, *operands)`, fused like any built-in op. It may use operators, NumPy's real ufuncs and `dnn.math`.
 
-    It runs once, now, on a stand-in for `x`, so the op keeps the values that it closes over at this moment.
+    Each operand is a number or an array. The function runs once, now, on stand-ins, so the op keeps the values that it
+    closes over at this moment.
     """
     if not callable(function):
         raise TypeError(f"custom: expected a function of one value, got {function!r}")
-    return PostOp("custom", (), record(function))
+    return PostOp("custom", tuple(map(plain, operands)), record(function, 1 + len(operands)))

@@ -15,6 +15,7 @@ from gpudnn.host_fallback.threads import Team, cancel
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
 
+from gpudnn.descriptors.numbers import Number
 from gpudnn.runtime.arguments import Arguments, words_of
 from gpudnn.runtime.cores import default_threads
 from gpudnn.runtime.engine import Data, Engine, Event, Program
@@ -93,7 +94,7 @@ class HostEngine(Engine):
         jobs, most_groups, codes = self._jobs(plan)
         scratch, pool, run, duration = plan.scratch, numpy_arrays.POOL, self.team.run, Duration()
 
-        def program(arrays: Mapping[str, Data], depends: Sequence[Any]) -> Event:
+        def program(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> Event:
             for event in depends:
                 event.wait()
             addresses, taken = {}, []
@@ -103,9 +104,11 @@ class HostEngine(Engine):
                 taken.append(pool.take(size))
                 addresses[name] = taken[-1].address
             if duration.seconds < QUICK and not _interrupted:
-                run(jobs.pack(addresses), most_groups)
+                run(jobs.pack(addresses, numbers), most_groups)
             else:
-                duration.seconds = self._run_interruptibly(jobs.pack(addresses), most_groups, (codes, arrays, taken))
+                duration.seconds = self._run_interruptibly(
+                    jobs.pack(addresses, numbers), most_groups, (codes, arrays, taken)
+                )
             for allocation in taken:
                 pool.give(allocation)
             return _DONE

@@ -13,17 +13,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gpudnn import ops
 from gpudnn.api.dispatch import call
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.window import Padding, PerAxis
-from gpudnn.primitives.binary import Binary, Eltwise
-from gpudnn.primitives.convolution import Convolution
-from gpudnn.primitives.matmul import Matmul
-from gpudnn.primitives.pooling import AvgPool, MaxPool
-from gpudnn.primitives.reorder import Reorder, ZeroPad
-from gpudnn.primitives.softmax import Softmax
-from gpudnn.primitives.transposed import ConvolutionTranspose
 from gpudnn.runtime.arrays import inspect
 
 Array = Any  # of NumPy, dpnp, CuPy or torch, or a `dnn.Tensor`
@@ -50,7 +44,22 @@ def binary(
 
     `op` is add, sub, mul, div, max, min, ge, gt, le, lt, eq or ne. Integers stay exact, and saturate.
     """
-    return call(Binary, locals(), "a", "b")
+    return call(ops.Binary, locals())
+
+
+def where(
+    condition: Array,
+    a: Array,
+    b: Array,
+    *,
+    post: Sequence[PostOp] = (),
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Array = None,
+    impl: str | None = None,
+) -> Array:
+    """`a` where `condition` is not zero, and `b` elsewhere, with NumPy's broadcasting. Each may be a number."""
+    return call(ops.Where, locals())
 
 
 def eltwise(
@@ -63,7 +72,7 @@ def eltwise(
     impl: str | None = None,
 ) -> Array:
     """A post-op chain on its own, in one pass."""
-    return call(Eltwise, locals(), "src")
+    return call(ops.Eltwise, locals())
 
 
 def conv(
@@ -90,7 +99,7 @@ def conv(
     or (before, after) pair for each axis, "same" or "valid". It holds zeros, or with `padding_mode` the image itself:
     "reflect", "replicate" or "circular". `math="fast"` allows TF32 and Winograd.
     """
-    return call(Convolution, locals(), "src", "weights", "bias")
+    return call(ops.Convolution, locals())
 
 
 def conv_transpose(
@@ -111,7 +120,7 @@ def conv_transpose(
     impl: str | None = None,
 ) -> Array:
     """The transpose of `conv`, with `weights` of (IC, OC/groups, *kernel). With "same", an axis grows by its stride."""
-    return call(ConvolutionTranspose, locals(), "src", "weights", "bias")
+    return call(ops.ConvolutionTranspose, locals())
 
 
 def matmul(
@@ -128,7 +137,7 @@ def matmul(
     impl: str | None = None,
 ) -> Array:
     """`a @ b + bias`, with NumPy's rules for batch axes and vectors."""
-    return call(Matmul, locals(), "a", "b", "bias")
+    return call(ops.Matmul, locals())
 
 
 def max_pool(
@@ -150,7 +159,7 @@ def max_pool(
 
     With `return_indices` the result is a pair, whose second array holds each winner's position in its input plane.
     """
-    return call(MaxPool, locals(), "src")
+    return call(ops.MaxPool, locals())
 
 
 def avg_pool(
@@ -169,7 +178,7 @@ def avg_pool(
     impl: str | None = None,
 ) -> Array:
     """The mean of each window. `stride` defaults to `kernel`."""
-    return call(AvgPool, locals(), "src")
+    return call(ops.AvgPool, locals())
 
 
 def softmax(
@@ -183,7 +192,7 @@ def softmax(
     impl: str | None = None,
 ) -> Array:
     """`exp(src)`, scaled so that it sums to 1 along `axis`."""
-    return call(Softmax, locals(), "src")
+    return call(ops.Softmax, locals())
 
 
 def reorder(
@@ -199,9 +208,9 @@ def reorder(
 
     With `quant` it computes `(src - src_zero_point) * src_scale / dst_scale`, rounds, and adds `dst_zero_point`.
     """
-    return call(Reorder, locals(), "src")
+    return call(ops.Reorder, locals())
 
 
 def zero_pad(tensor: Array) -> Array:
     """Clear the padding of a blocked `Tensor` in place, as one that wraps a buffer of your own may need. Returns it."""
-    return call(ZeroPad, {"out": tensor})
+    return call(ops.ZeroPad, {"out": tensor})

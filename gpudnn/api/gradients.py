@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gpudnn import ops
 from gpudnn.api.dispatch import call
 from gpudnn.api.functions import Array
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.window import Padding, PerAxis
-from gpudnn.primitives.backward import AvgPoolBackward, EltwiseBackward, MaxPoolBackward
-from gpudnn.primitives.backward_weights import ConvolutionBackwardWeights
-from gpudnn.primitives.transposed import ConvolutionBackwardData
 
 
 def conv_backward_data(
@@ -30,7 +28,7 @@ def conv_backward_data(
     impl: str | None = None,
 ) -> Array:
     """The gradient of `conv`'s source."""
-    return call(ConvolutionBackwardData, locals(), "diff_dst", "weights")
+    return call(ops.ConvolutionBackwardData, locals())
 
 
 def conv_backward_weights(
@@ -50,7 +48,7 @@ def conv_backward_weights(
     impl: str | None = None,
 ) -> Array:
     """The gradients of `conv`'s weights and bias, as a pair; or of the weights alone if `with_bias` is False."""
-    return call(ConvolutionBackwardWeights, locals(), "src", "diff_dst")
+    return call(ops.ConvolutionBackwardWeights, locals())
 
 
 def max_pool_backward(
@@ -69,7 +67,7 @@ def max_pool_backward(
     impl: str | None = None,
 ) -> Array:
     """The gradient of `max_pool`'s source, from the indices that it returned. One outside its window is ignored."""
-    return call(MaxPoolBackward, locals(), "diff_dst", "indices")
+    return call(ops.MaxPoolBackward, locals())
 
 
 def avg_pool_backward(
@@ -88,7 +86,7 @@ def avg_pool_backward(
     impl: str | None = None,
 ) -> Array:
     """The gradient of `avg_pool`'s source."""
-    return call(AvgPoolBackward, locals(), "diff_dst")
+    return call(ops.AvgPoolBackward, locals())
 
 
 def eltwise_backward(
@@ -102,4 +100,4 @@ def eltwise_backward(
     impl: str | None = None,
 ) -> Array:
     """`diff_dst` times the derivative of `op`, such as `dnn.post.relu()`, at `src`."""
-    return call(EltwiseBackward, locals(), "diff_dst", "src")
+    return call(ops.EltwiseBackward, locals())

@@ -6,19 +6,8 @@ import sys
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpudnn.descriptors.formula import Formula
-
-Number = int | float
-NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
-
-
-def plain(value: Any) -> Any:
-    """A NumPy scalar as a Python number, since all numbers promote alike. Anything else as it is."""
-    if isinstance(value, np.generic) and value.dtype.kind in "biufV":
-        return float(value) if value.dtype.kind == "f" else value.item()  # type: ignore[arg-type]
-    return value
+from gpudnn.descriptors.expression import Expression
+from gpudnn.descriptors.numbers import NUMBER_TYPES, Number, plain
 
 
 class PostOp(NamedTuple):
@@ -26,7 +15,7 @@ class PostOp(NamedTuple):
 
     name: str
     operands: tuple[Any, ...] = ()
-    formula: Formula | None = None  # of a custom post-op
+    formula: Expression | None = None  # of a custom post-op, whose tensor leaves are the running value and `operands`
 
     def __repr__(self) -> str:
         shown = (

@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from gpudnn.descriptors.limits import MAX_ELEMENTS, MAX_RANK
 from gpudnn.descriptors.tags import Block, Layout, channels_first, channels_last, parse_tag
 from gpudnn.descriptors.types import DataType, as_type, f32
@@ -168,9 +170,9 @@ def as_shape(shape: Iterable[int]) -> Shape:
     return sizes
 
 
-def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
     """NumPy's broadcasting, or None where it fails."""
-    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
-    if any(x != y and 1 not in (x, y) for x, y in zip(a, b, strict=True)):
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
         return None
-    return tuple(y if x == 1 else x for x, y in zip(a, b, strict=True))

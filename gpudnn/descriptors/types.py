@@ -81,14 +81,17 @@ u8 = DataType("u8", "uint8", "unsigned", 8)
 u4 = DataType("u4", "uint4", "unsigned", 4)
 boolean = DataType("boolean", "bool", "bool", 8)
 
-# These two exist only inside kernels. An index has 32 bits where that reaches every element.
+# These exist only inside kernels. An index has 32 bits where that reaches every element.
 INDEX = DataType("INDEX", None, "signed", 64)
 MASK = DataType("MASK", None, "bool", 1)
+s128 = DataType("s128", None, "signed", 128)
+s256 = DataType("s256", None, "signed", 256)
 
 _NATIVE = (boolean, u8, s8, u16, s16, u32, s32, u64, s64, f16, f32, f64)
 ALL_TYPES = (*_NATIVE, bf16, f8_e5m2, f8_e4m3, e8m0, f4_e2m1, f4_e3m0, s4, u4)
 UNSIGNED = {4: u4, 8: u8, 16: u16, 32: u32, 64: u64}
 SIGNED = {4: s4, 8: s8, 16: s16, 32: s32, 64: s64}
+WIDE = {128: s128, 256: s256}
 BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in ALL_TYPES if dtype.numpy_name}
 
 

@@ -12,9 +12,10 @@ from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer
 from gpudnn.kernels.plan import Plan
+from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import Library, bytes_desc, inspect, lowest_address, register
 from gpudnn.runtime.engine import Data, Engine, Event
-from gpudnn.runtime.runner import RECORDER, Runner
+from gpudnn.runtime.observers import RECORDER
 
 _ALIGNMENT = 256
 _APART = 1 << 56  # between the made-up addresses of placeholders, which all lie above any real one
@@ -141,15 +142,20 @@ class Recording(Library):
         uses = (use for _, step in self._steps for use in step.values())
         return any(use.is_written and use.region is placeholder.data.owner for use in uses)
 
-    def __call__(self, runner: Runner, arrays: Mapping[str, Data]) -> Event:
-        if runner.engine.memory != self.engine.memory:
-            raise TypeError(f"a capture runs on one engine, {self.engine}, but this call is on {runner.engine}")
-        scratch = {name: self.empty(self.engine, bytes_desc(size)).data for name, size in runner.plan.scratch.items()}
-        named = {**arrays, **scratch}
-        for launch in runner.plan.launches:
-            buffers = [x for x in launch.arguments if isinstance(x, Buffer)]
-            written = {x.name for x in buffers if x.is_written}
-            self._steps.append((launch, {x.name: _Use(named[x.name], x.name in written) for x in buffers}))
+    def record(self, primitive: Primitive, arrays: Mapping[str, Data]) -> Event:
+        if primitive.engine.memory != self.engine.memory:
+            raise TypeError(f"a capture runs on one engine, {self.engine}, but this call is on {primitive.engine}")
+
+        def temporary(like: Any, size: int) -> Data:
+            return self.empty(self.engine, bytes_desc(size)).data
+
+        for runner, its_arrays in primitive.run.through_copies(arrays, primitive.run.awkward(arrays), temporary):
+            named = {**its_arrays, **{name: temporary(None, size) for name, size in runner.plan.scratch.items()}}
+            for launch in runner.plan.launches:
+                buffers = [x for x in launch.arguments if isinstance(x, Buffer)]
+                written = {x.name for x in buffers if x.is_written}
+                uses = {x.name: _Use(named[x.name], x.name in written) for x in buffers}
+                self._steps.append((launch.with_numbers(primitive.op.numbers), uses))
         return _Recorded()
 
     def finish(self, results: Sequence[Placeholder]) -> tuple[Callable[[], Event], list[Any], int]:

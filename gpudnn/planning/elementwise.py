@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.expression import Builder
+from gpudnn.descriptors.numbers import Known
 from gpudnn.descriptors.tags import Layout
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, s32
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import pad, stream, transpose, zero_pad
-from gpudnn.kernels.epilogue.output import Chain, Link, Output
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.selection import Implementation, choose
@@ -65,14 +68,26 @@ def apply(plan: Plan, output: Output) -> None:
         choose(IMPLEMENTATIONS, output, plan.device).implementation.plan(plan, output)
 
 
-def staged(plan: Plan, source: Operand, desc: Desc, *links: Link) -> Operand:
+def _copying(source: Operand, copy: Operand, minus: Operand | int | None) -> Output:
+    def difference(builder: Builder) -> int:
+        return builder.apply("sub", copy.dtype, builder.tensor(source), integer_node(builder, minus))
+
+    return Output.copying(source, copy) if minus is None else Output(copy).starting_from(difference)
+
+
+def integer_node(builder: Builder, value: Any) -> int:
+    """A tensor, or an integer of 32 bits that the plan passes to the kernel."""
+    return builder.tensor(value) if isinstance(value, Operand) else builder.scalar(Known(value, s32))
+
+
+def staged(plan: Plan, source: Operand, desc: Desc, minus: Operand | int | None = None) -> Operand:
     """A copy in scratch memory, to which `links` have been applied."""
-    if not links and (source, desc) in plan.copies:
+    if minus is None and (source, desc) in plan.copies:
         return plan.copies[source, desc]
     copy = plan.temporary(desc)
-    apply(plan, Chain(source, links).output(copy))
+    apply(plan, _copying(source, copy, minus))
     plan.add(*zero_pad.launches(copy.name, desc, plan.device))
-    if not links:
+    if minus is None:
         plan.copies[source, desc] = copy
     return copy
 

@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpudnn.descriptors.attributes import PostOp, Quant
-from gpudnn.descriptors.formula import WORDS
+from gpudnn.descriptors.expression import LEAVES, Expression, Node
 from gpudnn.descriptors.types import DataType, as_type, f32
 from gpudnn.reference.conversion import convert
 from gpudnn.reference.formulas import COMPARISONS, evaluate
 from gpudnn.reference.values import Array, is_integer, load, real, settle, stored_type
 
-# A formula's words are NumPy's names. Comparisons count as 0 and 1, and any other number as true.
-_WORDS: dict[str, Any] = {word: getattr(np, word.replace("bitwise", "logical"), None) for word in WORDS}
-_WORDS |= {"erf": np.vectorize(math.erf, otypes=[float]), "invert": np.logical_not}
-_WORDS = {word: lambda *x, f=f: np.asarray(f(*x), np.float64) for word, f in _WORDS.items()}
+# The ops of a custom post-op that NumPy lacks, or whose names mean something else there.
+_SPECIAL: dict[str, Any] = {name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")}
+_SPECIAL |= {"max": np.maximum, "min": np.minimum}
+
+
+def _custom(formula: Expression, arguments: Sequence[Array]) -> Array:
+    """Comparisons count as 0 and 1, and any other number as true."""
+
+    def visit(node: Node, operands: list[Any]) -> Any:
+        if node.op in LEAVES:
+            return arguments[node.leaf] if isinstance(node.leaf, int) else node.number
+        function = _SPECIAL.get(node.op) or getattr(np, node.op, None) or partial(evaluate, node.op)
+        return real(function(*operands))
+
+    return load(np.broadcast_to(formula.evaluate(visit)[0], arguments[0].shape).copy())
 
 
 def per_channel(values: Any, rank: int, channel_axis: int = 1) -> Array:
@@ -50,7 +62,7 @@ def apply_post(x: Array, post: Sequence[PostOp], out: Any, channel_axis: int = 1
     for op in post:
         dtype = running_type(x, dtype)
         if op.formula:
-            x = load(np.broadcast_to(op.formula.evaluate(real(x), _WORDS), x.shape).copy())
+            x = _custom(op.formula, [real(x), *map(real, op.operands)])
         elif op.name == "prelu":
             x = evaluate("prelu", x, per_channel(op.operands[0], x.ndim, channel_axis))
         elif op.name in COMPARISONS:

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.descriptors.types import f32, f64, u64
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer, slots
@@ -24,15 +25,18 @@ def words_of(launch: Launch) -> list[Word]:
 
 
 class Arguments:
-    """The numbers are settled once, and each call adds the addresses."""
+    """The numbers are settled once, and each call adds its addresses and scalars."""
 
     def __init__(self, words: Iterable[Word]) -> None:
         formats, values = zip(*words, strict=True)
         self._pack, self._values = struct.Struct("<" + "".join(formats)).pack, list(values)
         self._buffers = [(position, x.name) for position, x in enumerate(values) if isinstance(x, Buffer)]
+        self.scalars = [(position, x) for position, x in enumerate(values) if isinstance(x, Scalar)]
 
-    def pack(self, addresses: Mapping[str, int]) -> bytes:
+    def pack(self, addresses: Mapping[str, int], numbers: Mapping[str, Number] = {}) -> bytes:
         values = self._values.copy()
         for position, name in self._buffers:
             values[position] = addresses[name]
+        for position, scalar in self.scalars:
+            values[position] = scalar.value(numbers[scalar.name])
         return self._pack(*values)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
+from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
@@ -34,7 +35,7 @@ class Data(NamedTuple):
 
 
 new_data: Callable[[tuple[Any, ...]], Data] = partial(tuple.__new__, Data)  # thrice as quick as `Data(...)`
-Program = Callable[[Mapping[str, Data], Sequence[Any]], Event]
+Program = Callable[[Mapping[str, Data], Mapping[str, Number], Sequence[Any]], Event]  # arrays, scalars, depends
 
 
 class _Opens(type):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from gpudnn.descriptors.errors import DeviceError
+from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime.engine import Data, Engine, Program
 from gpudnn.runtime.toolchain import Toolchain
@@ -20,7 +21,7 @@ class OfflineEngine(Engine):
         self.toolchain, self.device = toolchain, toolchain.device
 
     def program(self, plan: Plan) -> Program:
-        def refuse(arrays: Mapping[str, Data], depends: Sequence[Any]) -> NoReturn:
+        def refuse(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> NoReturn:
             raise DeviceError("an offline engine only plans and compiles")
 
         return refuse

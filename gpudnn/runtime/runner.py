@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from contextvars import ContextVar
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.elementwise import stream, zero_pad
-from gpudnn.kernels.epilogue.output import Chain
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 
-# While this is set, plans are handed to it, and are neither compiled nor run.
-RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)
+Arrays = Mapping[str, Data]
 
 
-def _extent(desc: Desc) -> tuple[int, int]:
+def extent(desc: Desc) -> tuple[int, int]:
     """The tensor's bytes, counted from the address of its first element."""
     return desc.span[0] * desc.dtype.bits // 8, desc.dtype.nbytes(desc.span[1])
 
@@ -34,30 +33,37 @@ class Runner:
         pointwise: Collection[str] = (),
         reads_dst: bool = False,
     ) -> None:
-        self.engine, self.plan, self.reads_dst = engine, plan, reads_dst
-        self.outputs = [name for name in outputs if name in descs]
-        self._extents = {name: _extent(desc) for name, desc in descs.items()}
+        self.engine, self.plan, self.outputs, self.reads_dst = engine, plan, outputs, reads_dst
+        self._extents = {name: extent(desc) for name, desc in descs.items()}
         self._pointwise, self.alignments = pointwise, list(plan.alignments().items())
-        self._program: Program | None = None if RECORDER.get() else engine.program(plan)
 
-    def __call__(self, arrays: Mapping[str, Data], depends: Sequence[Any] = (), is_fresh: bool = False) -> Event:
+    @cached_property
+    def program(self) -> Program:
+        """Its first use compiles or loads the kernels."""
+        return self.engine.program(self.plan)
+
+    def __call__(
+        self, arrays: Arrays, numbers: Mapping[str, Number], depends: Sequence[Any] = (), is_fresh: bool = False
+    ) -> Event:
         """`is_fresh` promises that the outputs were allocated for this call."""
-        awkward = [] if is_fresh else self._overlapping(arrays)
+        awkward = self.awkward(arrays, is_fresh)
+        for name in () if is_fresh else self.outputs:
+            arrays[name].library.mark_written(arrays[name])
+        if not awkward:
+            return self.program(arrays, numbers, depends)
+        for runner, its_arrays in self.through_copies(arrays, awkward, self._temporary):
+            depends = [runner.program(its_arrays, numbers, depends)]
+        return depends[0]  # type: ignore[no-any-return]
+
+    def awkward(self, arrays: Arrays, is_fresh: bool = False) -> list[str]:
+        """The tensors that the kernels cannot use where they lie."""
+        found = [] if is_fresh else self._overlapping(arrays)
         for name, alignment in self.alignments:
             if arrays[name].address % alignment:
-                awkward.append(name)
-        if not is_fresh and RECORDER.get() is None:
-            for name in self.outputs:
-                arrays[name].library.mark_written(arrays[name])
-        if awkward:
-            return self._through_copies(arrays, set(awkward), depends)
-        if (recorder := RECORDER.get()) is not None:
-            return recorder(self, arrays)  # type: ignore[no-any-return]
-        if self._program is None:
-            self._program = self.engine.program(self.plan)
-        return self._program(arrays, depends)
+                found.append(name)
+        return found
 
-    def _overlapping(self, arrays: Mapping[str, Data]) -> list[str]:
+    def _overlapping(self, arrays: Arrays) -> list[str]:
         found = []
         for output in self.outputs:
             written, (low, high) = arrays[output], self._extents[output]
@@ -73,26 +79,29 @@ class Runner:
                         found.append(name)
         return found
 
-    def _through_copies(self, arrays: Mapping[str, Data], names: Collection[str], depends: Sequence[Any]) -> Event:
-        def copy(src: Data, dst: Data, depends: Sequence[Any]) -> Event:
-            return copier(self.engine, src.desc, dst.desc)({"src": src, "dst": dst}, depends, is_fresh=True)
+    def through_copies(
+        self, arrays: Arrays, names: Collection[str], temporary: Callable[[Data, int], Data]
+    ) -> Iterator[tuple[Runner, Arrays]]:
+        """What to run in turn, with an aligned stand-in for each of these tensors. `temporary` allocates bytes."""
 
-        stand_ins = {name: _stand_in(self.engine, arrays[name]) for name in names}
-        for name, stand_in in stand_ins.items():
-            if name not in self.outputs or self.reads_dst:
-                depends = [copy(arrays[name], stand_in, depends)]
-        event = self({**arrays, **stand_ins}, depends, is_fresh=True)
-        for name in stand_ins.keys() & self.outputs:
-            event = copy(stand_ins[name], arrays[name], [event])
-        return event
+        def copy(src: Data, dst: Data) -> tuple[Runner, Arrays]:
+            return copier(self.engine, src.desc, dst.desc), {"src": src, "dst": dst}
 
+        def stand_in(data: Data) -> Data:
+            low, high = extent(data.desc)
+            before = -low + low % 64
+            memory = temporary(data, before + high)
+            return memory._replace(desc=data.desc, address=memory.address + before)
 
-def _stand_in(engine: Engine, data: Data) -> Data:
-    """New memory with the same strides, whose first element is aligned."""
-    low, high = _extent(data.desc)
-    before = -low + low % 64
-    memory = inspect(data.library.temporary(engine, before + high))
-    return memory._replace(desc=data.desc, address=memory.address + before)
+        stand_ins = {name: stand_in(arrays[name]) for name in dict.fromkeys(names)}
+        yield from (
+            copy(arrays[name], x) for name, x in stand_ins.items() if name not in self.outputs or self.reads_dst
+        )
+        yield self, {**arrays, **stand_ins}
+        yield from (copy(x, arrays[name]) for name, x in stand_ins.items() if name in self.outputs)
+
+    def _temporary(self, like: Data, size: int) -> Data:
+        return inspect(like.library.temporary(self.engine, size))
 
 
 @lru_cache(256)
@@ -100,7 +109,7 @@ def copier(engine: Engine, src: Desc, dst: Desc) -> Runner:
     """On a GPU it goes element by element, and so needs no alignment."""
     plan, width = Plan(engine.device), 1 if engine.device.is_gpu else 16
     if dst.size:
-        plan.add(stream.launch(Chain(Operand.of("src", src)).output(Operand.of("dst", dst)), plan.device, width))
+        plan.add(stream.launch(Output.copying(Operand.of("src", src), Operand.of("dst", dst)), plan.device, width))
         plan.add(*zero_pad.launches("dst", dst, plan.device, width))
     runner = Runner(engine, plan, {"src": src, "dst": dst})
     runner.alignments = []

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudnn.descriptors.desc import Shape
-from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.observers import IS_COMPARING, Call, observing, setting
+from gpudnn.planning.primitive import Primitive
 from gpudnn.reference.comparison import tolerance, typical_magnitude
 from gpudnn.reference.conversion import spacing
 from gpudnn.reference.values import Array, is_integer, load, real
 from gpudnn.runtime.arrays import Tensor, inspect, read_bytes
 from gpudnn.runtime.engine import Engine, Event
-from gpudnn.runtime.runner import RECORDER
+from gpudnn.runtime.observers import IS_COMPARING, RECORDER, Call, observing, setting
 
 _FAST_MATH_TOLERANCE = 2.0**-8  # TF32 keeps ten bits of each factor
 
@@ -79,14 +78,14 @@ class _Witness:
                 f"this would compare {self.engine.name} with itself, since the arrays of call {len(self.calls)} "
                 f"({type(primitive).__name__}) are there; move them, or name another engine in against="
             )
-        twin = primitive.remade(self.engine, impl=None, tune=False)
+        twin = primitive.on(self.engine)
         call.wait_for_inputs()
         copies = {name: Tensor(data.desc, self.engine.array(read_bytes(data))) for name, data in call.arrays.items()}
         event = call.run()
         event.wait()
-        twin.run({name: inspect(copy) for name, copy in copies.items()}).wait()
+        twin.run({name: inspect(copy) for name, copy in copies.items()}, primitive.op.numbers).wait()
 
-        for name in primitive.run.outputs:
+        for name in primitive.op.outputs:
             got = load(Tensor(call.arrays[name].desc, read_bytes(call.arrays[name])).numpy())
             expected = load(copies[name].numpy())
             wrong = self._differing(primitive, name, got, expected)
@@ -112,9 +111,9 @@ class _Witness:
         if name == "indices":
             return 0
         noise, rounding = 0.0, np.zeros(())
-        if primitive.inferred_type.is_float:
-            is_fast = primitive.arguments.get("math") == "fast"
-            noise = _FAST_MATH_TOLERANCE if is_fast else tolerance(primitive.inferred_type)
+        if primitive.op.inferred_type.is_float:
+            is_fast = primitive.op.arguments.get("math") == "fast"
+            noise = _FAST_MATH_TOLERANCE if is_fast else tolerance(primitive.op.inferred_type)
             rounding = spacing(expected, primitive.descs[name].dtype)
         rtol = noise if self.rtol is None else self.rtol
         atol = noise * typical_magnitude([expected]) + rounding if self.atol is None else self.atol

@@ -6,17 +6,24 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpudnn.descriptors.attributes import Number, PostOp
+from gpudnn.api.primitives import (
+    AvgPool,
+    AvgPoolBackward,
+    Binary,
+    Convolution,
+    ConvolutionBackwardData,
+    ConvolutionBackwardWeights,
+    Eltwise,
+    EltwiseBackward,
+    MaxPool,
+    MaxPoolBackward,
+    Reorder,
+)
+from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.numbers import Number
 from gpudnn.descriptors.tags import Block, Layout
-from gpudnn.primitives.backward import AvgPoolBackward, EltwiseBackward, MaxPoolBackward
-from gpudnn.primitives.backward_weights import ConvolutionBackwardWeights
-from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.binary import Binary, Eltwise
-from gpudnn.primitives.convolution import Convolution
-from gpudnn.primitives.pooling import AvgPool, MaxPool
-from gpudnn.primitives.reorder import Reorder
-from gpudnn.primitives.transposed import ConvolutionBackwardData
+from gpudnn.planning.primitive import Primitive
 from gpudnn.tools.notation import BinaryProblem, ConvProblem, PoolProblem
 
 Words = list[str]
@@ -34,16 +41,16 @@ def spell(primitive: Primitive) -> str:
         words = _SPELLERS[type(primitive)](primitive)
     except ValueError:
         return repr(primitive)
-    if primitive.arguments.get("math") == "fast":
+    if primitive.op.arguments.get("math") == "fast":
         words += ["--math", "fast"]
-    if primitive.arguments.get("impl"):
+    if primitive.forced_impl:
         words += ["--impl", primitive.impl]
     omitted = ", ".join(_omissions(primitive))
     return shlex.join(["gpudnn", "compare", *words]) + (f"  # without {omitted}" if omitted else "")
 
 
 def _omissions(primitive: Primitive) -> Iterator[str]:
-    given = primitive.arguments
+    given = primitive.op.arguments
     yield from (name for name in ("quant", "scales") if given.get(name) is not None)
     if given.get("padding_mode", "zeros") != "zeros":
         yield "padding_mode"
@@ -72,8 +79,7 @@ def _with_rank(desc: Desc, rank: int) -> Desc:
 
 
 def _post_ops(primitive: Primitive) -> list[PostOp]:
-    post = primitive.arguments.get("post", ())
-    return [post] if isinstance(post, PostOp) else list(post)
+    return list(primitive.op.arguments.get("post", ()))
 
 
 def _number(value: Number) -> str:
@@ -99,7 +105,7 @@ def _post(primitive: Primitive, *first: PostOp) -> Words:
 
 
 def _conv(primitive: Any, direction: str, src: Desc, weights: Desc, dst: Desc) -> Words:
-    problem = ConvProblem.of(src.shape, weights.shape, primitive.windows, primitive.groups)
+    problem = ConvProblem.of(src.shape, weights.shape, primitive.op.windows, primitive.op.group_count)
     if weights.shape != problem.weights:  # the notation gives groups an axis of their own
         order = [new for axis in weights.layout.order for new in ([axis + 1] if axis else [0, 1])]
         blocks = tuple(Block(size, axis + 1) for size, axis in weights.blocks)
@@ -108,9 +114,9 @@ def _conv(primitive: Any, direction: str, src: Desc, weights: Desc, dst: Desc) -
 
 
 def _pool(primitive: Any, direction: str, src: Desc, dst: Desc) -> Words:
-    counts_padding = primitive.arguments.get("count_include_pad")
+    counts_padding = primitive.op.arguments.get("count_include_pad")
     algorithm = "max" if counts_padding is None else "avg_p" if counts_padding else "avg_np"
-    problem = PoolProblem.of(src.shape, primitive.windows)
+    problem = PoolProblem.of(src.shape, primitive.op.windows)
     return ["pool", str(problem), "--dir", direction, "--alg", algorithm, *_formats(src, dst), *_post(primitive)]
 
 
@@ -120,18 +126,18 @@ def _eltwise(primitive: Primitive, src: Desc, *first: PostOp) -> Words:
 
 
 def _binary(primitive: Primitive) -> Words:
-    op, a, b = (primitive.arguments[name] for name in ("op", "a", "b"))
+    op, a, b = (primitive.op.arguments[name] for name in ("op", "a", "b"))
     if not isinstance(a, Desc):
         raise _NoNotation
     if not isinstance(b, Desc):
-        return _eltwise(primitive, a, PostOp(op, (b.item() if hasattr(b, "item") else b,)))
+        return _eltwise(primitive, a, PostOp(op, (b,)))
     a, b = (_with_rank(x, primitive.dst.rank) for x in (a, b))
     problem = BinaryProblem(a.shape, b.shape)
     return ["binary", str(problem), "--alg", op, *_formats(a, b, primitive.dst), *_post(primitive)]
 
 
 def _eltwise_backward(primitive: Primitive) -> Words:
-    step, formats = _step(primitive.arguments["op"], primitive.dst), _formats(primitive.src, primitive.diff_dst)
+    step, formats = _step(primitive.op.arguments["op"], primitive.dst), _formats(primitive.src, primitive.diff_dst)
     return ["eltwise", _sizes(primitive.dst), "--dir", "BWD_D", "--alg", step, *formats]
 
 

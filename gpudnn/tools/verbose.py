@@ -11,14 +11,13 @@ import logging
 from time import perf_counter
 from weakref import WeakSet
 
-from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.observers import IN_EVERY_THREAD, Call
 from gpudnn.runtime.engine import Event
-from gpudnn.runtime.runner import RECORDER
+from gpudnn.runtime.observers import IN_EVERY_THREAD, RECORDER, Call
+from gpudnn.runtime.runner import Runner
 from gpudnn.tools.spelling import spell
 
 LOGGER = logging.getLogger("gpudnn")
-_seen: WeakSet[Primitive] = WeakSet()
+_seen: WeakSet[Runner] = WeakSet()
 
 
 def enable() -> None:
@@ -40,8 +39,8 @@ def log(call: Call) -> Event:
         start = perf_counter()
         event = call.run()
         event.wait()
-        running, compiling = perf_counter() - start, 0 if primitive in _seen else primitive.compile_seconds
+        running, compiling = perf_counter() - start, 0 if primitive.run in _seen else primitive.compile_seconds
         times = f"compile {1e3 * compiling:.1f} ms, run {1e3 * running:.3f} ms"
-        _seen.add(primitive)
+        _seen.add(primitive.run)
     LOGGER.info("%s %s, %s: %s", primitive.engine.name, primitive.impl, times, spell(primitive))
     return event

@@ -12,7 +12,7 @@ from gpudnn.kernels.layout.view import Place, View
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import UNSIGNED
+from gpudnn.descriptors.types import UNSIGNED, u4
 
 
 class ZeroPad(NamedTuple):
@@ -37,13 +37,16 @@ def zero_pad(p: ZeroPad) -> None:
 
 
 def launches(name: str, desc: Desc, device: Device, widest_vector: int = 16) -> list[Launch]:
-    """One launch for each axis that has padding."""
+    """One launch for each axis that has padding, and one for the spare half of the last byte."""
     whole = replace(Operand.of(name, desc), shape=desc.padded_shape, dtype=UNSIGNED[desc.dtype.bits])
     padded = [axis for axis in range(desc.rank) if desc.size and desc.shape[axis] < whole.shape[axis]]
-    return [
+    found = [
         _launch(whole.arranged(axis, *merged_axes([whole], [axis])), desc.shape[axis], device, widest_vector)
         for axis in padded
     ]
+    if desc.dtype.bits == 4 and desc.is_dense and desc.span[1] % 2:
+        found.append(_launch(Operand.of(name, Desc((desc.span[1] + 1,), u4)), desc.span[1], device, widest_vector))
+    return found
 
 
 def _launch(dst: Operand, size: int, device: Device, widest_vector: int) -> Launch:

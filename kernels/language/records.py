@@ -7,7 +7,7 @@ Records are named tuples, nested freely. A plan fills their fields with plain co
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType, MethodType
@@ -17,6 +17,8 @@ from gpudnn.kernels.language.memory import Pointer
 from gpudnn.kernels.language.target import Space
 from gpudnn.kernels.language.value import Value
 
+from gpudnn.descriptors.expression import Expression
+from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.descriptors.types import INDEX, DataType
 
 # Sums and products of indices must not wrap, so 32 bits serve only well below 2**31.
@@ -32,8 +34,8 @@ class Buffer(NamedTuple):
     is_written: bool
 
 
-def argument(number: int | float, dtype: DataType = INDEX) -> Any:
-    """A number that is passed at launch, so that a change to it compiles nothing."""
+def argument(number: Number | Scalar, dtype: DataType = INDEX) -> Any:
+    """A number that is passed at launch, so that a change to it compiles nothing. A `Scalar` comes from each call."""
     return Value(number, dtype)
 
 
@@ -98,6 +100,8 @@ def slots(structure: Structure) -> list[Slot]:
 def uses_type(structure: Structure, dtype: DataType) -> bool:
     if isinstance(structure, Slot):
         return structure.dtype is dtype
+    if isinstance(structure.constant, Expression):
+        return dtype in structure.constant.dtypes
     return structure.constant is dtype or any(uses_type(child, dtype) for child in structure.children or ())
 
 
@@ -134,7 +138,7 @@ class Kernel:
 
 
 class Launch(NamedTuple):
-    """A kernel, how many work-groups run it, and a number or a `Buffer` for each of its slots."""
+    """A kernel, how many work-groups run it, and a number, a `Scalar` or a `Buffer` for each of its slots."""
 
     kernel: Kernel
     groups: int
@@ -144,6 +148,12 @@ class Launch(NamedTuple):
     def renamed(self, rename: Callable[[str], str]) -> Launch:
         return self._replace(
             arguments=tuple(x._replace(name=rename(x.name)) if isinstance(x, Buffer) else x for x in self.arguments)
+        )
+
+    def with_numbers(self, numbers: Mapping[str, Number]) -> Launch:
+        """With a value for each `Scalar`."""
+        return self._replace(
+            arguments=tuple(x.value(numbers[x.name]) if isinstance(x, Scalar) else x for x in self.arguments)
         )
 
     @classmethod

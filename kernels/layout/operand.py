@@ -36,6 +36,7 @@ class Operand:
     axes: tuple[Axis, ...]
     reach: int
     start: int | None = None  # the offset of a slice
+    skew: int = 0  # how many elements past an aligned address the tensor is known to start
 
     @staticmethod
     def of(name: str, desc: Desc) -> Operand:
@@ -87,7 +88,7 @@ class Operand:
     def alignment(self, axis: int) -> int:
         """A number that divides the offset of every run of neighbours along `axis`; 0 if there is only one run."""
         axes = [self.axes[axis][1:], *(self.axes[a] for a in range(self.rank) if a != axis and self.shape[a] > 1)]
-        return gcd(self.start or 0, *(stride for digits in axes for stride in _strides(digits)))
+        return gcd(self.start or 0, self.skew, *(stride for digits in axes for stride in _strides(digits)))
 
     def broadcast(self, shape: Shape) -> Operand:
         if shape == self.shape:

@@ -6,11 +6,14 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import reduce
+from typing import Any
 
-from gpudnn.kernels.language import Value, maximum, minimum, rint, select, shortcut
+from gpudnn.kernels.language import Value, constant, maximum, minimum, rint, select, shortcut
 from gpudnn.kernels.math.wide import Wide
 
-from gpudnn.descriptors.types import MASK, UNSIGNED, DataType, bf16, boolean, e8m0, f32, f64, s32, s64, u8, u32
+from gpudnn.descriptors.types import MASK, UNSIGNED, DataType, bf16, boolean, e8m0, f32, f64, s32, s64, u8, u32, u64
 
 _INFINITY = 0x7F800000
 
@@ -19,22 +22,39 @@ def is_narrow_float(dtype: DataType) -> bool:
     return dtype.is_float and dtype.bits < 32
 
 
-def convert(x: Value | Wide, dtype: DataType) -> Value:
-    if isinstance(x, Wide):
-        return _from_wide(x, dtype)
+def convert(x: Value | Wide, dtype: DataType) -> Any:
     if x.dtype is dtype:
         return x
+    if isinstance(x, Wide):
+        return _from_wide(x, dtype)
     if is_narrow_float(x.dtype):
         return convert(widen_float(x), dtype)
+    if dtype is MASK:
+        return x != 0
     if x.dtype is MASK:
-        return convert(x.cast(f32), dtype) if dtype.is_float else x.cast(dtype)
+        return convert(x.cast(f32), dtype) if dtype.is_float else truncate(x.cast(u8), dtype)
     if boolean in (x.dtype, dtype):
         return convert(x != 0, dtype)
     if is_narrow_float(dtype):
         return narrow_float(_round_to_odd(x), dtype)
     if dtype.is_float:
         return x.cast(dtype)
+    if dtype.bits > 64:
+        return _float_to_wide(x, dtype) if x.dtype.is_float else Wide.of(x, dtype)
     return round_to_integer(x, dtype) if x.dtype.is_float else _saturate(x, dtype)
+
+
+def truncate(x: Value, dtype: DataType) -> Any:
+    """As NumPy's `astype` into an integer type: a float loses its fraction, and an integer wraps."""
+    if x.dtype.is_float:
+        x = convert(x, f64 if x.dtype is f64 else f32)
+        via = s32 if dtype.bits < 32 or dtype is s32 else s64
+        fits = abs(x) < via.highest + 1  # x86 gives the least integer for all others, and NumPy leaves it at that
+        whole = select(fits, select(fits, x, 0).cast(via), via.lowest)
+        x = select(x >= 2**63, round_to_integer(x, u64), whole.view(u64)) if dtype is u64 else whole
+    elif x.dtype in (boolean, MASK):
+        x = convert(x, MASK).cast(u8)
+    return Wide.of(x, dtype) if dtype.bits > 64 else x.cast(dtype)
 
 
 def _saturate(x: Value, dtype: DataType) -> Value:
@@ -54,14 +74,39 @@ def round_to_integer(x: Value, dtype: DataType) -> Value:
     return select(too_high, dtype.highest, select(too_high, 0, x).cast(dtype))
 
 
-def _from_wide(x: Wide, dtype: DataType) -> Value:
+def _float_to_wide(x: Value, dtype: DataType) -> Wide:
+    """It saturates just short of 2**127."""
+    size = minimum(abs(rint(select(x == x, x, 0))), 2.0**127 - 2.0 ** (126 - x.dtype.mantissa))
+    high = (size * 2.0**-64).cast(u64)
+    found = Wide.of(Wide([(size - high.cast(x.dtype) * 2.0**64).cast(u64), high]), dtype)
+    return select(x < 0, -found, found)
+
+
+def _from_wide(x: Wide, dtype: DataType) -> Any:
+    if dtype in (boolean, MASK):
+        return convert(x != 0, dtype)
     if dtype.is_float:
-        size = _round_to_odd(x.size) if is_narrow_float(dtype) else x.size.cast(dtype)
-        return convert(select(x.negative, -size, size), dtype)
-    if dtype is boolean:
-        return convert(x.size, dtype)
-    below = -minimum(x.size, -dtype.lowest)
-    return select(x.negative, below, minimum(x.size, dtype.highest)).view(s64).cast(dtype)
+        size = _wide_size(abs(x), f64 if dtype is f64 else f32, is_narrow_float(dtype))
+        return convert(select(x < 0, -size, size), dtype)
+    if dtype.bits < x.dtype.bits:
+        x = minimum(maximum(x, dtype.lowest), dtype.highest)
+    return Wide.of(x, dtype) if dtype.bits > 64 else x.words[0].cast(dtype)
+
+
+def _wide_size(x: Wide, dtype: DataType, rounds_to_odd: bool) -> Value:
+    """The float nearest to an unsigned integer: that of its top 64 bits, the last of which is set if any were lost."""
+    top, below, lost = x.words[0], x.words[0].filled(0), x.words[0].filled(0)
+    scale = constant(1, dtype)
+    for count, word in enumerate(x.words[1:], 1):
+        leads, rest = word != 0, reduce(operator.or_, x.words[: count - 1], word.filled(0))
+        top, below, lost = select(leads, word, top), select(leads, x.words[count - 1], below), select(leads, rest, lost)
+        scale = select(leads, 2.0 ** (64 * count), scale)
+    for shift in (32, 16, 8):  # which leaves at least 57 leading bits
+        has_room = top >> 64 - shift == 0
+        top, below = select(has_room, top << shift | below >> 64 - shift, top), select(has_room, below << shift, below)
+        scale = select(has_room, scale * 2.0**-shift, scale)
+    top |= (below | lost != 0).cast(u64)
+    return (_round_to_odd(top) if rounds_to_odd else top.cast(dtype)) * scale
 
 
 def _round_to_odd(x: Value) -> Value:

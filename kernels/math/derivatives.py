@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gpudnn.kernels.language import Value, fma, minimum, select
 from gpudnn.kernels.language import sqrt as square_root
 from gpudnn.kernels.math import elementary, ops
-from gpudnn.kernels.math.ops import vanishing
+from gpudnn.kernels.math.ops import OPS, ScalarOp, vanishing
 
 
 def _step(condition: Value, x: Value, height: Any = 1) -> Any:
@@ -76,11 +76,12 @@ DERIVATIVES: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Gradient:
-    """The op that takes `diff_dst`, `src` and the forward op's operands to `diff_src`."""
+def _backward(derivative: Callable[..., Any], diff_dst: Value, src: Value, *operands: Any) -> Any:
+    return select(src == src, diff_dst * derivative(src, *operands), src)
 
-    name: str
 
-    def __call__(self, diff: Value, x: Value, *operands: Any) -> Any:
-        return select(x == x, diff * DERIVATIVES[self.name](x, *operands), x)
+# Each takes `diff_dst`, `src` and the forward op's operands to `diff_src`.
+OPS.update(
+    (f"{name}_backward", ScalarOp(partial(_backward, derivative), constants=OPS[name].constants))
+    for name, derivative in DERIVATIVES.items()
+)

@@ -13,7 +13,7 @@ from surroundings import PYTHON
 
 import gpudnn as dnn
 from gpudnn import post, reference
-from gpudnn.primitives.observers import observing
+from gpudnn.runtime.observers import observing
 
 assert_close = partial(np.testing.assert_allclose, rtol=1e-11, atol=1e-11)
 

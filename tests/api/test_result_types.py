@@ -127,9 +127,9 @@ def test_only_fractional_primitives_make_integers_floats(dtype, fractional):
     assert dnn.EltwiseBackward(PLANNER, src, src, post.tanh()).dst.dtype is fractional
 
 
-def test_dtype_sets_only_the_final_store(host):
+def test_dtype_takes_no_precision_away(host):
     assert dnn.binary("div", np.uint8([7, 5]), 2, post=[post.mul(2)], dtype=np.uint8).tolist() == [7, 5]
-    assert dnn.binary("add", np.float32([1]), 2.0**-30, dtype=np.float64).item() == 1
+    assert dnn.binary("add", np.float32([1]), 2.0**-30, dtype=np.float64).item() == 1 + 2.0**-30
     assert dnn.binary("add", np.float64([1]), 2.0**-30, post=[post.sub(1)], dtype=np.float32).item() == 2.0**-30
 
 

@@ -44,7 +44,9 @@ def assert_accurate(op, x, got, want, floor=0):
 
 def test_every_op_is_listed_here():
     """Or in test_ufuncs.py."""
-    assert {op.name for op in ELTWISE} | {*UFUNCS.values(), "sum", "prelu"} == set(OPS)
+    assert {op.name for op in ELTWISE} | {*UFUNCS.values(), "sum", "prelu"} == {
+        name for name in OPS if not name.endswith("_backward")
+    }
     assert {op.name for op in ELTWISE} - {"round"} == set(DERIVATIVES)
 
 
@@ -182,10 +184,10 @@ def test_a_custom_op_fuses_into_a_convolution(host):
         (lambda x: x if x > 0 else 0, "branches"),
         (lambda x: max(x, 0), "branches"),
         (lambda x: math.exp(x), "math module"),
-        (lambda x: np.sin(x), "numpy.sin"),
+        (lambda x: np.modf(x), "numpy.modf"),
         (lambda x: np.clip(x, 0, 1), "numpy.clip"),
         (lambda x: x + np.ones(3), "ndarray"),
-        (lambda x: x % 2, "%"),
+        (lambda x: x << 2, "left_shift"),
         (lambda x: x.sum(), "sum"),
         (lambda x: None, "NoneType"),
         (lambda x, y: x, "argument"),

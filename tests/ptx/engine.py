@@ -28,7 +28,7 @@ class InterpretedGpu(Engine):
         self.toolchain, self.library = cuda.toolchain(self.device), dnn.Engine("host").library
 
     def program(self, plan):
-        def run(arrays, depends):
+        def run(arrays, numbers, depends):
             addresses = {name: data.address for name, data in arrays.items()}
             spans = [(lowest_address(data), data.desc.nbytes) for data in arrays.values()]
             scratch = {name: np.full(size + 256, 0xFF, np.uint8) for name, size in plan.scratch.items()}
@@ -37,7 +37,7 @@ class InterpretedGpu(Engine):
                 spans.append((addresses[name], plan.scratch[name]))
             tensors = [(at, np.frombuffer((ctypes.c_uint8 * size).from_address(at), np.uint8)) for at, size in spans]
             for launch in plan.launches:
-                parameters = np.frombuffer(Arguments(words_of(launch)).pack(addresses), np.uint64)
+                parameters = np.frombuffer(Arguments(words_of(launch)).pack(addresses, numbers), np.uint64)
                 for group in range(launch.groups):
                     code = _code(launch.kernel, self.device)
                     WorkGroup(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()

@@ -67,7 +67,7 @@ def test_a_launch_that_the_driver_rejects(every_engine, monkeypatch):
     loaded = every_engine.kernel(launch.kernel)
     with monkeypatch.context() as patch, pytest.raises(dnn.DeviceError):
         patch.setattr(type(every_engine), "kernel", lambda *_: loaded)
-        every_engine.program(plan)({"a": inspect(x), "dst": inspect(x)}, ())
+        every_engine.program(plan)({"a": inspect(x), "dst": inspect(x)}, {"b": 1}, ())
     assert_works(every_engine)
 
 

@@ -12,7 +12,7 @@ import pytest
 from surroundings import PYTHON, python
 
 import gpudnn as dnn
-from gpudnn.primitives.base import Primitive
+from gpudnn.planning.primitive import Primitive
 from gpudnn.tools.cli import main, measure, workload
 from gpudnn.tools.cli.attributes import parse_post
 from gpudnn.tools.cli.cases import read_cases

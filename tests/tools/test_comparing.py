@@ -8,7 +8,7 @@ import pytest
 import gpudnn as dnn
 from gpudnn import post
 from gpudnn.descriptors.errors import CannotCompile
-from gpudnn.primitives.observers import observing
+from gpudnn.runtime.observers import observing
 
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 

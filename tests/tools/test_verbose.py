@@ -12,7 +12,7 @@ from surroundings import PYTHON
 
 import gpudnn as dnn
 from gpudnn import Desc, bf16, f32, post
-from gpudnn.primitives.observers import OBSERVERS, observing
+from gpudnn.runtime.observers import OBSERVERS, observing
 from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.tools import verbose
 from gpudnn.tools.cli import main

@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from gpudnn.backends.cuda.driver import (
@@ -23,6 +23,7 @@ from gpudnn.backends.cuda.driver import (
 )
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
+from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.language import Kernel, Launch
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
@@ -127,16 +128,21 @@ class CudaEngine(Engine):
     def program(self, plan: Plan) -> Program:
         refuse_after_fork("cuda.bindings")
         launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
-        return lambda arrays, depends: self._submit(launches, plan.scratch, arrays, depends)
+        return partial(self._submit, launches, plan.scratch)
 
     def _submit(
-        self, launches: Sequence[_Bound], scratch: Mapping[str, int], arrays: Mapping[str, Data], depends: Sequence[Any]
+        self,
+        launches: Sequence[_Bound],
+        scratch: Mapping[str, int],
+        arrays: Mapping[str, Data],
+        numbers: Mapping[str, Number],
+        depends: Sequence[Any],
     ) -> Event:
         """Scratch memory comes from the arrays' own library, whose allocator knows about streams and graphs."""
         refuse_after_fork("cuda.bindings")
         if int(check(self.bindings.cuCtxGetCurrent())) != self._context_handle:  # a `with` on every call takes a tenth
             with self.current():
-                return self._submit(launches, scratch, arrays, depends)
+                return self._submit(launches, scratch, arrays, numbers, depends)
         library = arrays["dst"].library
         self._last_library, others = library, []
         usual, addresses, held = library.current_stream(self), {}, [arrays]
@@ -159,22 +165,27 @@ class CudaEngine(Engine):
         if is_apart:
             stream.follow(CudaEvent(self.context, usual))
         if others:
-            self._launch_between(others, launches, addresses, stream)
+            self._launch_between(others, launches, addresses, numbers, stream)
         else:
-            self._launch(launches, addresses, stream.handle)
+            self._launch(launches, addresses, numbers, stream.handle)
         event = CudaEvent(self.context, stream)
         if is_apart and not stream.is_capturing():
             self._in_flight.hold(event.recorded(), held)
         return event
 
     def _launch_between(
-        self, others: Sequence[Stream], launches: Sequence[_Bound], addresses: Mapping[str, int], stream: Stream
+        self,
+        others: Sequence[Stream],
+        launches: Sequence[_Bound],
+        addresses: Mapping[str, int],
+        numbers: Mapping[str, Number],
+        stream: Stream,
     ) -> None:
         """In order with the streams that some of the arrays name. A graph cannot be ordered with work outside it."""
         others = () if stream.is_capturing() else others
         for other in others:
             stream.follow(CudaEvent(self.context, other))
-        self._launch(launches, addresses, stream.handle)
+        self._launch(launches, addresses, numbers, stream.handle)
         for other in others:
             other.follow(CudaEvent(self.context, stream))
 
@@ -197,7 +208,7 @@ class CudaEngine(Engine):
             stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             try:
                 check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-                self._launch(launches, {name: data.address for name, data in arrays.items()}, stream)
+                self._launch(launches, {name: data.address for name, data in arrays.items()}, {}, stream)
                 graph = check(cu.cuStreamEndCapture(stream))
                 executable = check(cu.cuGraphInstantiate(graph, 0))
                 cu.cuGraphDestroy(graph)
@@ -208,7 +219,7 @@ class CudaEngine(Engine):
             stream = self.stream or self._stream_of(arrays["dst"])
             with self.current():
                 if stream.is_capturing():  # a graph cannot be launched into another
-                    return self._submit(launches, {}, arrays, ())
+                    return self._submit(launches, {}, arrays, {}, ())
                 check(cu.cuGraphLaunch(executable, stream.handle))
                 event = CudaEvent(self.context, stream)
                 if stream.handle != home.handle:
@@ -218,11 +229,13 @@ class CudaEngine(Engine):
         weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
         return replay
 
-    def _launch(self, launches: Sequence[_Bound], addresses: Mapping[str, int], stream: Any) -> None:
+    def _launch(
+        self, launches: Sequence[_Bound], addresses: Mapping[str, int], numbers: Mapping[str, Number], stream: Any
+    ) -> None:
         for launch in launches:
             with launch.lock:
-                if addresses != launch.addresses:
-                    launch.block.raw, launch.addresses = launch.words.pack(addresses), addresses
+                if addresses != launch.addresses or launch.words.scalars:
+                    launch.block.raw, launch.addresses = launch.words.pack(addresses, numbers), addresses
                 check(self.bindings.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
 
 

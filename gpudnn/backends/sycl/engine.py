@@ -15,6 +15,7 @@ from typing import Any
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
+from gpudnn.descriptors.numbers import Number
 from gpudnn.descriptors.types import f64
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language import Kernel, Launch
@@ -101,16 +102,20 @@ class _Bound:
         self._words = arguments.Arguments(
             arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS)
         )
-        self._usual_bundles = self._bundles(dict.fromkeys(self._names, 0))
+        self._usual_bundles = None if self._words.scalars else self._bundles(dict.fromkeys(self._names, 0), {})
 
-    def _bundles(self, offsets: Mapping[str, int]) -> list[Any]:
+    def _bundles(self, offsets: Mapping[str, int], numbers: Mapping[str, Number]) -> list[Any]:
         from dpctl import RawKernelArg
 
-        words, size = self._words.pack(offsets), 8 * BUNDLE_WORDS
+        words, size = self._words.pack(offsets, numbers), 8 * BUNDLE_WORDS
         return [RawKernelArg(words[first : first + size]) for first in range(0, len(words), size)]
 
-    def call(self, allocations: Mapping[str, Any], offsets: Mapping[str, int]) -> tuple[Any, ...]:
-        bundles = self._bundles(offsets) if any(offsets.values()) else self._usual_bundles
+    def call(
+        self, allocations: Mapping[str, Any], offsets: Mapping[str, int], numbers: Mapping[str, Number]
+    ) -> tuple[Any, ...]:
+        bundles = (
+            self._bundles(offsets, numbers) if any(offsets.values()) or not self._usual_bundles else self._usual_bundles
+        )
         return self._kernel, [allocations[name] for name in self._names] + bundles, *self._ranges
 
 
@@ -171,12 +176,12 @@ class SyclEngine(Engine):
         launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
         duration = Duration()
 
-        def program(arrays: Mapping[str, Data], depends: Sequence[Any]) -> Event:
+        def program(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> Event:
             (allocations, offsets), taken = self._locate(arrays), []
             for name, size in plan.scratch.items():
                 taken.append(self.pool.take(size))
                 allocations[name], offsets[name] = taken[-1].memory, 0
-            event = self._submit([launch.call(allocations, offsets) for launch in launches], depends, duration)
+            event = self._submit([launch.call(allocations, offsets, numbers) for launch in launches], depends, duration)
             for allocation in taken:
                 self.pool.give(allocation)
             return event
@@ -185,7 +190,7 @@ class SyclEngine(Engine):
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
         located, duration = self._locate(arrays), Duration()
-        calls = [_Bound(self.kernel(launch.kernel), launch).call(*located) for launch in plan.launches]
+        calls = [_Bound(self.kernel(launch.kernel), launch).call(*located, {}) for launch in plan.launches]
 
         def replay(keep_alive: Any = arrays) -> Event:
             return self._submit(calls, (), duration)

@@ -17,7 +17,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce.whole_plane import launch_sum
 from gpudnn.kernels.window import depthwise_backward
-from gpudnn.planning import gemm
+from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
 from gpudnn.planning.gemm import cpu, tensor_core
 from gpudnn.planning.gemm.staging import Question, tiny
@@ -105,3 +105,44 @@ def _plan_bias(plan: Plan, diff_dst: Operand, output: Output, dtype: DataType) -
         plan.add(launch_sum(src, Output(parts), dtype, plan.device))
         src = parts.arranged((), 1, 0)
     plan.add(launch_sum(src, output.arranged((), 0), dtype, plan.device))
+
+
+Problem = tuple[WeightsGradient, int, Output | None]  # with its groups, and where the bias's gradient goes
+
+
+def _grouped(plan: Plan, problem: Problem) -> WeightsGradient:
+    """Into weights that have an axis for their groups: the result's, or else a plain temporary."""
+    gradient, groups, _ = problem
+    output = gradient.output
+    if output.dst.dtype.bits == 4 or not all(map(output.dst.is_plain, range(output.dst.rank))):
+        output = Output(plan.temporary(Desc(output.dst.shape, gradient.dtype)))
+    return replace(
+        gradient, output=output if output.dst.rank > gradient.src.rank else output.map(lambda x: x.split(0, groups))
+    )
+
+
+def _with_bias(implementation: Implementation[WeightsGradient]) -> Implementation[Problem]:
+    def has_terms(problem: Problem) -> bool:
+        return bool(problem[0].src.size and problem[0].diff_dst.size)
+
+    def plan_both(plan: Plan, problem: Problem) -> None:
+        (gradient, _, bias), grouped = problem, _grouped(plan, problem)
+        sums, result = grouped.output.dst, gradient.output
+        implementation.plan(plan, grouped) if has_terms(problem) else elementwise.apply(plan, grouped.output.of_zero())
+        if sums.name != result.dst.name:
+            elementwise.apply(plan, result.reading(Operand.of(sums.name, Desc(result.dst.shape, sums.dtype))))
+        if bias and gradient.diff_dst.size:
+            _plan_bias(plan, gradient.diff_dst, bias, gradient.dtype)
+        elif bias:
+            elementwise.apply(plan, bias.of_zero())
+
+    asked = implementation.after(_grouped)
+    return Implementation(
+        implementation.name,
+        plan_both,
+        lambda problem, device: asked.objection(problem, device) if has_terms(problem) else None,
+        lambda problem, device: asked.drawback(problem, device) if has_terms(problem) else None,
+    )
+
+
+OF_OP = tuple(_with_bias(implementation.after(_on_plain_axes)) for implementation in IMPLEMENTATIONS)

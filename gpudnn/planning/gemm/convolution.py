@@ -22,7 +22,8 @@ def _as_gemm(plan: Plan, conv: Conv) -> Gemm:
 def _prepared(plan: Plan, problem: tuple[Conv, int, str]) -> Conv:
     """Weights get an axis for their groups, and a source whose padding is not zeros gets a copy that holds it."""
     conv, groups, padding_mode = problem
-    conv = replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups))
+    weights = group_axis(plan, conv.weights, conv.src.rank, groups)
+    conv = replace(conv, weights=weights)
     if padding_mode == "zeros" or not any(window.reads_padding for window in conv.windows):
         return conv
     is_depthwise = conv.weights.shape[IC] == 1
@@ -42,3 +43,4 @@ IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
     WINOGRAD,
     *(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
 )
+OF_OP = tuple(implementation.after(_prepared) for implementation in IMPLEMENTATIONS)

@@ -10,10 +10,8 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
 from gpudnn.descriptors.types import DataType, s64
-from gpudnn.kernels.epilogue.output import Link
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, SPATIAL, TAP, Gemm
 from gpudnn.kernels.layout.operand import Digit, Operand
-from gpudnn.kernels.math.ops import OPS
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.elementwise import packed, staged
 from gpudnn.planning.selection import Implementation
@@ -63,15 +61,15 @@ def degenerate(gemm: Gemm) -> str | None:
 
 def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm:
     """The problem on a channels-last copy of its source. A copy in the sums' type has the zero point taken off."""
-    src, zero_point, links = gemm.src, gemm.zero_point, []
+    src, zero_point, minus = gemm.src, gemm.zero_point, None
     if zero_point is not None and dtype is gemm.dtype:
         spread = zero_point.arranged(0, 1, *[()] * (src.rank - 2)) if isinstance(zero_point, Operand) else zero_point
-        zero_point, links = None, [Link(OPS["sub"], (spread,), False)]
+        zero_point, minus = None, spread
     pixels = range(IMAGE, src.rank)  # a CPU thread works through one group at a time, so that stays together
     order = (*pixels, GROUP, CHANNEL) if plan.device.is_gpu else (GROUP, *pixels, CHANNEL)
     blocks = (Block(multiple, CHANNEL),) if src.shape[CHANNEL] % multiple else ()
     desc = Desc(src.shape, dtype, Layout(order, blocks))
-    copy = staged(plan, src, desc, *links)
+    copy = staged(plan, src, desc, minus)
     plain = Operand.of(copy.name, Desc(desc.padded_shape, dtype, Layout(order)))
     if gemm.windows and src.shape[IMAGE] == 1:  # any stride is right, and this one needs no kernel of its own
         image = (Digit(1, plain.shape[SPATIAL] * plain.stride(SPATIAL)),)

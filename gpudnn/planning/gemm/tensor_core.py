@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.tags import Block, Layout
 from gpudnn.descriptors.types import DataType, bf16, f16, f32, holds, s32
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import pad
-from gpudnn.kernels.epilogue.epilogue import Input, Scaled, Step
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.im2col import has_plain_windows
@@ -18,10 +18,8 @@ from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv
 from gpudnn.kernels.gemm.tensor_core import setup
 from gpudnn.kernels.gemm.tensor_core.setup import Operands
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
-from gpudnn.kernels.language import argument
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
-from gpudnn.kernels.math.ops import OPS
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce.whole_plane import launch_sum
 from gpudnn.planning import elementwise
@@ -140,15 +138,14 @@ def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
     weights, output = gemm.flat_weights(), gemm.output
     totals = plan.temporary(Desc(weights.shape[:2], s32))
     plan.add(launch_sum(weights.arranged(GROUP, OC, (TAP, IC)), Output(totals), s32, plan.device))
-    inputs = [totals.arranged((), (), (), (0, 1)) if gemm.column_step else totals.arranged(0, (), (), 1)]
-    if isinstance(gemm.zero_point, Operand):
-        inputs.append(gemm.zero_point.arranged())
-    zero_point = Input(len(output.inputs) + 1) if inputs[1:] else argument(gemm.zero_point, s32)  # type: ignore[arg-type]
-    step = Step(OPS["sub"].function, s32, (Scaled(Input(len(output.inputs)), zero_point),))
-    inputs = [x.broadcast(output.dst.shape) for x in inputs]
-    return replace(
-        gemm, zero_point=None, output=replace(output, inputs=(*output.inputs, *inputs), steps=(step, *output.steps))
-    )
+    columns = totals.arranged((), (), (), (0, 1)) if gemm.column_step else totals.arranged(0, (), (), 1)
+    zero_point = gemm.zero_point.arranged() if isinstance(gemm.zero_point, Operand) else gemm.zero_point
+
+    def corrected(builder: Builder) -> int:
+        excess = builder.apply("mul", s32, builder.tensor(columns), elementwise.integer_node(builder, zero_point))
+        return builder.apply("sub", s32, builder.computed(), excess)
+
+    return replace(gemm, zero_point=None, output=output.starting_from(corrected))
 
 
 def _add_launches(plan: Plan, operands: Operands) -> None:

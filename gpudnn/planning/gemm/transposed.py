@@ -14,7 +14,6 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.window import Window, phases
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv
-from gpudnn.kernels.language import argument
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm import convolution
@@ -73,7 +72,7 @@ def _by_phases(implementation: Implementation[Conv]) -> Implementation[Transpose
             if isinstance(phase, Conv):
                 implementation.plan(plan, phase)
             else:
-                elementwise.apply(plan, replace(phase, first=argument(0, problem.conv.dtype)))
+                elementwise.apply(plan, phase.of_zero())
 
     def convolutions(problem: Transposed, device: Device) -> Iterator[Conv]:
         return (phase for phase in problem.phases(Plan(device)) if isinstance(phase, Conv))
@@ -99,4 +98,7 @@ def _by_phases(implementation: Implementation[Conv]) -> Implementation[Transpose
 IMPLEMENTATIONS: tuple[Implementation[Transposed], ...] = (
     *map(_by_phases, _TUNED),
     Implementation("general", lambda plan, problem: _GENERAL.plan(plan, problem.spaced(plan))),
+)
+OF_OP: tuple[Implementation[tuple[Conv, int]], ...] = tuple(
+    x.after(lambda plan, problem: Transposed(*problem)) for x in IMPLEMENTATIONS
 )

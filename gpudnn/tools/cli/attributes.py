@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Sequence
 
 from gpudnn import post
-from gpudnn.descriptors.attributes import Number, PostOp
+from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.limits import MAX_RANK
+from gpudnn.descriptors.numbers import Number
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import ALL_TYPES, DataType, f32
 from gpudnn.kernels.math.ops import BINARY

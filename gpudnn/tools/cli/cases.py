@@ -15,7 +15,7 @@ from gpudnn.descriptors.tags import Layout, channels_first, channels_last, parse
 from gpudnn.descriptors.types import DataType, f32, s8, s32, s64, u8
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.math.ops import BINARY
-from gpudnn.primitives.base import Primitive
+from gpudnn.planning.primitive import Primitive
 from gpudnn.tools.cli.attributes import parse_post, parse_type
 from gpudnn.tools.cli.problem_files import Problem, ShapeProblem, read_problems
 from gpudnn.tools.cli.suites import DEFAULTS

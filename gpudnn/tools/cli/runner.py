@@ -101,7 +101,7 @@ class Runner:
             inputs["weights"] = dnn.reorder(inputs["weights"], primitive.weights)
         if self._options.call != "primitive":
             keywords = case.keywords(inputs) | case.settings
-            if self._options.call == "out" or primitive.reads_dst:
+            if self._options.call == "out" or primitive.op.reads_dst:
                 keywords["out"] = work.outputs(self.engine, self._library)["dst"]
             return partial(getattr(dnn, case.function), **keywords)
 

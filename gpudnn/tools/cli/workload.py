@@ -10,7 +10,7 @@ import numpy as np
 from gpudnn import reference
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import e8m0, f32
-from gpudnn.primitives.base import Primitive
+from gpudnn.planning.primitive import Primitive
 from gpudnn.reference.values import Array
 from gpudnn.runtime.arrays import Library, Tensor, to_numpy
 from gpudnn.runtime.engine import Engine
@@ -32,9 +32,9 @@ class Workload:
 
     def __init__(self, case: Case, primitive: Primitive, may_sample: bool) -> None:
         self.case, self.primitive = case, primitive
-        self._results = {name: primitive.descs[name] for name in primitive.run.outputs}
+        self._results = {name: primitive.descs[name] for name in primitive.op.outputs}
         self._descs = {name: desc.dense() for name, desc in (case.inputs | case.operands).items()}
-        if primitive.reads_dst:
+        if primitive.op.reads_dst:
             self._descs["dst"] = primitive.dst
         self._sums_batch = case.function == "conv_backward_weights"
         self._batch = self._descs["src"].shape[0] if self._sums_batch else primitive.dst.shape[0]
@@ -61,7 +61,7 @@ class Workload:
         """New destinations, poisoned so that an element which is never written cannot pass."""
         found = {}
         for name, desc in self._results.items():
-            if name == "dst" and self.primitive.reads_dst:
+            if name == "dst" and self.primitive.op.reads_dst:
                 content = self._contents[name]
             else:
                 content = np.full(desc.nbytes, 0xFF if desc.dtype.is_float else 0xA5, np.uint8)

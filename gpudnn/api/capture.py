@@ -9,11 +9,10 @@ from typing import Any
 
 from gpudnn.api.functions import Array, reorder
 from gpudnn.graph.recording import Recording
-from gpudnn.primitives.base import Primitive
-from gpudnn.primitives.observers import IS_COMPARING, Call, observing, setting
+from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Event
-from gpudnn.runtime.runner import RECORDER
+from gpudnn.runtime.observers import IS_COMPARING, RECORDER, Call, observing, setting
 
 
 class Captured:

@@ -1,16 +1,13 @@
-"""Watching the calls of primitives, as the log, a comparison and a capture do."""
+"""Watching a thread's calls, as the log and a comparison do, or recording them in place of running them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpudnn.runtime.engine import Data, Event
-
-if TYPE_CHECKING:
-    from gpudnn.primitives.base import Primitive
 
 T = TypeVar("T")
 
@@ -18,7 +15,7 @@ T = TypeVar("T")
 class Call(NamedTuple):
     """A call that has not started yet. An observer must `run` it once, and return its event."""
 
-    primitive: Primitive
+    primitive: Any  # whose op has this call's numbers
     arrays: Mapping[str, Data]
     depends: Sequence[Any]
     run: Callable[[], Event]
@@ -30,11 +27,12 @@ class Call(NamedTuple):
 
 
 Observer = Callable[[Call], Event]
-
 IN_EVERY_THREAD: list[Observer] = []
 OBSERVERS: ContextVar[Sequence[Observer]] = ContextVar("observers", default=IN_EVERY_THREAD)
 # While this is set, whatever would hide a device's results from the observers must raise.
 IS_COMPARING = ContextVar("is_comparing", default=False)
+# While this is set, functions and primitives hand their calls to it.
+RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)
 
 
 @contextmanager

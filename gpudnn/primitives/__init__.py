@@ -1,1 +1,0 @@
-"""A module for each primitive: it checks the problem, picks an implementation, and compiles it."""

@@ -1,0 +1,50 @@
+"""Emits the instructions of an `Expression`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpudnn.kernels.language import Value, argument, constant
+from gpudnn.kernels.math import derivatives  # noqa: F401 (it adds the backward ops to the table)
+from gpudnn.kernels.math.convert import convert, truncate
+from gpudnn.kernels.math.ops import OPS
+from gpudnn.kernels.math.wide import Wide
+
+from gpudnn.descriptors.expression import Expression, Node
+from gpudnn.descriptors.numbers import Known, Scalar
+from gpudnn.descriptors.types import MASK, u64
+
+
+def scalar_argument(scalar: Scalar | Known) -> Value | Wide:
+    """The field of a kernel's record that receives the number."""
+    if isinstance(scalar, Known):
+        return argument(*scalar)
+    if scalar.dtype.bits <= 64:
+        return argument(scalar, scalar.dtype)
+    return Wide([argument(scalar._replace(word=word), u64) for word in range(scalar.dtype.bits // 64)])
+
+
+def evaluate(
+    expression: Expression, tensors: Sequence[Value], scalars: Sequence[Any], computed: Any = None
+) -> list[Any]:
+    """Beside the op table's, an expression has two ops that only change the type: "convert" and "truncate"."""
+
+    def visit(node: Node, operands: list[Any]) -> Any:
+        op, dtype, _, leaf = node
+        if isinstance(leaf, int):
+            return (tensors if op == "tensor" else scalars)[leaf]
+        if op == "computed":
+            return computed
+        if op == "constant":
+            if dtype is None:
+                return node.number
+            return Wide.of(int(node.number), dtype) if dtype.bits > 64 else constant(node.number, dtype)
+        assert dtype is not None
+        if op == "truncate":
+            return truncate(operands[0], dtype)
+        types = [MASK if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
+        operands = [x if isinstance(x, int | float) else convert(x, t) for x, t in zip(operands, types, strict=True)]
+        return operands[0] if op == "convert" else OPS[op].function(*operands)
+
+    return expression.evaluate(visit)
