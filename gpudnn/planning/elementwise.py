@@ -93,12 +93,17 @@ def staged(plan: Plan, source: Operand, desc: Desc, minus: Operand | int | None 
 
 
 def padded(
-    plan: Plan, source: Operand, desc: Desc, before: Sequence[int], mode: str = "zeros", fill: Operand | int = 0
+    plan: Plan,
+    source: Operand,
+    desc: Desc,
+    starts: Sequence[int | Window],
+    mode: str = "zeros",
+    fill: Operand | int = 0,
 ) -> Operand:
-    """A copy in scratch memory, in which the source starts at index `before`."""
+    """A copy in scratch memory, in which the source lies as `pad.launch` says."""
     copy = plan.temporary(desc)
     if desc.size:
-        plan.add(pad.launch(source, replace(copy, shape=desc.padded_shape), before, plan.device, mode, fill))
+        plan.add(pad.launch(source, replace(copy, shape=desc.padded_shape), starts, plan.device, mode, fill))
     return copy
 
 
@@ -106,9 +111,9 @@ def with_padding(
     plan: Plan, src: Operand, windows: Sequence[Window], dtype: DataType, layout: Layout, mode: str = "zeros"
 ) -> tuple[Operand, tuple[Window, ...]]:
     """A copy of (batch, channel, *spatial) that holds all that the windows read, and the windows over that copy."""
-    inside = tuple(window.on_padded() for window in windows)
+    inside = tuple(map(pad.over_copy, windows))
     desc = Desc((*src.shape[:2], *(window.size for window in inside)), dtype, layout)
-    return padded(plan, src, desc, (0, 0, *(window.before for window in windows)), mode), inside
+    return padded(plan, src, desc, (0, 0, *windows), mode), inside
 
 
 def _has_ragged_words(desc: Desc) -> bool:

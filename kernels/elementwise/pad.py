@@ -25,8 +25,10 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.window.sliding import Slide
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.window import Window
 
 MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -35,6 +37,11 @@ class Border(NamedTuple):
     axis: int
     size: Index  # of the source
     before: Index
+    slide: Slide | None  # if the copy holds just the taps of each window, one window after another
+
+    def source(self, position: Index) -> Index:
+        """Where a position of the copy lies, counted from the start of the source."""
+        return self.slide.position(*divmod(position, self.slide.kernel)) if self.slide else position - self.before
 
     def mapped(self, position: Index, mode: str) -> Index:
         """The source position that shows at this one."""
@@ -70,10 +77,14 @@ class Pad(NamedTuple):
 
         return either(is_inside, load, lambda: self._fill().spread(place.lanes.width))
 
-    def copy(self, place: Place) -> None:
-        source, width = place, place.lanes.width
+    def _in_source(self, place: Place) -> Place:
+        at = list(place.at)
         for border in self.borders:
-            source = source.moved(border.axis, -border.before)
+            at[border.axis] = border.source(at[border.axis])
+        return place._replace(at=tuple(at))
+
+    def copy(self, place: Place) -> None:
+        source, width = self._in_source(place), place.lanes.width
         along = next((border for border in self.borders if border.axis == place.axis and width > 1), None)
         if along is None:
             self.dst.store(place, self._load(source, self.borders))
@@ -81,32 +92,51 @@ class Pad(NamedTuple):
         one = self._replace(src=self.src._replace(access="scattered"))
 
         def lane_by_lane() -> Value:
-            return vector(
-                [one._load(source.moved(place.axis, i)._replace(lanes=Lanes()), self.borders) for i in range(width)]
-            )
+            places = (self._in_source(place.moved(place.axis, i))._replace(lanes=Lanes()) for i in range(width))
+            return vector([one._load(each, self.borders) for each in places])
 
         first, others = index(source.at[place.axis]), [border for border in self.borders if border is not along]
         whole = partial(self._load, source._replace(lanes=Lanes(width)), others)
-        self.dst.store(place, either((first >= 0) & (first + width <= along.size), whole, lane_by_lane))
+        is_whole = along.slide is None and (first >= 0) & (first + width <= along.size)
+        self.dst.store(place, either(is_whole, whole, lane_by_lane))
 
 
 def pad(p: Pad) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            p.copy(p.sweep.locate(row, column))
+    for place in p.sweep.places():
+        p.copy(place)
+
+
+def _is_sparse(window: Window) -> bool:
+    """Whether strides and dilations skip most of the span that the windows cover, as they may with huge padding."""
+    return window.before + window.reach > 2 * max(window.outputs * window.kernel, window.size)
+
+
+def over_copy(window: Window) -> Window:
+    """The same window over a copy that holds all that it reads, padding included."""
+    if _is_sparse(window):
+        return Window(window.outputs * window.kernel, window.kernel, window.kernel)
+    return window.on_padded()
 
 
 def launch(
-    src: Operand, dst: Operand, before: Sequence[int], device: Device, mode: str = "zeros", fill: Operand | int = 0
+    src: Operand,
+    dst: Operand,
+    starts: Sequence[int | Window],
+    device: Device,
+    mode: str = "zeros",
+    fill: Operand | int = 0,
 ) -> Launch:
-    """`src` lands at index `before` of `dst`, and is cut off where it does not fit."""
-    axes = [axis for axis in range(dst.rank) if before[axis] or src.shape[axis] != dst.shape[axis]]
+    """`src` lands at index `starts` of `dst`, and is cut off where it does not fit. A window asks for `over_copy`."""
+    before = [start.before if isinstance(start, Window) else start for start in starts]
+    slides = [Slide.of(x) if isinstance(x, Window) and _is_sparse(x) else None for x in starts]
     borders = tuple(
-        Border(axis, argument(src.shape[axis]), argument(before[axis]) if before[axis] else 0) for axis in axes
+        Border(axis, argument(src.shape[axis]), argument(before[axis]) if before[axis] else 0, slides[axis])
+        for axis in range(dst.rank)
+        if before[axis] or slides[axis] or src.shape[axis] != dst.shape[axis]
     )
     axis = dst.order()[0]
     vectors = widest(device, axis, [dst], min(16, power_of_two_above(dst.shape[axis])))
-    is_merged = not (src.is_plain(axis) or src.block(axis))  # from axes whose sizes must not change the kernel
+    is_merged = not (src.is_plain(axis) or src.block(axis))  # so that a vector may straddle two of its axes
     reading = vectors._replace(multiple=1) if before[axis] or is_merged else vectors
     value = reading._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
     grid = schedule(dst, vectors, work=2)

@@ -153,12 +153,10 @@ def _store(p: InRegisters | InSharedMemory, place: Place, value: Value) -> None:
 
 def transpose(p: InRegisters | InSharedMemory) -> None:
     tile = p.new_tile()
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            corner = p.sweep.locate(row, column)
-            p.fill(tile, corner)
-            for turn in p.turns(corner):
-                p.drain(tile, corner, turn)
+    for corner in p.sweep.places():
+        p.fill(tile, corner)
+        for turn in p.turns(corner):
+            p.drain(tile, corner, turn)
 
 
 def _run(operand: Operand, others: Sequence[int] = ()) -> list[int]:

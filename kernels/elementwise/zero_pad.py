@@ -31,9 +31,8 @@ class ZeroPad(NamedTuple):
 
 
 def zero_pad(p: ZeroPad) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            p.clear(p.sweep.locate(row, column))
+    for place in p.sweep.places():
+        p.clear(place)
 
 
 def launches(name: str, desc: Desc, device: Device, widest_vector: int = 16) -> list[Launch]:

@@ -1,16 +1,15 @@
-"""A lane for each output, and all geometry as arguments: slow, but it takes every problem."""
+"""A work-item for each output, and all geometry as arguments: slow, but it takes every problem."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.im2col import Im2col, Spot
 from gpudnn.kernels.gemm.problem import COLUMN, Gemm
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
-from gpudnn.kernels.language import Index, Launch, Value, argument, constant, either
+from gpudnn.kernels.language import Index, Launch, argument, either
 from gpudnn.kernels.layout.sweep import Sweep, schedule
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
@@ -27,7 +26,6 @@ class General(NamedTuple):
     taps: Index
     epilogue: Epilogue
     column_step: Index
-    spacings: tuple[Index, ...]
 
     def start(self) -> Total:
         return Total.zero(self.zero_point.dtype)
@@ -36,31 +34,24 @@ class General(NamedTuple):
         (group, _, row, column), matrix, dtype = place.at, self.matrix, self.zero_point.dtype
         (image, firsts), distances = matrix.locate(row), matrix.distances(tap)
         positions = [first + by for first, by in zip(firsts, distances, strict=True)]
-        is_inside, is_between = matrix.is_inside(Spot(0, tuple(firsts)), Spot(0, tuple(distances))), False
-        for axis, spacing in enumerate(self.spacings):
-            positions[axis], remainder = divmod(positions[axis], spacing)
-            is_between = (remainder != 0) | is_between
+        is_inside = matrix.is_inside(Spot(0, tuple(firsts)), Spot(0, tuple(distances)))
         source = Place((group, channel, image, *positions))
-
-        def product() -> Value:
-            x = either(is_inside, lambda: self.zero_point.centred(matrix.src.load(source), source), zero)
-            return x * convert(self.weights.load(Place((group, column, channel, tap))), dtype)
-
-        zero = partial(constant, 0, dtype)
-        return total.plus(either(is_between, zero, product))
+        x = either(
+            is_inside, lambda: self.zero_point.centred(matrix.src.load(source), source), lambda: self.start().value
+        )
+        return total.plus(x * convert(self.weights.load(Place((group, column, channel, tap))), dtype))
 
     def store(self, place: Place, total: Total) -> None:
         self.epilogue.store(place.moved(COLUMN, place.at[0] * self.column_step), total.value)
 
 
 def general(p: General) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place, total = p.sweep.locate(row, column), p.start()
-            for tap in range(p.taps):
-                for channel in range(p.matrix.channels):
-                    total = p.add(total, place, tap, channel)
-            p.store(place, total)
+    for place in p.sweep.places():
+        total = p.start()
+        for tap in range(p.taps):
+            for channel in range(p.matrix.channels):
+                total = p.add(total, place, tap, channel)
+        p.store(place, total)
 
 
 def launch(gemm: Gemm, device: Device) -> Launch:
@@ -72,5 +63,5 @@ def launch(gemm: Gemm, device: Device) -> Launch:
         ZeroPoint.of(gemm.zero_point, scalars, gemm.dtype),
     )
     weights, epilogue = scalars.view(gemm.flat_weights()), output.epilogue(scalars)
-    taps, step, spacings = argument(gemm.taps), argument(gemm.column_step), tuple(map(argument, gemm.spacings))
-    return grid.launch(general, General(grid.sweep, matrix, zero_point, weights, taps, epilogue, step, spacings))
+    taps, step = argument(gemm.taps), argument(gemm.column_step)
+    return grid.launch(general, General(grid.sweep, matrix, zero_point, weights, taps, epilogue, step))

@@ -1,4 +1,4 @@
-"""Adds up the parts of a split reduction in a fixed order, and applies the epilogue."""
+"""Adds up the parts of a split-K reduction in a fixed order, and applies the epilogue."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.problem import COLUMN, POSITION, Gemm
+from gpudnn.kernels.gemm.transposed.recheck import Recheck, rechecked
 from gpudnn.kernels.language import Index, Lanes, Launch, argument, when
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, schedule, widest
@@ -22,6 +23,7 @@ class PartialSums(NamedTuple):
     rows: Index  # of the result
     epilogue: Epilogue
     column_step: Index
+    recheck: Recheck | None
 
     def start(self) -> Total:
         return Total.zero(self.parts.dtype, self.sweep.width)
@@ -34,16 +36,15 @@ class PartialSums(NamedTuple):
         place = place.moved(COLUMN, place.at[0] * self.column_step)
         if place.axis == POSITION:
             place = place._replace(lanes=Lanes(self.sweep.width, left))
-        when(left > 0, lambda: self.epilogue.store(place, total.value))
+        when(left > 0, lambda: self.epilogue.store(place, *rechecked(self.recheck, [place], [total.value])))
 
 
 def partial_sums(p: PartialSums) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place, total = p.sweep.locate(row, column), p.start()
-            for split in range(p.splits):
-                total = p.add(total, place, split)
-            p.store(place, total)
+    for place in p.sweep.places():
+        total = p.start()
+        for split in range(p.splits):
+            total = p.add(total, place, split)
+        p.store(place, total)
 
 
 def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
@@ -52,5 +53,13 @@ def launch(parts: Operand, gemm: Gemm, device: Device) -> Launch:
     vectors = gemm.vectors(device, axis, widest(device, axis, [parts]).width)
     grid = schedule(parts, vectors, work=parts.shape[1], order=(axis, other, 0))
     splits, rows = argument(parts.shape[1]), argument(gemm.rows)
-    record = PartialSums(grid.sweep, vectors.view(parts), splits, rows, gemm.epilogue(vectors), gemm.column_step)
+    record = PartialSums(
+        grid.sweep,
+        vectors.view(parts),
+        splits,
+        rows,
+        gemm.epilogue(vectors),
+        gemm.column_step,
+        Recheck.of(gemm, device),
+    )
     return grid.launch(partial_sums, record)

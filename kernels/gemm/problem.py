@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
@@ -50,7 +50,7 @@ class Gemm:
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
     is_fast: bool = False  # whether math="fast" allows less exact arithmetic
     tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
-    spacings: tuple[int, ...] = ()  # for the general kernel: how far apart the source's elements stand
+    phase: StridePhase | None = None
 
     @property
     def groups(self) -> int:
@@ -145,7 +145,7 @@ class Conv:
     zero_point: Operand | int | None = None  # as (channel,)
     is_fast: bool = False
     tap_ranges: tuple[range, ...] = ()
-    spacings: tuple[int, ...] = ()
+    phase: StridePhase | None = None
     has_constant_weights: bool = False  # whether the plan's `constants` name them
 
     @property
@@ -162,5 +162,29 @@ class Conv:
         if isinstance(zero_point, Operand):
             zero_point = zero_point.split(0, groups)
         output, step = self.output.arranged((), 0, spatial, 1), self.weights.shape[OC] if groups > 1 else 0
-        shared: Any = {"is_fast": self.is_fast, "tap_ranges": self.tap_ranges, "spacings": self.spacings}
+        shared: Any = {"is_fast": self.is_fast, "tap_ranges": self.tap_ranges, "phase": self.phase}
         return Gemm(src, self.weights, self.windows, output, self.dtype, zero_point, step, **shared)
+
+
+@dataclass(frozen=True)
+class TransposedConv:
+    """The tensors are as in `Conv`. The windows slide over the result, and have an output for each source position."""
+
+    src: Operand
+    weights: Operand
+    windows: tuple[Window, ...]
+    output: Output
+    dtype: DataType
+    is_fast: bool = False
+
+    @property
+    def products(self) -> int:
+        return self.src.size // self.src.shape[1] * self.weights.size
+
+
+class StridePhase(NamedTuple):
+    """Marks a forward convolution as one phase of a transposed one, whose padding is no term of the sums."""
+
+    whole: TransposedConv
+    firsts: tuple[int, ...]  # the phase's first output along each spatial axis
+    counts: tuple[int, ...]

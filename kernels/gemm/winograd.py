@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
-from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.problem import Conv
+from gpudnn.kernels.gemm.transposed.recheck import Recheck, rechecked
 from gpudnn.kernels.language import Index, Launch, Pointer, Value, argument, fma, minimum, private_memory
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, ceil_div, schedule, widest
@@ -97,10 +98,8 @@ class Source(NamedTuple):
 
 
 def winograd_source(p: Source) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place = p.sweep.locate(row, column)
-            p.store(place, p.load_interior(place) if p.sliding.is_interior(place) else p.load_border(place))
+    for place in p.sweep.places():
+        p.store(place, p.load_interior(place) if p.sliding.is_interior(place) else p.load_border(place))
 
 
 class Weights(NamedTuple):
@@ -114,9 +113,8 @@ class Weights(NamedTuple):
 
 
 def winograd_weights(p: Weights) -> None:
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            p.transform(p.sweep.locate(row, column))
+    for place in p.sweep.places():
+        p.transform(place)
 
 
 class Products(NamedTuple):
@@ -124,6 +122,7 @@ class Products(NamedTuple):
     points: View
     sizes: tuple[Index, Index]
     epilogue: Epilogue
+    recheck: Recheck | None
 
     def new_patch(self) -> Pointer:
         return private_memory(f32, PATCH * PATCH * self.sweep.width)
@@ -142,18 +141,17 @@ class Products(NamedTuple):
         output = place._replace(at=(image, channel, PATCH * row + down, PATCH * column + across))
         for view in (self.epilogue.dst, *self.epilogue.inputs):
             view.prefetch(output.moved(3, PATCH))
-        self.epilogue.store(output, patch.load((PATCH * down + across) * self.sweep.width, self.sweep.width))
+        total = patch.load((PATCH * down + across) * self.sweep.width, self.sweep.width)
+        self.epilogue.store(output, *rechecked(self.recheck, [output], [total]))
 
 
 def winograd_output(p: Products) -> None:
     patch = p.new_patch()
-    for row in p.sweep.rows():
-        for column in p.sweep.columns():
-            place = p.sweep.locate(row, column)
-            height, width = p.transform(patch, place)
-            for down in range(height):
-                for across in range(width):
-                    p.store(patch, place, down, across)
+    for place in p.sweep.places():
+        height, width = p.transform(patch, place)
+        for down in range(height):
+            for across in range(width):
+                p.store(patch, place, down, across)
 
 
 def patch_counts(windows: Sequence[Window]) -> list[int]:
@@ -178,9 +176,8 @@ def launch_weights(weights: Operand, points: Operand, device: Device) -> Launch:
     return grid.launch(winograd_weights, Weights(grid.sweep, vectors.view(weights, [2]), vectors.target(points)))
 
 
-def launch_output(points: Operand, output: Output, device: Device) -> Launch:
+def launch_output(points: Operand, conv: Conv, device: Device) -> Launch:
     vectors, grid = _along_channels(points, 1, device)
-    height, width = map(argument, output.dst.shape[2:])
-    return grid.launch(
-        winograd_output, Products(grid.sweep, vectors.view(points), (height, width), output.epilogue(vectors))
-    )
+    (height, width), epilogue = map(argument, conv.output.dst.shape[2:]), conv.output.epilogue(vectors)
+    record = Products(grid.sweep, vectors.view(points), (height, width), epilogue, Recheck.of(conv, device))
+    return grid.launch(winograd_output, record)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, used_taps
+from gpudnn.kernels.gemm.transposed.recheck import Recheck, rechecked
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Index, Lanes, Launch, Value, constant, fma, select, shuffle, when
 from gpudnn.kernels.layout.operand import Operand
@@ -32,6 +33,7 @@ class Depthwise(NamedTuple):
     group_size: int
     epilogue: Epilogue
     passes: Passes
+    recheck: Recheck | None
     number: Index = 0  # of the pass
 
     def piece(self, number: Index) -> Depthwise:
@@ -65,6 +67,7 @@ class Depthwise(NamedTuple):
 
     def store(self, first: Place, sums: list[Value]) -> None:
         outputs = list(self.sliding.outputs(first))
+        sums = rechecked(self.recheck, [place for place, _ in outputs], sums)
         inputs = [self.epilogue.load(place) for place, _ in outputs]
         for (place, exists), total, loaded in zip(outputs, sums, inputs, strict=True):
             when(exists, partial(self.epilogue.store, place, total, loaded))
@@ -143,5 +146,6 @@ def launch(conv: Conv, patch: Patch, device: Device) -> Launch:
         weights.shape[-2],
         conv.output.epilogue(vectors._replace(may_bypass_cache=patch.axis == 1)),
         passes(conv, patch),
+        Recheck.of(conv, device),
     )
     return plan.launch(depthwise if is_unrolled(conv) else depthwise_in_passes, record)

@@ -39,6 +39,14 @@ def matmul(a_layout, b_layout, dtype=dnn.f16, out=dnn.f16):
     return make_call("matmul", data((2, 200, 88), dtype, a_layout), data((2, 88, 72), dtype, b_layout), dtype=out)
 
 
+def spoiled(layout):
+    """A transposed convolution with a NaN weight at the tap that meets the most padding."""
+    weights = RNG.integers(-3, 4, (16, 24, 3, 3)).astype(np.float32)
+    weights[1, 2, 0, 0] = np.nan
+    operands = data((1, 16, 3, 4), dnn.bf16, layout), stored(weights, dnn.bf16, layout)
+    return make_call("conv_transpose", *operands, dtype=dnn.bf16, layout=layout)
+
+
 SCALES = Stored(dnn.Desc((136,)), RNG.choice([0.25, 0.5], 136))
 CALLS = {
     "bf16": conv(padding=1),
@@ -64,6 +72,11 @@ CALLS = {
     "3-D": conv(inputs=16, kernel=(3, 2, 3), size=(5, 6, 7), padding=1),
     "backward data": gradient("data", padding=1),
     "backward data strided": gradient("data", stride=2, padding=1),
+    "NaN weight": spoiled("axb"),
+    "NaN weight channels-first": spoiled("abx"),
+    "windows in place": make_call(
+        "conv_transpose", data((2, 24, 5, 7), dnn.bf16, "axb"), data((24, 16, 2, 2), dnn.bf16), stride=2, layout="axb"
+    ),
     "backward weights": gradient("weights", padding=1),
     "backward weights pointwise": gradient("weights", kernel=(1, 1), stride=2),
     "backward weights channels-first": gradient("weights", layout="abx", padding=1),
@@ -135,6 +148,7 @@ def test_every_tile(gpu, shape, name, splits, monkeypatch):
         *((name, 90) for name in ("bf16", "tf32", "int8 stem", "odd channels", "channels-first pointwise")),
         *((name, 90) for name in ("backward data", "backward weights odd", "backward weights stem")),
         *((name, 90) for name in ("channels-first pointwise ragged", "channels-first pointwise strided")),
+        *((name, 90) for name in ("NaN weight", "NaN weight channels-first", "windows in place")),
         *((name, 80) for name in ("groups", "int8 stem", "matmul acb abc")),
     ],
 )

@@ -8,7 +8,7 @@ import numpy as np
 from ptx import matrices
 from ptx.arithmetic import TYPES, compute, typed, untyped
 
-_COLLECTIVE = ("bar", "shfl", "ldmatrix", "mma", "wgmma")
+_COLLECTIVE = ("bar", "shfl", "vote", "ldmatrix", "mma", "wgmma")
 
 
 class Code:
@@ -143,6 +143,9 @@ class WorkGroup:
     def _shfl(self, words, to, source, other, *_):
         lane, other = np.arange(len(self.active)), self.get(other).astype(int)
         self.set(to, self.get(source)[lane ^ other if "bfly" in words else lane // 32 * 32 + other])
+
+    def _vote(self, words, to, source, _):
+        self.set(to, np.repeat(self.get(source).reshape(-1, 32).any(axis=1), 32))
 
     def _ldmatrix(self, words, to, address):
         memory, indices = self._locate(words, self.get(address), 16, 16)

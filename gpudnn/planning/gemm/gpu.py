@@ -50,7 +50,10 @@ def add_split(plan: Plan, gemm: Gemm, splits: int, launch: Callable[[Gemm], Laun
     else:
         parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype))
         target = parts.arranged(0, (1, 2), (), 3)  # with no planes, even a single column is stored row by row
-    plan.add(launch(replace(gemm, output=Output(target), column_step=0)), partial_sums.launch(parts, gemm, plan.device))
+    plan.add(
+        launch(replace(gemm, output=Output(target), column_step=0, phase=None)),
+        partial_sums.launch(parts, gemm, plan.device),
+    )
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:

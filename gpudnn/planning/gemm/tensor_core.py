@@ -100,19 +100,19 @@ def _wants_copy(gemm: Gemm, device: Device) -> str | None:
 
 def _padded_source(plan: Plan, gemm: Gemm, channels: int, row_multiple: int = 1) -> Gemm:
     """A channels-last copy that holds its own padding, so that padding can be the zero point."""
-    src, windows = gemm.src, tuple(window.on_padded() for window in gemm.windows)
+    src, windows = gemm.src, tuple(map(pad.over_copy, gemm.windows))
     sizes = [window.size for window in windows]
     sizes[-1] = ceil_div(sizes[-1], row_multiple) * row_multiple
     shape, layout = (gemm.groups, channels, src.shape[IMAGE], *sizes), Layout((*range(IMAGE, src.rank), GROUP, CHANNEL))
     fill = gemm.zero_point.arranged(()) if isinstance(gemm.zero_point, Operand) else gemm.zero_point or 0
     desc = Desc(shape, _source_format(gemm, plan.device).dtype, layout)
-    copy = elementwise.padded(plan, src, desc, (0, 0, 0, *(window.before for window in gemm.windows)), fill=fill)
+    copy = elementwise.padded(plan, src, desc, (0, 0, 0, *gemm.windows), fill=fill)
     return replace(gemm, src=replace(copy, shape=(gemm.groups, gemm.channels, *shape[IMAGE:])), windows=windows)
 
 
 def _stem_source(plan: Plan, gemm: Gemm) -> tuple[Gemm, int]:
     """Each row of the window becomes one run of channels, which starts on a chunk. Returns the padded channels too."""
-    chunk, last = _source_format(gemm, plan.device).multiple, gemm.windows[-1]
+    chunk, last = _source_format(gemm, plan.device).multiple, pad.over_copy(gemm.windows[-1])
     channels = max(power_of_two_above(gemm.channels), chunk // min(last.stride & -last.stride, chunk))
     gemm = _padded_source(plan, gemm, channels, chunk // channels)
     src = gemm.src.sliced(gemm.src.rank - 1, 0, last.outputs, last.stride)

@@ -75,7 +75,7 @@ def _plan(plan: Plan, conv: Conv) -> None:
     plan.add(*zero_pad.launches(weights.name, desc, device))
     plan.add(winograd.launch_source(src, conv.windows, sources, device))
     plan.add(setup.launch(replace(gemm, weights=weights), unit, tile, PackedPanel, device))
-    plan.add(winograd.launch_output(products, conv.output, device))
+    plan.add(winograd.launch_output(products, conv, device))
 
 
 WINOGRAD = Implementation("winograd", _plan, _objection, _drawback)

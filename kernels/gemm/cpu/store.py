@@ -10,6 +10,7 @@ from gpudnn.kernels.elementwise.transpose import transposed
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.cpu.tuning import Tile
 from gpudnn.kernels.gemm.problem import COLUMN, POSITION, Gemm
+from gpudnn.kernels.gemm.transposed.recheck import Recheck, rechecked
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -62,6 +63,7 @@ class AlongColumns(NamedTuple):
     column_step: Index
     strip: int  # columns that one call of `fetch` covers
     has_whole_strips: bool
+    recheck: Recheck | None
     plane: Index = 0
 
     def _load(self, batch: Batch, row: Index, column: Index) -> Value:
@@ -94,11 +96,13 @@ class AlongColumns(NamedTuple):
 
     def fetch(self, batch: Batch, square: Pointer, image: Index, row: Index, strip: Index) -> Lines:
         """These sums need no rearranging, so they are stored at once, and no lines are left."""
-        for column in (strip + i for i in range(0, self.strip, self.width)):
-            lanes = Lanes(self.width, None if self.has_whole_strips else batch.columns - column)
-            place = Place(self._at(batch, 0, row, column), COLUMN, lanes)
-            self.epilogue.store(place, self._load(batch, row, column))
-        return Lines(square, place, 0)
+        columns = [strip + i for i in range(0, self.strip, self.width)]
+        lanes = [Lanes(self.width, None if self.has_whole_strips else batch.columns - column) for column in columns]
+        places = [Place(self._at(batch, 0, row, x), COLUMN, own) for x, own in zip(columns, lanes, strict=True)]
+        sums = rechecked(self.recheck, places, [self._load(batch, row, column) for column in columns])
+        for place, value in zip(places, sums, strict=True):
+            self.epilogue.store(place, value)
+        return Lines(square, places[-1], 0)
 
     def store(self, lines: Lines, line: Index) -> None:
         pass
@@ -133,16 +137,19 @@ class AlongRows(AlongColumns):
         return Lines(square, place, minimum(self.width, batch.columns - strip))
 
     def store(self, lines: Lines, line: Index) -> None:
-        self.epilogue.store(lines.place.moved(COLUMN, line), lines.sums.load(line * self.width, self.width))
+        place, sums = lines.place.moved(COLUMN, line), lines.sums.load(line * self.width, self.width)
+        self.epilogue.store(place, *rechecked(self.recheck, [place], [sums]))
 
 
 def choose_store(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
     step, block = argument(gemm.column_step) if gemm.column_step else 0, gemm.output.dst.block(COLUMN)
-    width = min(tile.width, block) if block in (4, 8) else tile.width
+    width, recheck = min(tile.width, block) if block in (4, 8) else tile.width, Recheck.of(gemm, device)
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, width, multiple=1))
         plane = argument(gemm.output.dst.shape[POSITION])
-        return AlongRows(epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, plane)
+        return AlongRows(
+            epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, recheck, plane
+        )
     if block not in (4, 8) and tile.columns == 2 * width <= 16:  # two registers at a time hide a long chain's latency
         width = tile.columns
     is_store_bound = gemm.has_fixed_channels and gemm.depth // tile.pack <= _MOST_STORE_BOUND_STEPS
@@ -150,4 +157,4 @@ def choose_store(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
     is_small = len(epilogue.steps) <= _MOST_UNROLLED_STEPS and epilogue.dst.access == "vector"
     strip = tile.columns if is_small and gemm.has_fixed_channels and gemm.columns % tile.columns == 0 else width
     is_whole = gemm.has_fixed_channels and gemm.columns % strip == 0
-    return AlongColumns(epilogue, gemm.dtype, tile.columns, width, tile.rows, step, strip, is_whole)
+    return AlongColumns(epilogue, gemm.dtype, tile.columns, width, tile.rows, step, strip, is_whole, recheck)

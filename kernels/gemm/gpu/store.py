@@ -10,7 +10,8 @@ from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.gpu.parts import Accumulators, MultiplyUnit
 from gpudnn.kernels.gemm.gpu.tiling import Corner, has_index
 from gpudnn.kernels.gemm.problem import COLUMN, POSITION, Gemm
-from gpudnn.kernels.language import Index, Lanes, Truth, Value, all_of, argument, select, when
+from gpudnn.kernels.gemm.transposed.recheck import Recheck, may_hold_nan
+from gpudnn.kernels.language import Index, Lanes, Span, Truth, Value, all_of, argument, either, loop, select, when
 from gpudnn.kernels.layout.view import Place
 
 from gpudnn.descriptors.device import Device
@@ -27,6 +28,7 @@ class TileStore(NamedTuple):
     axis: int  # that the vectors run along
     width: int
     has_whole_vectors: bool
+    recheck: Recheck | None
     batch: int = 1  # vectors whose inputs are all loaded before the first is stored
     early_inputs: tuple[bool, ...] = ()  # which of the epilogue's inputs `load_early` takes
 
@@ -40,8 +42,8 @@ class TileStore(NamedTuple):
         is_whole = (
             gemm.columns % width == 0 if axis == COLUMN else rows % width == 0 and epilogue.dst.access == "vector"
         )
-        columns = gemm.size(gemm.columns)
-        return TileStore(epilogue, argument(rows), columns, tile_columns, gemm.column_step, axis, width, is_whole)
+        sizes, recheck = (argument(rows), gemm.size(gemm.columns), tile_columns), Recheck.of(gemm, device)
+        return TileStore(epilogue, *sizes, gemm.column_step, axis, width, is_whole, recheck)
 
     def _place(self, unit: MultiplyUnit, corner: Corner, number: Index) -> tuple[Place, Truth]:
         """Where a vector goes, and whether it exists. If not, it may be loaded but not stored."""
@@ -61,6 +63,17 @@ class TileStore(NamedTuple):
 
     def finish(self, unit: MultiplyUnit, sums: Accumulators, corner: Corner, early: Early = ()) -> None:
         sums = unit.finish(sums)
+        needs_recheck = self.recheck is not None and unit.any(may_hold_nan([x for line in sums for x in line]))
+        gather = partial(loop, Span(0, unit.vectors), None, lambda _, number: self._gather(unit, corner, number))
+        either(needs_recheck, gather, partial(self._store, unit, sums, corner, early))
+
+    def _gather(self, unit: MultiplyUnit, corner: Corner, number: Index) -> None:
+        """Drops the accumulators, so that this rare path takes no registers from them."""
+        (place, exists), recheck = self._place(unit, corner, number), self.recheck
+        assert recheck is not None
+        when(exists, lambda: self.epilogue.store(place, recheck.gathered(place)))
+
+    def _store(self, unit: MultiplyUnit, sums: Accumulators, corner: Corner, early: Early) -> None:
         for first in range(0, unit.vectors, self.batch):
             numbers = range(first, min(first + self.batch, unit.vectors))
             places = [self._place(unit, corner, number) for number in numbers]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpudnn.kernels.language import Index, Pointer, Value, index, lane_id
+from gpudnn.kernels.language import Index, Pointer, Truth, Value, index, lane_id
 from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder
 from llvmlite import ir
@@ -66,6 +66,11 @@ def warp_number(threads: int) -> Value:
 def exchange(x: Value, distance: int) -> Value:
     """`x` of the thread whose number differs from ours in the bits of `distance`."""
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [x.dtype], x, is_pure=False)[0]
+
+
+def any_in_warp(condition: Truth) -> Truth:
+    text = "{.reg .pred held; setp.ne.u32 held, $1, 0; vote.sync.any.pred held, held, -1; selp.u32 $0, 1, 0, held;}"
+    return ptx(text, [u32], _word(condition), is_pure=False)[0] != 0
 
 
 # Ampere and later: a warp multiplies from registers.

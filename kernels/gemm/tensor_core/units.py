@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
 from gpudnn.kernels.gemm.tensor_core import instructions as ptx
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
-from gpudnn.kernels.language import Index, Truth, Value, constant, index, lane_id, select, vector
+from gpudnn.kernels.language import Index, Truth, Value, constant, lane_id, select, vector
 
-from gpudnn.descriptors.types import DataType, u32
+from gpudnn.descriptors.types import DataType
 
 
 class _Fragments(NamedTuple):
@@ -67,12 +67,7 @@ class _Fragments(NamedTuple):
         return vector([value for pair in pairs for value in pair])
 
     def any(self, condition: Truth) -> Truth:
-        if self.has_shuffled_columns:
-            return condition
-        flag = index(condition).cast(u32)
-        for distance in (1, 2, 4, 8, 16):
-            flag |= ptx.exchange(flag, distance)
-        return flag != 0
+        return ptx.any_in_warp(condition)
 
 
 class MmaSync(_Fragments):

@@ -1,0 +1,1 @@
+"""What transposed convolution needs beside the forward kernels."""
