@@ -85,3 +85,12 @@ def sycl(request):
 @pytest.fixture
 def cuda(request):
     return needs(request, "cuda")
+
+
+@pytest.fixture
+def device(engine):
+    """Where torch keeps the tensors of each engine."""
+    torch = pytest.importorskip("torch")
+    if engine.name not in ("host", "cuda") or (engine.name == "cuda" and not torch.cuda.is_available()):
+        pytest.skip("torch has no tensors on this engine")
+    return "cpu" if engine.name == "host" else "cuda"

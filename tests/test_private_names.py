@@ -5,6 +5,7 @@
 
 import ast
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,20 @@ def test_torch_cuda_getCurrentRawStream_is_the_current_stream(cuda):
         pytest.skip("needs a build of torch for CUDA")
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert torch._C._cuda_getCurrentRawStream(cuda.ordinal) == stream.cuda_stream
+
+
+def test_torch_has_the_hooks_of_its_dispatcher():
+    """tests/front_ends shows that they do what gpudnn takes them to do."""
+    torch = pytest.importorskip("torch")
+    names = """
+        _C._AutoDispatchBelowAutograd _C._ExcludeDispatchKeyGuard _C._any_requires_grad
+        _C._are_functorch_transforms_active _C._dispatch_keys _C._dispatch_tls_is_dispatch_key_included
+        _C._dispatch_tls_local_include_set _C._is_any_autocast_enabled _C._is_tracing _C._len_torch_dispatch_stack
+        _functorch.utils.enable_single_level_autograd_function Tensor._is_zerotensor
+        autograd.forward_ad._current_level autograd.forward_ad._set_fwd_grad_enabled
+        autograd.profiler._is_profiler_enabled _C._dynamo.eval_frame.get_eval_frame_callback
+    """
+    assert None not in attrgetter(*names.split())(torch)
 
 
 @pytest.mark.parametrize("method", ["_insert_getattr_defn", "_insert_get_constant_defn"])

@@ -13,6 +13,7 @@ from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Event
 from gpudnn.runtime.observers import IS_COMPARING, RECORDER, Call, observing, setting
+from gpudnn.runtime.untraced import untraced
 
 
 class Captured:
@@ -21,6 +22,7 @@ class Captured:
     `calls` holds the primitive of each recorded call, and `nbytes` is the memory that their results share.
     """
 
+    @untraced
     def __init__(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> None:
         if not arrays or RECORDER.get() is not None:
             raise ValueError("capture needs an example of at least one argument, and cannot be nested")
@@ -50,6 +52,7 @@ class Captured:
         lines += [f"  {number}: {primitive.impl}: {primitive}" for number, primitive in enumerate(self.calls)]
         return "\n".join(lines)
 
+    @untraced
     def replay(self) -> Event:
         """Run again on what `inputs` hold now, and overwrite `outputs`."""
         if RECORDER.get() is not None:
@@ -59,6 +62,7 @@ class Captured:
             data.library.mark_written(data)
         return self._replay()
 
+    @untraced
     def __call__(self, *arrays: Array) -> Any:
         if len(arrays) != len(self.inputs):
             raise TypeError(f"the function was captured with {len(self.inputs)} arguments, got {len(arrays)}")

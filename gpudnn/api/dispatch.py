@@ -18,11 +18,13 @@ from gpudnn.runtime.arrays import Tensor, inspect, lowest_address, read_bytes
 from gpudnn.runtime.engine import Data, Engine
 from gpudnn.runtime.observers import IS_COMPARING, RECORDER
 from gpudnn.runtime.toolchain import Recent
+from gpudnn.runtime.untraced import untraced
 
 _PRIMITIVES = Recent(1024)
 _warned: set[str] = set()
 
 
+@untraced
 def call(kind: type[Op], arguments: dict[str, Any]) -> Any:
     """`arguments` are a function's: those of its op, with arrays for descriptors, and `out` and `impl`."""
     arrays: dict[str, Data] = {}
@@ -98,7 +100,7 @@ def _leader(arrays: Mapping[str, Data], check: Any) -> Data:
 
 def _warn_once(message: str) -> None:
     if message not in _warned:
-        warnings.warn(message, RuntimeWarning, stacklevel=7)
+        warnings.warn(message, RuntimeWarning, stacklevel=8)
         _warned.add(message)  # not before, so that a warning that was made an error is raised every time
 
 

@@ -19,10 +19,12 @@ from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.window import Padding, PerAxis
 from gpudnn.runtime.arrays import inspect
+from gpudnn.runtime.untraced import untraced
 
 Array = Any  # of NumPy, dpnp, CuPy or torch, or a `dnn.Tensor`
 
 
+@untraced
 def describe(array: Array) -> Desc:
     """The descriptor of an array: its shape, type and strides."""
     return inspect(array).desc

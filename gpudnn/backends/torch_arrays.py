@@ -6,6 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._C import _dispatch_tls_is_dispatch_key_included, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 
 from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.cuda.driver import Stream
@@ -14,10 +16,11 @@ from gpudnn.descriptors.types import ALL_TYPES, DataType
 from gpudnn.runtime.arrays import Library, bytes_desc, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
 
-_TORCH_TYPES = {
+TORCH_TYPES = {
     t: getattr(torch, str(t.numpy_name)) for t in ALL_TYPES if t.bits > 4 and hasattr(torch, str(t.numpy_name))
 }
-_OUR_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+_Tensor, _PRE_DISPATCH = torch.Tensor, torch.DispatchKey.PreDispatch
 _host = cache(lambda: Engine("host"))
 
 
@@ -29,32 +32,74 @@ def _wrapped(stream: Stream, ordinal: int) -> Any:
     return torch.cuda.ExternalStream(stream.handle, ordinal) if stream.handle else torch.cuda.default_stream(ordinal)
 
 
+def type_of(dtype: torch.dtype) -> DataType:
+    if dtype not in _OUR_TYPES:
+        raise TypeError(f"expected a tensor of real numbers, got {dtype}")
+    return _OUR_TYPES[dtype]
+
+
+def _refuse_tracing() -> None:
+    if _len_torch_dispatch_stack() or _is_tracing() or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        raise TypeError("torch is tracing, or a dispatch mode is on, and would miss this call; use gpudnn.torch")
+
+
+def _no_memory(tensor: torch.Tensor) -> TypeError:
+    return TypeError(
+        f"expected a strided tensor with memory of its own on the CPU or on CUDA; got a {type(tensor).__name__} on "
+        f"{tensor.device} that is sparse, nested, fake or a wrapper. Under torch.func and tracing, use gpudnn.torch"
+    )
+
+
 class Torch(Library):
     def inspect(self, tensor: torch.Tensor) -> Data:
+        """Kernels go round torch's dispatcher, so this refuses whatever relies on that. It runs for every tensor."""
+        _refuse_tracing()
         if tensor.requires_grad and torch.is_grad_enabled():
             raise TypeError("this would cut a tensor off from autograd; use gpudnn.torch, torch.no_grad() or detach()")
-        if (
-            tensor.dtype not in _OUR_TYPES
-            or tensor.layout is not torch.strided
-            or not (tensor.is_cuda or tensor.is_cpu)
-        ):
-            raise TypeError(
-                f"expected a real, strided tensor on the CPU or on CUDA; got {tensor.dtype} on {tensor.device}"
+        kind = type(tensor)
+        if kind is not _Tensor and kind.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
+            raise _no_memory(tensor)
+        try:
+            shape, strides, address, storage = (
+                tensor.shape,
+                tensor.stride(),
+                tensor.data_ptr(),
+                tensor.untyped_storage(),
             )
-        engine = cuda.engine_of(tensor.get_device()) if tensor.is_cuda else _host()
-        is_plain = not tensor.is_neg()
-        tensor = tensor if is_plain else tensor.resolve_neg()
-        desc = strided_desc(tensor.shape, tensor.stride(), _OUR_TYPES[tensor.dtype])
-        return new_data((desc, tensor.data_ptr(), tensor, engine, self, is_plain))
+        except RuntimeError:
+            raise _no_memory(tensor) from None
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise TypeError("this would drop the tangent of a dual tensor; use gpudnn.torch or detach()")
+        if tensor.is_cpu:
+            engine = _host()
+        elif tensor.is_cuda:
+            engine = cuda.engine_of(tensor.get_device())
+        else:
+            raise _no_memory(tensor)
+        desc = strided_desc(shape, strides, _OUR_TYPES.get(tensor.dtype) or type_of(tensor.dtype))
+        offset = tensor.storage_offset() * tensor.itemsize
+        if (address == offset or offset + desc.nbytes > storage.nbytes()) and desc.size:  # a null or short storage
+            if tensor._is_zerotensor():  # as the gradient of sgn is
+                return self._read_only(torch.zeros(shape, dtype=tensor.dtype, device=tensor.device))
+            if offset + desc.nbytes <= storage.nbytes():
+                raise _no_memory(tensor)
+            raise TypeError(f"{desc} at byte {offset} does not fit in its storage of {storage.nbytes()} bytes")
+        if tensor.is_neg():
+            return self._read_only(tensor.resolve_neg())
+        return new_data((desc, address, tensor, engine, self, True))
+
+    def _read_only(self, copy: torch.Tensor) -> Data:
+        return self.inspect(copy)._replace(is_writable=False)
 
     def mark_written(self, data: Data) -> None:
         """Autograd notices by the version counter that a tensor which it saved has changed."""
+        _refuse_tracing()  # a replay inspects nothing
         if data.owner.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError("an inference tensor cannot be written outside torch.inference_mode(); write to a clone")
         torch.autograd.graph.increment_version(data.owner)
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
-        return dtype in _TORCH_TYPES
+        return dtype in TORCH_TYPES
 
     def current_stream(self, engine: Any) -> Stream:
         """torch never destroys its streams. Its public call takes several microseconds."""
@@ -66,7 +111,7 @@ class Torch(Library):
                 return self.allocate(engine, desc)
         device = getattr(engine, "ordinal", "cpu")
         try:
-            return torch.empty_strided(desc.shape, desc.strides, dtype=_TORCH_TYPES[desc.dtype], device=device)
+            return torch.empty_strided(desc.shape, desc.strides, dtype=TORCH_TYPES[desc.dtype], device=device)
         except RuntimeError as error:
             if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in str(error):
                 raise _OutOfMemory(str(error)) from error

@@ -14,10 +14,14 @@ from gpudnn.descriptors.limits import MAX_WINDOW
 from gpudnn.descriptors.window import Padding, PerAxis, Window, is_sequence, make_windows
 
 
-def grouped_shape(src: Shape, weights: Shape, groups: int) -> Shape:
-    """The weights' shape as (groups, outputs in a group, inputs in a group, *kernel), checked against the source."""
+def check_rank(src: Shape) -> None:
     if not 3 <= len(src) <= 5:
         raise ValueError(f"src must be (batch, channels) and 1 to 3 spatial axes, got shape {src}")
+
+
+def grouped_shape(src: Shape, weights: Shape, groups: int) -> Shape:
+    """The weights' shape as (groups, outputs in a group, inputs in a group, *kernel), checked against the source."""
+    check_rank(src)
     if (groups := operator.index(groups)) < 1:
         raise ValueError(f"groups must be at least 1, got {groups}")
     if len(weights) - len(src) not in (0, 1) or 0 in weights:
@@ -41,6 +45,11 @@ def check_channels(name: str, shape: Shape, weights: Shape, needed: int) -> None
         raise ValueError(f"{name} {shape} has {shape[1]} channels, but weights {weights} need {needed}")
 
 
+def check_bias(bias: Shape, dst: Shape) -> None:
+    if bias != dst[1:2]:
+        raise ValueError(f"bias has shape {bias}; expected {dst[1:2]}, a value for each output channel")
+
+
 def forward_geometry(
     src: Shape,
     weights: Shape,
@@ -60,9 +69,7 @@ def forward_geometry(
     return grouped, windows
 
 
-def pooling_windows(
-    shape: Shape, kernel: Sequence[int], stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
-) -> tuple[Window, ...]:
+def check_kernel(shape: Shape, kernel: Sequence[int]) -> None:
     if not is_sequence(kernel):
         raise TypeError(f"kernel needs one entry for each spatial axis, as in ({kernel}, {kernel}); got {kernel!r}")
     if not 1 <= len(kernel) <= 3 or len(shape) != len(kernel) + 2:
@@ -70,6 +77,12 @@ def pooling_windows(
             f"src must be (batch, channels) and 1 to 3 spatial axes, one for each entry of kernel; "
             f"got src {shape} and kernel {tuple(kernel)}"
         )
+
+
+def pooling_windows(
+    shape: Shape, kernel: Sequence[int], stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Window, ...]:
+    check_kernel(shape, kernel)
     windows = make_windows(shape[2:], kernel, kernel if stride is None else stride, padding, dilation, ceil_mode)
     taps = prod(window.kernel for window in windows)
     if taps > MAX_WINDOW and taps > prod(shape[2:]):

@@ -109,6 +109,8 @@ def _repeated(value: Any, axes: int) -> list[Any]:
 
 def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
     """One integer for each of `axes` axes, from a sequence or from one integer that serves them all."""
+    if type(value) is int:
+        return (value,) * axes
     try:
         values = tuple(map(operator.index, _repeated(value, axes)))
     except TypeError:
@@ -124,6 +126,8 @@ def padding_pairs(padding: Any, axes: int) -> list[tuple[int, ...]]:
         if padding != "valid":
             raise ValueError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
         padding = 0
+    if type(padding) is int:
+        return [(padding, padding)] * axes
     entries = _repeated(padding, axes)
     if len(entries) != axes:
         raise ValueError(f"padding needs a number or a (before, after) pair for each of {axes} axes, got {padding!r}")
@@ -189,4 +193,4 @@ def transposed_windows(
 
 
 def is_sequence(value: Any) -> bool:
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, (tuple, list, Sequence)) or getattr(value, "ndim", 0) > 0

@@ -9,7 +9,7 @@ from math import prod
 
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc, Shape, as_shape
-from gpudnn.descriptors.geometry import check_channels, forward_geometry, grouped_shape
+from gpudnn.descriptors.geometry import check_bias, check_channels, forward_geometry, grouped_shape
 from gpudnn.descriptors.tags import Layout, channels_last
 from gpudnn.descriptors.types import f32, f64
 from gpudnn.descriptors.window import Padding, PerAxis, Window, transposed_windows
@@ -63,8 +63,7 @@ def _bias(chain: Chain, bias: Desc | None, shape: Shape) -> Operand | None:
     if bias is None:
         return None
     operand = chain.tensor("bias", bias)
-    if bias.shape != shape[1:2]:
-        raise ValueError(f"bias has shape {bias.shape}; expected {shape[1:2]}, a value for each output channel")
+    check_bias(bias.shape, shape)
     return operand.arranged(0, *[()] * (len(shape) - 2))
 
 

@@ -24,6 +24,7 @@ from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call
 from gpudnn.runtime.runner import Runner
 from gpudnn.runtime.toolchain import Recent
+from gpudnn.runtime.untraced import untraced
 
 _CLASSES: dict[type[Op], type[Primitive]] = {}
 _INTERNAL_FIELDS = ("has_f64", "fused", "constants")
@@ -62,6 +63,7 @@ class Primitive:
             ]
             cls.__signature__ = Signature([shared["engine"], *own, shared["impl"], shared["tune"]])  # type: ignore[attr-defined]
 
+    @untraced
     def __init__(
         self, engine: Any, *arguments: Any, impl: str | None = None, tune: bool = False, **keywords: Any
     ) -> None:
@@ -123,6 +125,7 @@ class Primitive:
         kernels = ", ".join(launch.kernel.body.__name__ for launch in self.plan.launches) or "none"
         return "\n".join([*lines, f"  kernels: {kernels}; scratch memory: {sum(self.plan.scratch.values())} bytes"])
 
+    @untraced
     def __call__(self, *, operands: Sequence[Any] = (), depends: Sequence[Any] = (), **arrays: Any) -> Event:
         """Start the work after the events in `depends`. `operands` are the arrays of the post-ops, in their order."""
         if len(operands) != len(self._operand_names):

@@ -13,6 +13,7 @@ from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type, u8
 from gpudnn.runtime import dlpack, registry
 from gpudnn.runtime.engine import Data, Engine
+from gpudnn.runtime.untraced import untraced
 
 
 class Library:
@@ -125,6 +126,7 @@ class Tensor:
     raw: Any
     _foreign: Any = None  # the buffer, if `raw` is another library's view of it
 
+    @untraced
     def __init__(self, desc: Desc, buffer: Any) -> None:
         if not isinstance(desc, Desc) or desc.is_any:
             raise TypeError(f"a Tensor takes a Desc with a settled layout and then a buffer, got {desc!r}")
@@ -170,6 +172,7 @@ def _inspect_tensor(tensor: Tensor) -> Data:
     return raw._replace(desc=desc, address=raw.address - desc.span[0] * desc.dtype.bits // 8)
 
 
+@untraced
 def to_numpy(array: Any) -> np.ndarray[Any, Any]:
     """A NumPy copy of the logical values of any array or `Tensor`."""
     data = inspect(array)

@@ -16,6 +16,7 @@ from gpudnn.runtime import registry
 from gpudnn.runtime.forks import COMPILING
 from gpudnn.runtime.interrupts import uninterrupted
 from gpudnn.runtime.toolchain import Recent, Toolchain
+from gpudnn.runtime.untraced import untraced
 
 
 class Event(Protocol):
@@ -68,12 +69,14 @@ class Engine(metaclass=_Opens):
         """Every engine that works on this machine, in the order that `Engine()` tries them."""
         return [found for found in survey().values() if isinstance(found, Engine)]
 
+    @untraced
     def empty(self, desc: Desc) -> Any:
         """An uninitialized array, or a `Tensor` where an array cannot express `desc`."""
         if not isinstance(desc, Desc) or desc.is_any:
             raise TypeError(f"empty takes a Desc with a settled layout, got {desc!r}")
         return self.library.empty(self, desc)
 
+    @untraced
     def array(self, values: Any) -> Any:
         """A copy of a NumPy array on this engine, with its axes in the same order in memory."""
         return self.library.upload(self, values)
@@ -112,6 +115,7 @@ class Engine(metaclass=_Opens):
         raise NotImplementedError
 
 
+@untraced
 def _open(where: Any = None, **options: Any) -> Engine:
     family = None if where is None or isinstance(where, Engine) else registry.engine_family(where)
     options = {name: value for name, value in options.items() if value is not None}

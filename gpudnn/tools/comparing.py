@@ -16,6 +16,7 @@ from gpudnn.reference.values import Array, is_integer, load, real
 from gpudnn.runtime.arrays import Tensor, inspect, read_bytes
 from gpudnn.runtime.engine import Engine, Event
 from gpudnn.runtime.observers import IS_COMPARING, RECORDER, Call, observing, setting
+from gpudnn.runtime.untraced import untraced
 
 _FAST_MATH_TOLERANCE = 2.0**-8  # TF32 keeps ten bits of each factor
 
@@ -120,6 +121,7 @@ class _Witness:
         return atol + rtol * np.abs(expected)
 
 
+@untraced
 def compare(
     fn: Callable[..., Any], *args: Any, against: Any = "host", rtol: float | None = None, atol: float | None = None
 ) -> Comparison:

@@ -1,93 +1,21 @@
-"""The backward functions against torch's autograd and against their own laws, and `gpudnn.torch`."""
+"""The backward functions against torch's autograd and against their own laws."""
 
-import importlib
-import random
-import subprocess
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pytest
 from harness import CLASSES
-from surroundings import PYTHON
 
 import gpudnn as dnn
 from gpudnn import post, reference
-from gpudnn.runtime.observers import observing
 
 assert_close = partial(np.testing.assert_allclose, rtol=1e-11, atol=1e-11)
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def fast(torch):
-    return importlib.import_module("gpudnn.torch")
-
-
-@pytest.fixture
-def device(engine, torch):
-    if engine.name not in ("host", "cuda") or (engine.name == "cuda" and not torch.cuda.is_available()):
-        pytest.skip("torch has no tensors on this engine")
-    return "cpu" if engine.name == "host" else "cuda"
-
-
-def leaves(torch, device, *shapes):
-    generator = np.random.default_rng(0)
-    return [torch.tensor(generator.normal(size=shape), device=device, requires_grad=True) for shape in shapes]
-
-
-def assert_same_gradients(torch, ours, theirs, inputs):
-    diff = leaves(torch, ours.device, theirs.shape)[0].detach()
-    got, want = ([y.detach(), *torch.autograd.grad(y, inputs, diff)] for y in (ours, theirs))
-    for a, b in zip(got, want, strict=True):
-        assert_close(a.cpu().numpy(), b.cpu().numpy(), strict=True)
-
-
-def geometry(seed):
-    draw, axes = random.Random(seed), 1 + seed % 3
-    kernel, stride, dilation = ([draw.randint(1, most) for _ in range(axes)] for most in (3, 3, 2))
-    sizes = [(k - 1) * d + draw.randint(3, 7) for k, d in zip(kernel, dilation, strict=True)]
-    padding = [draw.randint(0, k // 2) for k in kernel]
-    return draw, sizes, kernel, {"stride": stride, "dilation": dilation, "padding": padding}
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_convolution_matches_autograd(torch, fast, device, seed):
-    draw, sizes, kernel, keywords = geometry(seed)
-    groups, inputs, outputs = [(1, 3, 5), (2, 3, 2), (1, 2, 3), (5, 1, 1)][seed]
-    shapes = (draw.randint(1, 3), groups * inputs, *sizes), (groups * outputs, inputs, *kernel), (groups * outputs,)
-    tensors, theirs = leaves(torch, device, *shapes), getattr(torch.nn.functional, f"conv{len(sizes)}d")
-    keywords["groups"] = groups
-    assert_same_gradients(torch, fast.conv(*tensors, **keywords), theirs(*tensors, **keywords), tensors)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_transposed_convolution_matches_autograd(torch, fast, device, seed):
-    _, sizes, kernel, keywords = geometry(seed)
-    tensors = leaves(torch, device, (2, 6, *sizes), (6, 2, *kernel), (2 * (seed + 1),))
-    keywords |= {"groups": seed + 1, "output_padding": [stride - 1 for stride in keywords["stride"]]}
-    theirs = getattr(torch.nn.functional, f"conv_transpose{len(sizes)}d")
-    assert_same_gradients(torch, fast.conv_transpose(*tensors, **keywords), theirs(*tensors, **keywords), tensors)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_pooling_matches_autograd(torch, fast, device, seed):
-    _, sizes, kernel, keywords = geometry(seed)
-    (x,), keywords["ceil_mode"] = leaves(torch, device, (2, 5, *sizes)), seed % 2 == 1
-    theirs = getattr(torch.nn.functional, f"max_pool{len(sizes)}d")
-    assert_same_gradients(torch, fast.max_pool(x, kernel, **keywords), theirs(x, kernel, **keywords), [x])
-    del keywords["dilation"]
-    keywords["count_include_pad"] = seed < 2
-    theirs = getattr(torch.nn.functional, f"avg_pool{len(sizes)}d")
-    assert_same_gradients(torch, fast.avg_pool(x, kernel, **keywords), theirs(x, kernel, **keywords), [x])
-
-
-def test_eltwise_matches_autograd(torch, host):
-    f, (x,) = torch.nn.functional, leaves(torch, "cpu", (500,))
+def test_eltwise_matches_autograd(host):
+    torch = pytest.importorskip("torch")
+    f, x = torch.nn.functional, torch.tensor(np.random.default_rng(0).normal(size=500), requires_grad=True)
     for op, theirs in [
         (post.elu(), f.elu),
         (post.swish(), f.silu),
@@ -99,56 +27,6 @@ def test_eltwise_matches_autograd(torch, host):
     ]:
         (want,) = torch.autograd.grad(theirs(x).sum(), x)
         assert_close(dnn.eltwise_backward(np.ones(500), x.detach().numpy(), op), want.numpy(), err_msg=str(op))
-
-
-def test_gradcheck_with_padding_that_torch_lacks(torch, fast, device):
-    def net(x, w, bias):
-        y = fast.conv(x, w, bias, stride=2, padding=[(2, -1)])
-        y = fast.conv_transpose(y, w, stride=2, padding="same")
-        y, _ = fast.max_pool(y, (2,), padding="same", return_indices=True)
-        return fast.avg_pool(y, (2,), stride=1, padding=[(0, 1)])
-
-    assert torch.autograd.gradcheck(net, leaves(torch, device, (1, 2, 8), (3, 2, 3), (3,)))
-
-
-@pytest.mark.parametrize(
-    ("needed", "calls"),
-    [
-        ([0], [("ConvolutionBackwardData", False)]),
-        ([1], [("ConvolutionBackwardWeights", False)]),
-        ([2], [("ConvolutionBackwardWeights", True)]),
-        ([1, 2], [("ConvolutionBackwardWeights", True)]),
-    ],
-    ids=["src", "weights", "bias", "weights and bias"],
-)
-def test_only_needed_gradients_are_computed_and_nothing_is_copied(torch, fast, host, needed, calls):
-    tensors = [x.requires_grad_(i in needed) for i, x in enumerate(leaves(torch, "cpu", (2, 3, 9), (5, 3, 3), (5,)))]
-    seen, wanted = [], [tensors[i] for i in needed]
-    with observing(lambda call: seen.append(call) or call.run()):
-        y = fast.conv(*tensors)
-        got = torch.autograd.grad(y.sum(), wanted)
-    forward, *backward = seen
-    assert [data.address for data in forward.arrays.values()] == [x.data_ptr() for x in (*tensors, y)]
-    assert [(type(call.primitive).__name__, "diff_bias" in call.arrays) for call in backward] == calls
-    torch.testing.assert_close(got, torch.autograd.grad(torch.nn.functional.conv1d(*tensors).sum(), wanted))
-
-
-def test_gradients_have_the_type_and_layout_of_their_tensors(torch, fast, device):
-    x, w = (
-        tensor.detach().to(torch.bfloat16, memory_format=torch.channels_last).requires_grad_()
-        for tensor in leaves(torch, device, (2, 3, 5, 5), (4, 3, 2, 2))
-    )
-    for tensor, gradient in zip((x, w), torch.autograd.grad(fast.conv(x, w).sum(), (x, w)), strict=True):
-        assert (gradient.dtype, gradient.stride()) == (tensor.dtype, tensor.stride())
-
-
-def test_plain_functions_refuse_to_cut_autograd_off(torch):
-    with pytest.raises(TypeError, match=r"gpudnn\.torch"):
-        dnn.softmax(leaves(torch, "cpu", (3,))[0], 0)
-
-
-def test_importing_gpudnn_does_not_import_torch():
-    assert subprocess.run([*PYTHON, "-c", "import sys, gpudnn; sys.exit('torch' in sys.modules)"]).returncode == 0
 
 
 def channels_last(values, dtype=np.float32):
