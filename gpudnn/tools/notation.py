@@ -129,6 +129,14 @@ class ConvProblem(_Windowed):
     def dst(self) -> Shape:
         return (self.batch, self.out_channels, *super().dst[2:])
 
+    @property
+    def looks_transposed(self) -> bool:
+        """Whether its sizes suit benchdnn's `deconv`, which has the same keys, while here some outputs see no data."""
+        # A transposed convolution crops its full result by its padding, or extends it by less than a stride.
+        crops = [(w, (w.size - 1) * w.stride + w.extent - w.outputs) for w in self.windows]
+        is_possible = all(-w.stride < crop <= 2 * w.extent for w, crop in crops)
+        return is_possible and any(w.outputs > w.size and w.after >= w.extent for w in self.windows)
+
 
 @dataclass(frozen=True)
 class BinaryProblem(_Labelled):

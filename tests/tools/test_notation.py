@@ -71,6 +71,22 @@ def test_refusal(text, kind, cause):
     assert len(str(refusal.value)) < 400
 
 
+@pytest.mark.parametrize(
+    "text", ["mb8_ic16oc8_ih32oh64kh2sh2ph0", "ic4oc4ih32oh64kh4sh2", "ic9oc4ih1oh4kh4ph0", "ic1oc1_id4od8kd3sd2pd1"]
+)
+def test_a_transposed_convolution_is_not_taken_for_a_forward_one(text):
+    with pytest.raises(ValueError, match="looks like a deconv"):
+        read_problems([text])
+    assert read_problems([text], "conv") == [parse_problem(text)]  # as the log spells a forward one
+
+
+@pytest.mark.parametrize(
+    "text", ["ic1oc1ih5oh7kh1ph1", "ic1oc1ih5oh7kh3ph2", "ic1oc1ih8oh8kh3ph1", "ic1ih32oh64kh2sh2ph0"]
+)
+def test_wide_padding_alone_is_no_sign_of_a_transposed_convolution(text):
+    assert read_problems([text]) == [parse_problem(text)]
+
+
 def test_problems_from_shapes_and_windows():
     windows = make_windows((8, 8), 3, stride=2, padding=1, dilation=1)
     assert str(ConvProblem.of((1, 4, 8, 8), (6, 4, 3, 3), windows)) == "mb1ic4oc6_ih8oh4kh3sh2ph1"
@@ -147,6 +163,9 @@ def test_files_and_descriptors_mix(tmp_path):
         (b"1:1\n\n--dir=FWD_B", "list:3: option '--dir=FWD_B' is not supported"),
         (b"#\nic1\\\nih3", "list:2: descriptor 'ic1ih3': axis h needs"),
         (b"\n1:1_n\xff", "list:2: descriptor .* printable"),
+        ("\ufeff1:1\r\n".encode("utf-16-le"), "list:1: .* UTF-16"),
+        ("\ufeff# 1:1".encode("utf-16-be"), "list:1: .* UTF-16"),
+        ("# 1:1".encode("utf-16-le"), "list:1: .* UTF-16"),
         (b"--batch=missing", "list:1: cannot read"),
         (b"--batch=.", "list:1: cannot read"),
         (b"--batch=\0", "list:1: .* is not a file name"),

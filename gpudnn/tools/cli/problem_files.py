@@ -19,6 +19,7 @@ MAX_NESTING = 32
 MAX_PATH = 4096
 
 _BATCH = "--batch="
+_UTF_16_MARKS = "\udcff\udcfe", "\udcfe\udcff"  # its byte order marks, as they read in UTF-8
 _SHAPE = re.compile(r"[0-9]{1,15}(x[0-9]{1,15}){0,11}")
 
 
@@ -62,7 +63,13 @@ def _parse(token: _Token, kind: Kind | None) -> Problem:
             raise ValueError(f"option {excerpt(token.text)} is not supported; the only one is {_BATCH}FILE")
         if kind == "eltwise" or kind == "reorder":
             return _parse_shape(token.text)
-        return parse_problem(token.text, kind)
+        problem = parse_problem(token.text, kind)
+        if kind is None and isinstance(problem, notation.ConvProblem) and problem.looks_transposed:
+            raise ValueError(
+                f"descriptor {excerpt(token.text)}: it looks like a deconv, which is not supported. As a forward "
+                f"convolution it needs the padding {problem.padding}; to run that, put 'conv' before it"
+            )
+        return problem
     except ValueError as error:
         raise ValueError(f"{token.place}{error}") from None
 
@@ -115,6 +122,8 @@ def _read(path: str, place: str) -> str:
             text = file.read(MAX_FILE + 1)
     except OSError as error:
         raise ValueError(f"{place}cannot read {excerpt(path)}: {error.strerror}") from None
+    if text.startswith(_UTF_16_MARKS) or "\0" in text[:2]:
+        raise ValueError(f"{path}:1: the file is in UTF-16; save it as UTF-8, in PowerShell with -Encoding utf8")
     if len(text) > MAX_FILE:
         raise ValueError(f"{place}{path} has more than {MAX_FILE} characters")
     return text
