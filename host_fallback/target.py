@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpudnn.host_fallback import baseline
 from gpudnn.kernels.language import Pointer, Target, Value
-from gpudnn.kernels.language.target import builder
+from gpudnn.kernels.language.target import builder, suffix
 from llvmlite import ir
 
-from gpudnn.descriptors.types import DataType, f16, f32, s16, u8, u16
+from gpudnn.descriptors.types import DataType, f16, f32, f64, s16, u8, u16
+
+_NEEDS = {"fma": {"fma", "neon"}, "rint": {"sse4.1", "avx2", "neon"}}  # one of these features, to be an instruction
 
 
 class CpuInstructions(Target):
@@ -90,7 +93,20 @@ def _halves(width: int) -> ir.Type:
 
 
 class HostTarget(CpuInstructions):
+    """Its code calls nothing, so it runs whichever libraries a process has loaded."""
+
     takes_group_id = True
+
+    def math(self, name: str, *operands: ir.Value) -> ir.Value:
+        kind = operands[0].type
+        if name == "sqrt" and isinstance(kind, ir.VectorType):
+            # Once a process has loaded SVML, Numba tells LLVM to call it for `llvm.sqrt`, but not for this twin.
+            modes = [ir.MetaDataString(builder().module, mode) for mode in ("round.tonearest", "fpexcept.ignore")]
+            return self.call(f"llvm.experimental.constrained.sqrt.{suffix(kind)}", kind, [*operands, *modes])
+        if name in _NEEDS and not _NEEDS[name] & self.device.features:
+            dtype = f32 if getattr(kind, "element", kind) == ir.FloatType() else f64
+            return getattr(baseline, name)(*(Value(x, dtype, getattr(kind, "count", 1)) for x in operands)).ir
+        return super().math(name, *operands)
 
     def group_id(self) -> ir.Value:
         return builder().function.args[-1]

@@ -67,10 +67,16 @@ def test_numba_contexts_take_lowerings_one_by_one(method):
 
 
 @pytest.mark.parametrize("name", ["_optimize_functions", "_optimize_final_module", "_final_module"])
-def test_numba_libraries_have_the_steps_that_the_host_s_compiler_replaces(name):
+def test_numba_libraries_have_the_steps_that_lowering_replaces(name):
     from numba.core import codegen
 
     assert hasattr(codegen.AOTCPUCodegen("test").create_library("test"), name)
+
+
+def test_numba_s_struct_proxies_give_their_register():
+    from numba.core import cgutils
+
+    assert callable(cgutils.ValueStructProxy._getvalue)
 
 
 def test_numba_takes_an_object_s_type_from_numba_type():
@@ -79,24 +85,25 @@ def test_numba_takes_an_object_s_type_from_numba_type():
     assert numba.typeof(type("Typed", (), {"_numba_type_": numba.int8})()) == numba.int8
 
 
-def test_numba_dpex_s_adapter_replaces_only_what_is_there(sycl):
+@pytest.fixture
+def dpex_adapter(sycl):
+    from gpudnn.backends.sycl import dpex_adapter
+
+    return dpex_adapter if dpex_adapter.is_usable() else pytest.skip("needs numba-dpex")
+
+
+def test_numba_dpex_s_adapter_replaces_only_what_is_there(dpex_adapter):
     """It leaves out `_dpexrt_python` and three modules on dpnp's ufuncs, and patches these."""
     patched = {
         "kernel_api_impl/spirv/target.py": ["replace_dpnp_ufunc_with_ocl_intrinsics"],
-        "kernel_api_impl/spirv/codegen.py": ["_optimize_final_module"],
-        "kernel_api_impl/spirv/dispatcher.py": [
-            "_SPIRVKernelCompiler",
-            "check_queue_equivalence_of_args",
-            "_get_dispatcher_for_current_target",
-        ],
+        "kernel_api_impl/spirv/codegen.py": ["_optimize_final_module", "_library_class"],
+        "kernel_api_impl/spirv/dispatcher.py": ["_get_dispatcher_for_current_target"],
     }
-    from gpudnn.backends.sycl import dpex_adapter
-
-    folder = Path(dpex_adapter.load().generator.__file__).parents[2]
+    folder = Path(dpex_adapter.load().__file__).parents[1]
     assert [name for file, names in patched.items() for name in names if name not in (folder / file).read_text()] == []
 
 
-def test_numba_dpex_still_needs_its_adapter(sycl):
+def test_numba_dpex_still_needs_its_adapter(dpex_adapter):
     """Once this fails, the adapter can go."""
     script = """
         import warnings

@@ -9,7 +9,7 @@ from typing import Any
 from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.descriptors.types import f32, f64, u64
 from gpudnn.kernels.language import Launch
-from gpudnn.kernels.language.records import Buffer, slots
+from gpudnn.kernels.language.records import Buffer
 
 Word = tuple[str, Any]  # a format of the `struct` module, and a number or a `Buffer`
 
@@ -17,7 +17,7 @@ Word = tuple[str, Any]  # a format of the `struct` module, and a number or a `Bu
 def words_of(launch: Launch) -> list[Word]:
     """Narrower values fill the low bytes of their word."""
     formats = {f32: "f4x", f64: "d", u64: "Q"}
-    kinds = slots(launch.kernel.structure)
+    kinds = launch.kernel.slots
     return [
         ("Q" if kind.space else formats.get(kind.dtype, "q"), x)
         for kind, x in zip(kinds, launch.arguments, strict=True)

@@ -13,7 +13,8 @@ from gpudnn.descriptors.types import INDEX
 
 def group_id() -> Value:
     """The number of this work-group. On a CPU a group has one lane, and a thread runs many groups in turn."""
-    return Value(current_target().group_id(), INDEX)
+    group = Value(current_target().group_id(), INDEX)
+    return group + Value(builder().function.args[-1], INDEX) if current_target().is_split else group
 
 
 def lane_id() -> Value:

@@ -95,7 +95,8 @@ class RecordModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, record, record.llvm_type)
 
     def get_argument_type(self) -> tuple[Any, ...]:
-        return (*self.be_type.elements, *[ir.IntType(64)] * self.fe_type.target.takes_group_id)
+        target = self.fe_type.target
+        return (*self.be_type.elements, *[ir.IntType(64)] * (target.takes_group_id or target.is_split))
 
     def from_argument(self, emit: ir.IRBuilder, arguments: Sequence[Any]) -> ir.Value:
         return _struct(emit, self.be_type, arguments[: len(self.be_type.elements)])

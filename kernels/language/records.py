@@ -8,7 +8,7 @@ Records are named tuples, nested freely. A plan fills their fields with plain co
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ from gpudnn.descriptors.types import INDEX, DataType
 
 # Sums and products of indices must not wrap, so 32 bits serve only well below 2**31.
 _NARROW_LIMIT = 2**30
+MOST_WORK_ITEMS = 2**31 - 1  # in one launch: SYCL counts them with an int, and CUDA its work-groups
+ENTRY = "gpudnn_kernel"  # every compiled kernel's symbol
 
 
 class Buffer(NamedTuple):
@@ -125,10 +127,18 @@ class Kernel:
     lanes: int
     index_bits: int
     residents: int = 0  # work-groups that should fit a multiprocessor at once, which caps registers; 0 for no cap
+    is_split: bool = False  # whether it runs as several launches, whose last argument is their first work-group
+
+    @property
+    def slots(self) -> list[Slot]:
+        """One for each argument of a launch."""
+        return slots(self.structure) + [Slot(INDEX)] * self.is_split
 
     @cached_property
     def key(self) -> str:
-        return f"{spell(self.body)}{self.lanes, self.index_bits, self.residents}({spell(self.structure)})"
+        return (
+            f"{spell(self.body)}{self.lanes, self.index_bits, self.residents, self.is_split}({spell(self.structure)})"
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self.key == other.key
@@ -144,6 +154,17 @@ class Launch(NamedTuple):
     groups: int
     arguments: tuple[Any, ...]
     shared_bytes: int = 0  # of work-group memory that is sized at launch
+
+    def parts(self) -> list[Launch]:
+        """The same work as launches that a GPU's driver accepts."""
+        most = MOST_WORK_ITEMS // self.kernel.lanes
+        if self.groups <= most:
+            return [self]
+        kernel = replace(self.kernel, index_bits=64, is_split=True)
+        return [
+            self._replace(kernel=kernel, groups=min(most, self.groups - first), arguments=(*self.arguments, first))
+            for first in range(0, self.groups, most)
+        ]
 
     def renamed(self, rename: Callable[[str], str]) -> Launch:
         return self._replace(

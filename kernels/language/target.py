@@ -27,6 +27,7 @@ class Target:
 
     device: Device
     index_bits: int = 64
+    is_split: bool = False  # whether the last argument is the number of the launch's first work-group
 
     address_spaces: ClassVar[dict[Space, int]] = {"global": 0, "shared": 0, "private": 0}
     takes_group_id: ClassVar[bool] = False  # whether the group's number arrives as the last argument

@@ -12,14 +12,13 @@ import llvmlite.binding as llvm
 import op_table
 import pytest
 from gpudnn.host_fallback import cpu
-from gpudnn.kernels.language.records import slots
+from gpudnn.kernels.language.records import ENTRY
 from gpudnn.kernels.math.ops import UFUNCS
 from hardware import AMPERE, HOPPER, INTEL, INTEL_MAX
 from surroundings import python
 
 import gpudnn as dnn
 from gpudnn import Desc, bf16, f16, f32, f64, kernels, post, s8, u8
-from gpudnn.backends.cuda.engine import ENTRY
 from gpudnn.backends.sycl.engine import build_options
 from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.toolchain import Toolchain
@@ -179,9 +178,7 @@ def ptx_of(target, kernel):
     from gpudnn.backends.cuda import compiler as cuda_compiler
 
     ptx = cuda_compiler.compile_ptx(kernel, target.device)
-    assert len(re.findall(r"\.param ", re.search(rf"\.entry {ENTRY}\(.*?\)", ptx, re.S)[0])) == len(
-        slots(kernel.structure)
-    )
+    assert len(re.findall(r"\.param ", re.search(rf"\.entry {ENTRY}\(.*?\)", ptx, re.S)[0])) == len(kernel.slots)
     assert cuda_compiler.assemble(ptx, target.device).startswith(b"\x7fELF")
     return ptx
 

@@ -10,10 +10,11 @@ import numpy as np
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from gpudnn.backends.cuda.engine import ENTRY, architecture
+from gpudnn.backends.cuda.engine import architecture
 from gpudnn.backends.cuda.target import PtxTarget
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.language import Kernel, numba_types
+from gpudnn.kernels.language.records import ENTRY
 
 
 @cache
@@ -35,7 +36,7 @@ def _numba_cuda() -> Any:
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_ptx(kernel: Kernel, device: Device) -> str:
-    body, record = numba_types.for_numba(kernel, PtxTarget(device, kernel.index_bits))
+    body, record = numba_types.for_numba(kernel, PtxTarget(device, kernel.index_bits, kernel.is_split))
     number, suffix = re.findall(r"sm_(\d+)(a?)", architecture(device))[0]
     capability = (*divmod(int(number), 10), *suffix)
     bounds = (kernel.lanes, kernel.residents) if kernel.residents else kernel.lanes

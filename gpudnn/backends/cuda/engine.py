@@ -25,6 +25,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.language import Kernel, Launch
+from gpudnn.kernels.language.records import ENTRY
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
 from gpudnn.runtime.arguments import Arguments, words_of
@@ -32,8 +33,6 @@ from gpudnn.runtime.engine import Data, Engine, Event, Program
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
 from gpudnn.runtime.toolchain import Recent, Toolchain
-
-ENTRY = "gpudnn_kernel"
 
 
 def gpu_device(capability: int, units: int, group_memory: int) -> Device:
@@ -57,8 +56,6 @@ class _Bound:
     """A launch with a block for its arguments. The driver copies them, so the lock is held only for the call."""
 
     def __init__(self, function: Any, launch: Launch) -> None:
-        if launch.groups >= 1 << 31:
-            raise MemoryError(f"a tensor that takes {launch.groups} work-groups is too large for a GPU")
         self.words, self.lock, count = Arguments(words_of(launch)), threading.Lock(), len(launch.arguments)
         self.block = ctypes.create_string_buffer(8 * count)
         self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))
@@ -125,10 +122,12 @@ class CudaEngine(Engine):
             check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare))
         return function
 
+    def _bind(self, plan: Plan) -> list[_Bound]:
+        return [_Bound(self.kernel(part.kernel), part) for launch in plan.launches for part in launch.parts()]
+
     def program(self, plan: Plan) -> Program:
         refuse_after_fork("cuda.bindings")
-        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
-        return partial(self._submit, launches, plan.scratch)
+        return partial(self._submit, self._bind(plan), plan.scratch)
 
     def _submit(
         self,
@@ -203,7 +202,7 @@ class CudaEngine(Engine):
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
         cu, home = driver(), self._stream_of(arrays["dst"])
         self._last_library = arrays["dst"].library
-        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        launches = self._bind(plan)
         with self.current():
             stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             try:

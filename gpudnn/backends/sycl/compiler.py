@@ -1,29 +1,33 @@
-"""Compiles a kernel with numba-dpex into SPIR-V."""
+"""Compiles a kernel into SPIR-V: with numba-dpex where it installs, and else with plain Numba and its translator."""
 
 from __future__ import annotations
 
+import re
+import subprocess
+import warnings
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, ClassVar
-from unittest import mock
+from typing import ClassVar
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from gpudnn.backends.sycl import dpex_adapter
-from gpudnn.backends.sycl.engine import BUNDLE_WORDS, ENTRY, missing_compiler
+from gpudnn.backends.sycl.engine import BUNDLE_WORDS, missing_compiler, takes_a_table
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.types import INDEX, u64
 from gpudnn.host_fallback.target import CpuInstructions
-from gpudnn.kernels.language import Kernel, Target, Value, alike, numba_types
+from gpudnn.kernels.language import Kernel, Target, Value, alike, lowering
 from gpudnn.kernels.language.target import Space
 from gpudnn.kernels.language.value import compare
 
 _UINT, _WORD = ir.IntType(32), ir.IntType(64)
 _BUNDLE = ir.VectorType(_WORD, BUNDLE_WORDS)
+_TRIPLE = "spir64-unknown-unknown"
+_LAYOUT = "e-i64:64-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024"
+_HIDDEN = "hidden."  # in place of "llvm."
+_INLINER_HINTS = re.compile(r"^.*@llvm\.(lifetime|experimental\.noalias)\..*$", re.MULTILINE)
 _CPU_OPTIONS = (
     "--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch.",
     "--spirv-ext=+SPV_INTEL_inline_assembly",
@@ -34,6 +38,10 @@ class SpirvTarget(Target):
     """NdItem's own getters crash Intel's GPU compiler of 2022, so this calls the OpenCL builtins."""
 
     address_spaces: ClassVar[dict[Space, int]] = {"global": 1, "shared": 3, "private": 0}
+
+    def call(self, name: str, returns: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
+        """A new LLVM would give an intrinsic attributes and operands that the translator's LLVM 19 cannot read."""
+        return super().call(name if lowering.HAS_OLD_PASSES else name.replace("llvm.", _HIDDEN, 1), returns, operands)
 
     def _builtin(self, name: str, returns: ir.Type, operands: Sequence[int], *attributes: str) -> ir.Value:
         call = self.call(name, returns, [_UINT(x) for x in operands])
@@ -86,82 +94,78 @@ class SpirvCpuTarget(CpuInstructions, SpirvTarget):
     """The CPU device hands x86 intrinsics and inline assembly on to its own LLVM."""
 
 
-class _BundledRecord(numba_types.RecordModel):
-    """A kernel takes its allocations, then a word for every slot in a few vectors. A pointer's is a byte offset.
+def _with_entry(body: lowering.Body, has_table: bool) -> llvm.ModuleRef:
+    """A kernel takes its allocations, and then a word for each slot, in a few vectors or in a table in memory.
 
-    dpctl spends over a microsecond on each argument, and an allocation is all that it can pass of a view.
+    For a pointer slot, the word holds a byte offset into its allocation, which is all that dpctl can pass of a view.
+    The words travel in bundles because dpctl spends over a microsecond on each argument.
     """
+    pointers = [kind for kind in body.parameters if kind.is_pointer]
+    words = [_WORD.as_pointer(1)] if has_table else [_BUNDLE] * -(-len(body.parameters) // BUNDLE_WORDS)
 
-    def _pointers(self) -> list[int]:
-        return [position for position, slot in enumerate(self.fe_type.slots) if slot.space]
-
-    def get_argument_type(self) -> tuple[Any, ...]:
-        kinds = self.be_type.elements
-        return (*(kinds[i] for i in self._pointers()), *[_BUNDLE] * -(-len(kinds) // BUNDLE_WORDS))
-
-    def from_argument(self, emit: ir.IRBuilder, arguments: Sequence[Any]) -> ir.Value:
-        bases, fields = dict(zip(self._pointers(), arguments, strict=False)), []
-        for position, kind in enumerate(self.be_type.elements):
-            bundle, lane = divmod(position, BUNDLE_WORDS)
-            word = emit.extract_element(arguments[len(bases) + bundle], _UINT(lane))
-            if position in bases:
-                start = emit.bitcast(bases[position], ir.IntType(8).as_pointer(kind.addrspace))
-                fields.append(emit.bitcast(emit.gep(start, [word]), kind))
+    def unpack(emit: ir.IRBuilder) -> list[ir.Value]:
+        emit.function.calling_convention = "spir_kernel"
+        allocations, sources, values = iter(emit.function.args), emit.function.args[len(pointers) :], []
+        for position, kind in enumerate(body.parameters):
+            if has_table:
+                word = emit.load(emit.gep(sources[0], [_WORD(position)]))
             else:
-                fields.append(emit.bitcast(emit.trunc(word, _integer_like(kind)), kind))
-        return super().from_argument(emit, fields)
+                word = emit.extract_element(sources[position // BUNDLE_WORDS], _UINT(position % BUNDLE_WORDS))
+            if kind.is_pointer:
+                start = emit.bitcast(next(allocations), ir.IntType(8).as_pointer(kind.addrspace))
+                values.append(emit.bitcast(emit.gep(start, [word]), kind))
+            else:
+                values.append(emit.bitcast(emit.trunc(word, _UINT if kind in (_UINT, ir.FloatType()) else _WORD), kind))
+        return values
 
-    def as_argument(self, emit: ir.IRBuilder, record: ir.Value) -> tuple[Any, ...]:
-        """numba-dpex's wrapper hands the record on to the kernel's body, which is then inlined."""
-        fields = [emit.extract_value(record, position) for position in range(len(self.be_type.elements))]
-        bundles = [_BUNDLE(None)] * -(-len(fields) // BUNDLE_WORDS)
-        for position, field in enumerate(fields):
-            if position not in self._pointers():
-                bundle, lane = divmod(position, BUNDLE_WORDS)
-                word = emit.zext(emit.bitcast(field, _integer_like(field.type)), _WORD)
-                bundles[bundle] = emit.insert_element(bundles[bundle], word, _UINT(lane))
-        return (*(fields[i] for i in self._pointers()), *bundles)
+    module = body.with_entry([*pointers, *words], unpack)
+    module.triple, module.data_layout = _TRIPLE, _LAYOUT
+    return module
 
 
-def _integer_like(kind: ir.Type) -> ir.Type:
-    return _UINT if kind in (_UINT, ir.FloatType()) else _WORD
-
-
-@cache
-def _dpex() -> Any:
-    if reason := missing_compiler():
-        raise CannotCompile(reason)
-    dpex = dpex_adapter.load()
-    numba_types.install(dpex.target.typing_context, dpex.target.target_context)
-    dpex.target.target_context.data_model_manager.register(numba_types.Record, _BundledRecord)
-    return dpex
-
-
-def _simplify(library: Any) -> None:
+def _simplify(module: llvm.ModuleRef) -> None:
     """Leave real optimization to the driver. LLVM's would bring in odd widths and intrinsics that SPIR-V lacks."""
-    module = library.final_module
-    for variable in module.global_variables:
-        variable.linkage = "internal"  # Numba's unused environment, which spirv-val rejects
-    for function in module.functions:
-        if function.name.endswith("dpex_kernel"):
-            function.name = ENTRY
     passes = llvm.ModulePassManager()
+    passes.add_sroa_pass()  # before inlining too, or a record survives: the translator mistypes a pointer in a struct
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
-    passes.add_gvn_pass()
-    passes.add_sccp_pass()
-    passes.add_aggressive_dead_code_elimination_pass()
-    passes.add_global_dce_pass()
-    passes.run(module)
+    if lowering.HAS_OLD_PASSES:
+        passes.add_gvn_pass()
+        passes.add_sccp_pass()
+        passes.add_aggressive_dead_code_elimination_pass()
+        passes.add_global_dce_pass()
+        passes.run(module)
+    else:
+        passes.add_sccp_pass()
+        passes.add_aggressive_dce_pass()
+        passes.add_global_dead_code_eliminate_pass()
+        machine = llvm.Target.from_default_triple().create_target_machine()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
+
+def _translate(module: llvm.ModuleRef, options: Sequence[str]) -> bytes:
+    """The translator reads only bitcode, and only what LLVM 19 knew."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the package warns about its own syntax
+        from dpcpp_llvm_spirv import get_llvm_spirv_path
+
+    module = llvm.parse_assembly(_INLINER_HINTS.sub("", str(module)))
+    for function in module.functions:
+        function.name = function.name.replace(_HIDDEN, "llvm.")
+    command = [get_llvm_spirv_path(), "--spirv-max-version=1.2", *options, "-o", "-", "-"]
+    done = subprocess.run(command, input=module.as_bitcode(), capture_output=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode())
+    return bytes(done.stdout)
 
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_kernel(kernel: Kernel, device: Device) -> bytes:
-    dpex, is_vectorized = _dpex(), not device.is_gpu and kernel.lanes == 1
-    target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits)
-    body, record = numba_types.for_numba(kernel, target)
-    options = ["--spirv-max-version=1.2", *(_CPU_OPTIONS if is_vectorized else ())]
-    dpex.target.target_context.extra_compile_options[dpex.generator.LLVM_SPIRV_ARGS] = options
-    with mock.patch.object(dpex.library, "_optimize_final_module", _simplify):
-        compiled = dpex.kernel(body).get_compile_result(types.void(record))
-    return compiled.kernel_device_ir_module.kernel_bitcode  # type: ignore[no-any-return]
+    if reason := missing_compiler():
+        raise CannotCompile(reason)
+    is_vectorized = not device.is_gpu and kernel.lanes == 1
+    target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits, kernel.is_split)
+    body = (dpex_adapter if dpex_adapter.is_usable() else lowering).lower(kernel, target)
+    module = _with_entry(body, takes_a_table(kernel, device))
+    _simplify(module)
+    return _translate(module, _CPU_OPTIONS if is_vectorized else ())

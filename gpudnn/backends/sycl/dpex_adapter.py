@@ -11,8 +11,20 @@ import importlib.util
 import sys
 import warnings
 from functools import cache
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
+
+import numba
+from numba.core import imputils, registry, types
+from numba.core.typing import templates
+
+from gpudnn.kernels.language import Kernel, Target, lowering, numba_types
+
+
+def is_usable() -> bool:
+    """It has no wheels after Python 3.11, and fails on Numba 0.61."""
+    is_installed = "numba_dpex" in sys.modules or importlib.util.find_spec("numba_dpex") is not None
+    return is_installed and numba.version_info.short <= (0, 60)
 
 
 def _leave_out(name: str, **members: Any) -> None:
@@ -25,12 +37,10 @@ def _module(name: str) -> Any:
 
 
 @cache
-def load() -> SimpleNamespace:
-    """The parts of numba-dpex that turn a Python function into SPIR-V."""
+def load() -> Any:
+    """numba-dpex's decorators, which turn a Python function into LLVM IR for SPIR-V."""
     import dpctl
     import dpnp.tensor
-    from numba.core import imputils, registry
-    from numba.core.typing import templates
 
     registry.cpu_target.target_context.refresh()  # registers the scalar lowerings that the SPIR-V target borrows
     spec = importlib.util.find_spec("numba_dpex")
@@ -48,12 +58,17 @@ def load() -> SimpleNamespace:
         target = package.spirv_kernel_target = _module("kernel_api_impl.spirv.target")
         target.SPIRVTargetContext.replace_dpnp_ufunc_with_ocl_intrinsics = lambda self: None
         _module("core.dpjit_dispatcher")  # before the decorators, or the package imports in a circle
-        kernel, dispatcher = _module("core.decorators").kernel, _module("kernel_api_impl.spirv.dispatcher")
+        decorators, dispatcher = _module("core.decorators"), _module("kernel_api_impl.spirv.dispatcher")
     dispatcher.SPIRVKernelDispatcher._get_dispatcher_for_current_target = lambda self: self  # gone from Numba 0.60
-    dispatcher._SPIRVKernelCompiler.check_queue_equivalence_of_args = lambda *_: None  # kernels take raw pointers
-    return SimpleNamespace(
-        kernel=kernel,
-        target=_module("core.descriptor").dpex_kernel_target,
-        generator=_module("kernel_api_impl.spirv.spirv_generator"),
-        library=_module("kernel_api_impl.spirv.codegen").SPIRVCodeLibrary,
-    )
+
+    descriptor, codegen = _module("core.descriptor").dpex_kernel_target, _module("kernel_api_impl.spirv.codegen")
+    library = type("Library", (lowering.Unoptimized, codegen.SPIRVCodeLibrary), {})
+    descriptor.target_context.codegen()._library_class = library
+    numba_types.install(descriptor.typing_context, descriptor.target_context)
+    return decorators
+
+
+def lower(kernel: Kernel, target: Target) -> lowering.Body:
+    decorators = load()
+    body, record = numba_types.for_numba(kernel, target)
+    return lowering.Body.of(decorators.device_func(body).get_compile_result(types.void(record)), "spir_func")

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
-from importlib import metadata
 from typing import Any
 
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
@@ -19,7 +17,7 @@ from gpudnn.descriptors.numbers import Number
 from gpudnn.descriptors.types import f64
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language import Kernel, Launch
-from gpudnn.kernels.language.records import Buffer, uses_type
+from gpudnn.kernels.language.records import ENTRY, Buffer, uses_type
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import arguments, interrupts, registry
 from gpudnn.runtime.engine import Data, Engine, Event, Program
@@ -29,8 +27,7 @@ from gpudnn.runtime.interrupts import Duration
 from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Lease, Pool
 from gpudnn.runtime.toolchain import Toolchain
 
-ENTRY = "gpudnn_kernel"
-_INSTALL = "install gpudnn with its [sycl] extra, on Python 3.10 or 3.11"
+_INSTALL = "install gpudnn with its [sycl] extra"
 BUNDLE_WORDS = 16
 ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
 # What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
@@ -39,7 +36,15 @@ _DRIVER_CAPS |= dict.fromkeys(("corei7", "corei7-avx"), ("avx", "f16c"))
 
 
 def toolchain(device: Device) -> Toolchain:
-    return Toolchain("gpudnn.backends.sycl.compiler", ("numba", "numba-dpex", "dpcpp-llvm-spirv"), device)
+    return Toolchain("gpudnn.backends.sycl.compiler", ("numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv"), device)
+
+
+def takes_a_table(kernel: Kernel, device: Device) -> bool:
+    """Whether its words are too many to pass in bundles, and so lie in memory."""
+    slots = kernel.slots
+    pointers = sum(slot.space is not None for slot in slots)
+    bundles = sum(-(-words // BUNDLE_WORDS) for words in (pointers, len(slots)))  # a bundle is aligned to its size
+    return bundles * BUNDLE_WORDS * 8 > device.argument_bytes
 
 
 def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any) -> Device:
@@ -75,11 +80,8 @@ def _describe(device: Any) -> Device:
 
 @cache
 def missing_compiler() -> str | None:
-    if "numba_dpex" not in sys.modules and not importlib.util.find_spec("numba_dpex"):
-        return f"numba-dpex is not installed; {_INSTALL}"
-    if not metadata.version("numba").startswith(("0.59.", "0.60.")):
-        return f"numba-dpex needs Numba 0.60, not {metadata.version('numba')}; {_INSTALL}"
-    return None
+    """numba-dpex compiles where it installs. Elsewhere plain Numba does, and so only the translator is a must."""
+    return None if importlib.util.find_spec("dpcpp_llvm_spirv") else f"dpcpp-llvm-spirv is not installed; {_INSTALL}"
 
 
 @contextmanager
@@ -93,11 +95,22 @@ def _failures(doing: str) -> Iterator[None]:
         raise kind(f"SYCL could not {doing}: {error}") from error
 
 
+def _table(words: bytes, queue: Any) -> Any:
+    import dpctl.memory
+
+    with _failures(f"allocate {len(words)} bytes"):
+        table = dpctl.memory.MemoryUSMShared(len(words), queue=queue)
+    memoryview(table)[:] = words
+    return table
+
+
 class _Bound:
     """A launch with all of its arguments but the tensors."""
 
-    def __init__(self, kernel: Any, launch: Launch) -> None:
-        self._kernel, self._ranges = kernel, ([launch.groups * launch.kernel.lanes], [launch.kernel.lanes])
+    def __init__(self, engine: SyclEngine, launch: Launch) -> None:
+        self._kernel = engine.kernel(launch.kernel)
+        self._ranges = [launch.groups * launch.kernel.lanes], [launch.kernel.lanes]
+        self._table_queue = engine.queue if takes_a_table(launch.kernel, engine.device) else None
         self._names = [x.name for x in launch.arguments if isinstance(x, Buffer)]
         self._words = arguments.Arguments(
             arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS)
@@ -108,6 +121,8 @@ class _Bound:
         from dpctl import RawKernelArg
 
         words, size = self._words.pack(offsets, numbers), 8 * BUNDLE_WORDS
+        if self._table_queue is not None:
+            return [_table(words, self._table_queue)]
         return [RawKernelArg(words[first : first + size]) for first in range(0, len(words), size)]
 
     def call(
@@ -171,9 +186,12 @@ class SyclEngine(Engine):
             options = build_options(kernel, _describe(self.queue.sycl_device))  # not one that it only plans as
             return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
 
+    def _bind(self, plan: Plan) -> list[_Bound]:
+        return [_Bound(self, part) for launch in plan.launches for part in launch.parts()]
+
     def program(self, plan: Plan) -> Program:
         refuse_after_fork("dpctl")
-        launches = [_Bound(self.kernel(launch.kernel), launch) for launch in plan.launches]
+        launches = self._bind(plan)
         duration = Duration()
 
         def program(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> Event:
@@ -190,7 +208,7 @@ class SyclEngine(Engine):
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
         located, duration = self._locate(arrays), Duration()
-        calls = [_Bound(self.kernel(launch.kernel), launch).call(*located, {}) for launch in plan.launches]
+        calls = [launch.call(*located, {}) for launch in self._bind(plan)]
 
         def replay(keep_alive: Any = arrays) -> Event:
             return self._submit(calls, (), duration)
