@@ -287,3 +287,70 @@ def test_arrays_of_other_libraries_come_in_without_a_copy(cuda, has_dlpack):
     foreign = Foreign(x) if has_dlpack else SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
     dnn.conv(foreign, w, padding=1, post=RELU, out=foreign)
     assert_array_equal(dnn.to_numpy(x), expected())
+
+
+def described(array, is_read_only=False, stream=None):
+    """An array of a library that gpudnn knows only through `__cuda_array_interface__`."""
+    changes = {"data": (array.data.ptr, is_read_only), "stream": stream and stream.ptr}
+    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes, memory=array)
+
+
+def test_a_read_only_array_interface_is_read_and_never_written(cuda):
+    cupy = Cupy()
+    x, w = cupy.array(X), cupy.array(W)
+    foreign = described(x, is_read_only=True)
+    assert_array_equal(dnn.to_numpy(layer(foreign, w)), expected())
+    for out in (foreign, dnn.Tensor(dnn.describe(x), foreign)):
+        with pytest.raises(ValueError, match="read-only"):
+            dnn.binary("add", x, 1, out=out)
+    assert_array_equal(dnn.to_numpy(x), X)
+
+
+@pytest.mark.parametrize("late", ["its own stream", "the current stream"])
+@pytest.mark.parametrize("role", ["src", "out"])
+def test_a_call_is_in_order_with_the_stream_that_an_array_interface_names(cuda, role, late):
+    cupy = Cupy()
+    x, y, own, current = cupy.array(X), cupy.array(X), cupy.stream(), cupy.stream()
+    src, out = (described(x, stream=own), y) if role == "src" else (x, described(y, stream=own))
+    x_stream, y_stream = (own, current) if role == "src" else (current, own)
+    for factor in (1, 2):  # the first round loads the kernels, which waits for the GPU and would hide a race
+        with own if late == "its own stream" else current:
+            cupy.delay()
+        with x_stream:
+            x *= factor
+        with y_stream:
+            y *= 0
+        with current:
+            dnn.binary("add", src, 1, out=out)
+        with x_stream:
+            x *= -1
+        with y_stream:
+            y *= 3
+        cuda.wait()
+    assert_array_equal(dnn.to_numpy(y), 3 * (1 - 2 * X))
+
+
+@pytest.mark.parametrize("way", ["scratch", "overlap"])
+def test_a_graph_s_temporary_memory_is_not_lent_to_later_arrays(cuda, way):
+    cupy = Cupy()
+    x, w, y, stream = cupy.array(X.astype("f2")), cupy.array(W.astype("f2")), cupy.array(X), cupy.stream()
+    conv = primitive(cuda, x, w, dst=dnn.describe(y))
+    assert conv.plan.scratch
+
+    def work():
+        conv(src=x, weights=w, dst=y)
+        if way == "overlap":
+            dnn.binary("add", y[::-1], 0, out=y)
+
+    with stream:
+        work()
+        stream.begin_capture()
+        work()
+        graph = stream.end_capture()
+        sizes = [*conv.plan.scratch.values(), y.nbytes] * 4
+        later = [cupy.module.full(size, 7, "u1") for size in sizes]
+        for _ in range(2):
+            y.fill(0)
+            graph.launch()
+        assert all(bool((array == 7).all()) for array in later)
+        assert_array_equal(dnn.to_numpy(y), expected()[:: -1 if way == "overlap" else 1])

@@ -1,10 +1,13 @@
 """The kernel cache on disk may cost time, but never a result."""
 
+import importlib
 import os
 import signal
 import stat
+import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,10 +137,21 @@ def test_a_new_version_of_a_compiler_or_of_a_source_misses(host, monkeypatch, tm
     assert len(set(keys)) == 4
 
 
+def test_every_source_that_a_compiler_or_a_planner_imports_is_in_the_key(engine):
+    importlib.import_module(engine.toolchain.compiler)
+    parts = ("backends", "descriptors", "host_fallback", "kernels", "math", "planning", "post", "runtime")
+    loaded = [module for name, module in sys.modules.items() if name.startswith(tuple(f"gpudnn.{x}" for x in parts))]
+    assert loaded and {Path(module.__file__) for module in loaded} <= cache.sources()
+
+
 def test_code_for_another_processor_is_never_served(host):
     kernel, own = kernel_of(host), host.toolchain
     fewer_features = replace(own.device, features=frozenset(sorted(own.device.features)[1:] or ["other"]))
-    for other in (replace(own, processor="another"), replace(own, device=fewer_features)):
+    other_sub_groups = replace(own.device, sub_group_sizes=(8,))
+    for other in (
+        replace(own, processor="another"),
+        *(replace(own, device=x) for x in (fewer_features, other_sub_groups)),
+    ):
         cache.write(other.key(kernel), CODE)
         assert other.cached(kernel) == CODE
         assert own.cached(kernel) is None

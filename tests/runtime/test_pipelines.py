@@ -81,6 +81,18 @@ def test_dpnp_does_not_overwrite_what_a_kernel_has_yet_to_read(sycl):
     assert_array_equal(y.asnumpy(), Y)
 
 
+@pytest.mark.parametrize("filled", ["the result", "a view of it", "the source"])
+def test_dpnp_s_strided_fill_waits_for_our_kernels(sycl, filled):
+    """It ignores the events that dpnp itself gives it."""
+    x, w, expected = sycl.array(X), sycl.array(W), Y.copy()
+    sycl.array(X).fill(0)  # its first use takes long enough to hide the race
+    keep_busy(sycl)
+    y = layer(x, w)
+    {"the result": y, "a view of it": y[..., ::2], "the source": x}[filled].fill(0)
+    expected[..., :: 1 if filled == "the result" else 2] *= filled == "the source"
+    assert_array_equal(y.asnumpy(), expected)
+
+
 def test_the_engine_s_queue_is_the_one_that_dpnp_uses(sycl, dpnp):
     assert dpnp.ones(1, device=sycl.queue.sycl_device).sycl_queue == sycl.queue
 
@@ -125,7 +137,7 @@ def test_dlpack_works_both_ways(engine):
 
 @pytest.fixture
 def uncompiling(dpnp, monkeypatch):
-    """A queue for which no kernel compiles. On a Python that numba-dpex does not support, that is no pretence."""
+    """A queue for which no kernel compiles."""
     import dpctl
 
     if not dpctl.get_num_devices():
@@ -337,6 +349,30 @@ def test_memory_is_not_reused_while_another_queue_reads_it(sycl, reader):
     is_reused = address(layer(x, minus_w)) == taken
     assert not is_reused or last_read.execution_status.name == "complete"
     assert_array_equal(result.asnumpy(), Y + 1)
+
+
+def test_threads_share_the_pool_when_each_has_an_order_manager_of_its_own(sycl, monkeypatch):
+    """As they will in dpctl's next release. The second thread's result takes memory that the first has yet to read."""
+    import dpctl.utils
+
+    class PerThread(threading.local, type(dpctl.utils.SequentialOrderManager)):
+        pass
+
+    orders = PerThread()
+    monkeypatch.setattr(dpctl.utils, "SequentialOrderManager", orders)
+    monkeypatch.setattr(sycl, "_orders", orders)
+    x, w, minus_w, total = sycl.array(X), sycl.array(W), sycl.array(-W), sycl.array(Y)
+    dnn.binary("add", layer(x, w), 1, out=total)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: orders[sycl.queue]).result() is not orders[sycl.queue]
+        y = layer(x, w)
+        lent = address(y)
+        keep_busy(sycl)
+        dnn.binary("add", y, 1, out=total)
+        del y
+        other = thread.submit(layer, x, minus_w).result()
+    assert address(other) == lent
+    assert_array_equal([dnn.to_numpy(total), dnn.to_numpy(other)], [Y + 1, -Y])
 
 
 def test_the_pool_is_bounded_in_bytes_and_in_blocks():
