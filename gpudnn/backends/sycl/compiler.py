@@ -6,7 +6,7 @@ import re
 import subprocess
 import warnings
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import llvmlite.binding as llvm
 from llvmlite import ir
