@@ -1,7 +1,7 @@
 """Makes virtual environments, with nothing but the standard library of whichever Python runs it.
 
 environments.py develop FOLDER EXTRA   install this checkout there, editable; an existing environment is kept
-environments.py sycl                   print the path of a Python that numba-dpex supports, fetching one if need be
+environments.py sycl                   print the path of a Python that dpnp supports, fetching one if need be
 environments.py newest                 print the path of the newest Python at hand
 """
 
@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SYCL_PYTHONS = [(3, 11), (3, 10)]  # numba-dpex has wheels for no others
+SYCL_PYTHONS = [(3, 11), (3, 10), (3, 14), (3, 13), (3, 12)]  # dpnp has wheels for these, and numba-dpex for two
 HAS_SYCL_WHEELS = (platform.system(), platform.machine()) == ("Linux", "x86_64")
 PROBE = "import ensurepip, sys; print(*sys.version_info[:2], sys.executable)"
 
@@ -56,7 +56,7 @@ def newest_python() -> str:
 def fetch_python() -> str:
     """uv keeps the Python that it downloads in its own folder. It comes from PyPI, unless it is installed."""
     version = "{}.{}".format(*SYCL_PYTHONS[0])
-    print(f"Fetching Python {version}, which numba-dpex needs.", file=sys.stderr)
+    print(f"Fetching Python {version}, since dpnp supports none that is here.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         uv = shutil.which("uv")
         if uv is None:

@@ -142,8 +142,7 @@ def uncompiling(dpnp, monkeypatch):
 
     if not dpctl.get_num_devices():
         pytest.skip("needs a SYCL device")
-    reason = sycl_engine.missing_compiler() or "numba-dpex is not installed"
-    monkeypatch.setattr(sycl_engine, "missing_compiler", lambda: reason)
+    monkeypatch.setattr(sycl_engine, "missing_compiler", lambda: "numba-dpex's translator is not installed")
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(dispatch, "_PRIMITIVES", Recent(16))
     return dpnp.ones(1).sycl_queue
