@@ -52,7 +52,7 @@ def test_torch_has_the_hooks_of_its_dispatcher():
         _C._AutoDispatchBelowAutograd _C._ExcludeDispatchKeyGuard _C._any_requires_grad
         _C._are_functorch_transforms_active _C._dispatch_keys _C._dispatch_tls_is_dispatch_key_included
         _C._dispatch_tls_local_include_set _C._is_any_autocast_enabled _C._is_tracing _C._len_torch_dispatch_stack
-        _functorch.utils.enable_single_level_autograd_function Tensor._is_zerotensor
+        _functorch.utils.enable_single_level_autograd_function Tensor._is_zerotensor _C._is_fwd_grad_enabled
         autograd.forward_ad._current_level autograd.forward_ad._set_fwd_grad_enabled
         autograd.profiler._is_profiler_enabled _C._dynamo.eval_frame.get_eval_frame_callback
     """

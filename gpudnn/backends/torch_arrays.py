@@ -43,6 +43,10 @@ def _refuse_tracing() -> None:
         raise TypeError("torch is tracing, or a dispatch mode is on, and would miss this call; use gpudnn.torch")
 
 
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return torch._C._is_fwd_grad_enabled() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _no_memory(tensor: torch.Tensor) -> TypeError:
     return TypeError(
         f"expected a strided tensor with memory of its own on the CPU or on CUDA; got a {type(tensor).__name__} on "
@@ -68,7 +72,7 @@ class Torch(Library):
             )
         except RuntimeError:
             raise _no_memory(tensor) from None
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        if forward_ad._current_level >= 0 and _has_tangent(tensor):
             raise TypeError("this would drop the tangent of a dual tensor; use gpudnn.torch or detach()")
         if tensor.is_cpu:
             engine = _host()

@@ -45,8 +45,10 @@ class Window:
         slack = self.size + self.before + self.after - self.extent
         if not self.ceil_mode:
             return slack // self.stride + 1
-        outputs = -(-slack // self.stride) + 1
-        return outputs - ((outputs - 1) * self.stride >= self.size + self.before)  # none starts past the data
+        outputs = (slack + self.stride - 1) // self.stride + 1
+        # None starts past the data. The first test spares torch a guard on a symbolic size, where it can.
+        is_past = self.after + self.stride > self.extent and (outputs - 1) * self.stride >= self.size + self.before
+        return outputs - 1 if is_past else outputs
 
     @property
     def reach(self) -> int:
@@ -193,4 +195,6 @@ def transposed_windows(
 
 
 def is_sequence(value: Any) -> bool:
+    if isinstance(value, int):  # first, since torch.compile cannot look for the attributes of a symbolic one
+        return False
     return isinstance(value, (tuple, list, Sequence)) or getattr(value, "ndim", 0) > 0

@@ -18,7 +18,7 @@ from gpudnn.api import functions, gradients
 from gpudnn.descriptors.desc import Shape
 from gpudnn.descriptors.geometry import check_bias, check_channels, forward_geometry, grouped_shape
 from gpudnn.descriptors.window import Window, transposed_windows
-from gpudnn.torch.operators import WINDOW, Arguments, Operator, inferred_type, like, paired_padding
+from gpudnn.torch.operators import SHAPE, WINDOW, Arguments, Operator, inferred_type, like, paired_padding
 
 _OPTIONS = f"{WINDOW}, int groups, str math"
 _GROUPED_AXIS = {"src": 1, "diff_dst": 1, "weights": 0, "bias": 0}  # the axis that is divided among the groups
@@ -93,12 +93,11 @@ class _Bilinear(Operator):
 
     def batched(self, arguments: Arguments, mapped: Collection[str], count: int) -> Any:
         """Calls that share their weights become a larger batch. Otherwise each call becomes a set of groups."""
-        tensors = {name: arguments[name] for name in self.tensors if arguments[name] is not None}
-        if "weights" in tensors and list(mapped) == [self.tensors[0]]:
-            joined = {name: x.flatten(0, 1) if name in mapped else x[0] for name, x in tensors.items()}
-            return self.with_larger_batch(arguments, joined, count)
+        first = self.tensors[0]
+        if "weights" in self.tensors and list(mapped) == [first]:
+            return self.with_larger_batch(arguments, {first: arguments[first]})
         changes = {"groups": count * arguments["groups"]}
-        for name, tensor in tensors.items():
+        for name, tensor in self.stacked(arguments, mapped, count).items():
             axis = _GROUPED_AXIS[name]
             changes[name] = tensor.movedim(0, axis).flatten(axis, axis + 1)
         axis = _GROUPED_AXIS[self.factors[2]]
@@ -205,7 +204,7 @@ CONV = _Convolution("conv", ["src", "weights", "bias"], _OPTIONS)
 CONV_TRANSPOSE = _ConvolutionTranspose(
     "conv_transpose", ["src", "weights", "bias"], f"{_OPTIONS}, int[] output_padding"
 )
-CONV_BACKWARD_DATA = _BackwardData("conv_backward_data", ["diff_dst", "weights"], f"SymInt[] shape, {_OPTIONS}")
+CONV_BACKWARD_DATA = _BackwardData("conv_backward_data", ["diff_dst", "weights"], f"{SHAPE}, {_OPTIONS}")
 CONV_BACKWARD_WEIGHTS = _BackwardWeights(
-    "conv_backward_weights", ["src", "diff_dst"], f"SymInt[] shape, {_OPTIONS}, bool with_bias", "(Tensor, Tensor)"
+    "conv_backward_weights", ["src", "diff_dst"], f"{SHAPE}, {_OPTIONS}, bool with_bias", "(Tensor, Tensor)"
 )

@@ -24,6 +24,7 @@ from gpudnn.ops import Op
 from gpudnn.runtime.untraced import untraced
 
 Arguments = dict[str, Any]  # by their names in a schema
+SHAPE = "SymInt[] shape"  # of a gradient
 WINDOW = "int[] stride, int[]? padding, int[] dilation"
 
 _LIBRARY = torch.library.Library("gpudnn", "DEF")
@@ -96,7 +97,8 @@ class Operator:
 
     def __init__(self, name: str, tensors: Sequence[str], options: str, results: str = "Tensor") -> None:
         typed = [f"Tensor{'?' * (tensor == 'bias')} {tensor}" for tensor in tensors]
-        parameters = [*typed, *options.split(", "), "ScalarType? dtype", "bool? channels_last"]
+        dtype = "ScalarType dtype" if SHAPE in options else "ScalarType? dtype"  # a gradient is told its type too
+        parameters = [*typed, *options.split(", "), dtype, "bool? channels_last"]
         self.tensors, self.names = tuple(tensors), tuple(parameter.split()[1] for parameter in parameters)
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
         self.overload = getattr(torch.ops.gpudnn, name).default
@@ -106,7 +108,7 @@ class Operator:
         _LIBRARY.impl(name, self._kernel(self._autograd), "Autograd")
         for device, key in _AUTOCAST_KEYS.items():
             _LIBRARY.impl(name, self._kernel(partial(self._autocast, device, _keys(key))), key)
-        torch.library.register_fake(self.overload, self._kernel(self.fake), lib=_LIBRARY)
+        torch.library.register_fake(self.overload, self._kernel(self._fake), lib=_LIBRARY)
         torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
 
     def __call__(self, arguments: Arguments) -> Any:
@@ -147,9 +149,8 @@ class Operator:
         return None
 
     def batched(self, arguments: Arguments, mapped: Collection[str], count: int) -> Any:
-        """The results of `count` calls, stacked. The tensors come stacked too, though only the `mapped` ones vary."""
-        stacked = {name: arguments[name].flatten(0, 1) for name in self.tensors}
-        return self.with_larger_batch(arguments, stacked, count)
+        """The results of `count` calls, stacked. The `mapped` tensors come stacked too, and the others are shared."""
+        return self.with_larger_batch(arguments, self.stacked(arguments, mapped, count))
 
     # Helpers for those.
 
@@ -160,9 +161,15 @@ class Operator:
         )
         return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
-    def with_larger_batch(self, arguments: Arguments, tensors: Arguments, count: int) -> Any:
-        """One call on `tensors`, whose batch holds that of `count` calls."""
-        batch, changes = arguments[self.tensors[0]].shape[1], dict(tensors)
+    def stacked(self, arguments: Arguments, mapped: Collection[str], count: int) -> dict[str, Tensor]:
+        """Every tensor, with a leading axis for the calls."""
+        tensors = {name: arguments[name] for name in self.tensors if arguments[name] is not None}
+        return {name: x if name in mapped else x.expand(count, *x.shape) for name, x in tensors.items()}
+
+    def with_larger_batch(self, arguments: Arguments, stacked: dict[str, Tensor]) -> Any:
+        """One call, in which the leading axis of the `stacked` tensors joins their batch."""
+        count, batch = stacked[self.tensors[0]].shape[:2]
+        changes = {name: tensor.flatten(0, 1) for name, tensor in stacked.items()}
         if "shape" in arguments:
             changes["shape"] = (count * batch, *arguments["shape"][1:])
         results = self(arguments | changes)
@@ -184,6 +191,13 @@ class Operator:
         arguments["dtype"] = arguments["dtype"] and type_of(arguments["dtype"])
         del arguments["channels_last"]
         return self.compute(arguments)
+
+    def _fake(self, arguments: Arguments) -> Any:
+        """torch comes here if any one tensor is meta, so a result on another device would pass for a computed one."""
+        devices = {name: str(arguments[name].device) for name in self.tensors if arguments[name] is not None}
+        if len(set(devices.values())) > 1:
+            raise TypeError(f"the tensors must be on one device, got {devices}")
+        return self.fake(arguments)
 
     def _autograd(self, arguments: Arguments) -> Any:
         """`register_autograd` has no forward mode, and fails under `torch.func`.
@@ -216,8 +230,6 @@ class Operator:
             if axis is not None:
                 arguments[name] = arguments[name].movedim(axis, 0)
                 mapped.append(name)
-            elif arguments[name] is not None:
-                arguments[name] = arguments[name].expand(info.batch_size, *arguments[name].shape)
         return self.batched(arguments, mapped, info.batch_size), 0
 
 

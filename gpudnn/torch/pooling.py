@@ -13,7 +13,7 @@ from gpudnn import ops
 from gpudnn.api import functions, gradients
 from gpudnn.descriptors.desc import Shape
 from gpudnn.descriptors.geometry import pooling_windows
-from gpudnn.torch.operators import WINDOW, Arguments, Operator, inferred_type, like, paired_padding
+from gpudnn.torch.operators import SHAPE, WINDOW, Arguments, Operator, inferred_type, like, paired_padding
 
 _OPTIONS = f"int[] kernel, {WINDOW}, bool ceil_mode"
 
@@ -130,8 +130,6 @@ class _AvgPoolBackward(_PoolBackward):
 
 MAX_POOL = _MaxPool("max_pool", ["src"], _OPTIONS)
 MAX_POOL_WITH_INDICES = _MaxPoolWithIndices("max_pool_with_indices", ["src"], _OPTIONS, "(Tensor, Tensor)")
-MAX_POOL_BACKWARD = _MaxPoolBackward("max_pool_backward", ["diff_dst", "indices"], f"SymInt[] shape, {_OPTIONS}")
+MAX_POOL_BACKWARD = _MaxPoolBackward("max_pool_backward", ["diff_dst", "indices"], f"{SHAPE}, {_OPTIONS}")
 AVG_POOL = _AvgPool("avg_pool", ["src"], f"{_OPTIONS}, bool count_include_pad")
-AVG_POOL_BACKWARD = _AvgPoolBackward(
-    "avg_pool_backward", ["diff_dst"], f"SymInt[] shape, {_OPTIONS}, bool count_include_pad"
-)
+AVG_POOL_BACKWARD = _AvgPoolBackward("avg_pool_backward", ["diff_dst"], f"{SHAPE}, {_OPTIONS}, bool count_include_pad")

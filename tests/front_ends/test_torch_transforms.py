@@ -93,6 +93,7 @@ TRANSFORMS = {
     "vmap of the bias": lambda net: mapped(net, (None, None, 1)),
     "vmap of vmap": lambda net: mapped(mapped(net, (None, 0, 0)), (0, None, None)),
     "gradients of each sample": lambda net: mapped(func.grad(total(net), ALL), (0, None, None)),
+    "linearize": lambda net: lambda *xs: func.linearize(net, *(x.detach() for x in xs))[1](*tangents(xs)),
     "functionalize": func.functionalize,
     "gradient penalty": gradient_penalty,
     "dual tensors": dual_gradients,
@@ -156,6 +157,21 @@ def test_dynamic_sizes_take_one_trace(device):
         assert_close(loaded(*tensors), theirs(*tensors))
 
 
+def test_a_window_may_come_from_dynamic_numbers(device):
+    def pooled(x, padding):
+        return fast.avg_pool(x, x.shape[2:], padding=[padding])
+
+    (x,) = leaves(device, SHAPES[0])
+    compiled = torch.compile(pooled, fullgraph=True, dynamic=True, backend="eager")
+    for padding in (2, 3):
+        assert_close(compiled(x, padding), F.avg_pool1d(x, 7, padding=padding))
+
+
+def test_vmap_takes_no_calls(device):
+    x, w = leaves(device, (0, 2, 2, 7), SHAPES[1])
+    assert func.vmap(lambda x: fast.conv(x, w, groups=2))(x).shape == (0, 2, 4, 5)
+
+
 @pytest.mark.parametrize("name", ["grad", "jvp", "gradients of each sample"])
 def test_transforms_compile(device, name):
     tensors = [x.detach() for x in leaves(device, *SHAPES)]
@@ -170,8 +186,8 @@ def test_inductor_finds_the_strides_that_it_was_promised(device):
         for x in leaves(device, (2, 3, 6, 5), (4, 3, 2, 2))
     )
     compiled = torch.compile(lambda x, w: fast.max_pool(fast.conv(x, w), (2, 2)), fullgraph=True)
-    for results in [(compiled(x, w), F.max_pool2d(F.conv2d(x, w), 2))]:
-        assert_close(*((y, torch.autograd.grad(y.sum(), (x, w))) for y in results), check_stride=True)
+    results = compiled(x, w), F.max_pool2d(F.conv2d(x, w), 2)
+    assert_close(*((y, torch.autograd.grad(y.sum(), (x, w))) for y in results), check_stride=True)
 
 
 def operator_calls(device):
@@ -242,6 +258,12 @@ def test_bad_arguments_get_gpudnn_s_errors(place):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_one_meta_tensor_gives_no_uninitialized_result(device):
+    x, w, _ = leaves(device, *SHAPES)
+    with pytest.raises(TypeError, match="one device"):
+        fast.conv(x, w.to("meta"), groups=2)
 
 
 def test_autocast_matches_torch(device):
