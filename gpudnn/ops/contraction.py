@@ -9,8 +9,9 @@ from typing import NamedTuple
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.tags import Layout
-from gpudnn.descriptors.types import DataType, f32, f64, promote, s32, s64
+from gpudnn.descriptors.types import DataType, f32, f64, promote, s32
 from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.problem import Factor, sum_bound
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.ops.chain import Chain
 from gpudnn.ops.op import Op
@@ -19,17 +20,8 @@ from gpudnn.ops.quantization import dequantized, quant_field, quantized
 
 class Sums(NamedTuple):
     output: Output
-    dtype: DataType  # of the accumulators
+    dtype: DataType  # of the accumulators, unless the factors are integers
     zero_point: Operand | int | None  # of the source, as (channel,)
-
-
-def _largest_product(src: DataType, weights: DataType, zero_point: Operand | int | None) -> int:
-    """Zero points in an array are taken to lie in the range of `src`."""
-    if isinstance(zero_point, Operand):
-        centred = 255
-    else:
-        centred = max(abs(extreme - (zero_point or 0)) for extreme in (src.lowest, src.highest))
-    return centred * max(weights.highest, -weights.lowest)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,7 +43,7 @@ class Contraction(Op):
     def _sums(
         self,
         chain: Chain,
-        factors: tuple[DataType, DataType],
+        operands: tuple[Operand, Operand],
         depth: int,
         shape: Shape,
         usual: Layout | None,
@@ -66,17 +58,16 @@ class Contraction(Op):
             zero_point = chain.broadcasting("src_zero_point", zero_point, (channels,), True).broadcast((channels,))
         if isinstance(scale, Desc) and scale.rank == 1 and scale.size != 1:
             raise ValueError(f"src_scale has shape {scale.shape}; expected one value, since a sum spans the channels")
-        if all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in factors):
-            bound = depth * _largest_product(*factors, zero_point)
-            dtype = s32 if bound <= s32.highest else s64
-            x = chain.computed(f32 if quant else s32, bound=max(bound, 2**30))  # most sums then share their kernels
-        else:
-            stored = self._float_type(*factors)
-            dtype, x = f64 if f64 in (stored, chain.requested_type) else f32, chain.computed(stored, *factors)
+        types = [operand.dtype for operand in operands]
+        bound = sum_bound([Factor(operands[0], zero_point), Factor(operands[1])], depth)
+        are_bytes = all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in types)
+        stored = (f32 if quant else s32) if are_bytes else self._float_type(*types)
+        x = chain.computed(stored, *types, bound=bound and max(bound, 2**30))  # most sums then share their kernels
         x = dequantized(chain, x, quant, shape, "src_scale", "weights_scale")
         if bias is not None:
-            x = chain.apply("add", x, chain.load(bias, is_typed=dtype.is_float))
+            x = chain.apply("add", x, chain.load(bias, is_typed=not are_bytes))
         x = quantized(chain, chain.post(x, post, shape), quant, shape)
+        dtype = f64 if f64 in (stored, chain.requested_type or x.dtype) else f32
         return Sums(chain.finish(x, shape, usual), dtype, zero_point)
 
 

@@ -15,7 +15,7 @@ from gpudnn.descriptors.types import f32, f64
 from gpudnn.descriptors.window import Padding, PerAxis, Window, transposed_windows
 from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.gemm.problem import GROUP, Conv
+from gpudnn.kernels.gemm.problem import GROUP, Conv, Factor, sum_bound
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.ops.chain import Chain
@@ -54,7 +54,7 @@ class _Convolving(Contraction):
         groups, inputs, outputs, *kernel = self._geometry[0]
         check_channels(src.name, src.shape, weights.shape, groups * inputs)
         shape = (src.shape[0], groups * outputs, *(window.size for window in self.windows))
-        factors, layout = (src.dtype, weights.dtype), chain.tensors[src.name].layout
+        factors, layout = (src, weights), chain.tensors[src.name].layout
         sums = self._sums(chain, factors, inputs * prod(kernel), shape, layout, _bias(chain, bias, shape), post)
         return Conv(src, weights, self.windows, *sums, self.is_fast), groups
 
@@ -89,7 +89,7 @@ class Convolution(_Convolving):
         if mode not in pad.MODES or (mode != "zeros" and 0 in src.shape[2:]):
             raise ValueError(f"padding_mode must be one of {pad.MODES}, and 'zeros' for an empty image; got {mode!r}")
         shape = (src.shape[0], groups * outputs, *(window.outputs for window in self.windows))
-        factors, layout, bias = (src.dtype, weights.dtype), chain.tensors["src"].layout, _bias(chain, self.bias, shape)
+        factors, layout, bias = (src, weights), chain.tensors["src"].layout, _bias(chain, self.bias, shape)
         sums = self._sums(
             chain, factors, inputs * prod(kernel), shape, layout, bias, self.post, self.quant, src.shape[1]
         )
@@ -162,15 +162,16 @@ class ConvolutionBackwardWeights(_Convolving):
     def _geometry(self) -> Geometry:
         return self._forward(self.src.shape, as_shape(self.weights_shape), self.diff_dst.shape)
 
-    def infer(self, chain: Chain) -> tuple[WeightsGradient, int, Output | None]:
-        """The problem, its groups, and where the bias's gradient goes."""
+    def infer(self, chain: Chain) -> tuple[WeightsGradient, Output | None]:
+        """The problem, and where the bias's gradient goes."""
         src, diff_dst = chain.image("src", self.src), chain.image("diff_dst", self.diff_dst)
         windows, shape = self.windows, as_shape(self.weights_shape)
         stored, extra = self._float_type(src.dtype, diff_dst.dtype), len(shape) - src.rank
         is_channels_last = chain.tensors["src"].layout == channels_last(src.rank)
         usual = Layout((*range(extra + 1), *range(extra + 2, len(shape)), extra + 1)) if is_channels_last else None
-        output, bias = chain.finish(chain.computed(stored), shape, usual), None
+        bound = sum_bound([Factor(src), Factor(diff_dst)], diff_dst.size)
+        output, bias = chain.finish(chain.computed(stored, bound=bound), shape, usual), None
         if self.with_bias:
             bias = Output(chain.tensor("diff_bias", Desc(diff_dst.shape[1:2], output.dst.dtype)))
         dtype = f64 if f64 in (stored, output.dst.dtype) else f32
-        return WeightsGradient(src, diff_dst, windows, output, dtype, self.is_fast), self.group_count, bias
+        return WeightsGradient(src, diff_dst, windows, output, dtype, self.group_count, self.is_fast), bias

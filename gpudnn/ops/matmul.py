@@ -37,9 +37,7 @@ class Matmul(Contraction):
             raise ValueError(f"the batch axes of a {a.shape} and b {b.shape} do not broadcast together")
         shape = batch + (rows,) * (a.rank > 1) + (columns,) * (b.rank > 1)
         bias = None if self.bias is None else chain.broadcasting("bias", self.bias, shape)
-        output, dtype, zero_point = self._sums(
-            chain, (a.dtype, b.dtype), depth, shape, None, bias, self.post, self.quant, depth
-        )
+        output, dtype, zero_point = self._sums(chain, (a, b), depth, shape, None, bias, self.post, self.quant, depth)
 
         # Where one matrix serves the whole batch, the batch is just more rows.
         count = len(batch)

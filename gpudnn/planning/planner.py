@@ -29,7 +29,7 @@ IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
     ops.ConvolutionTranspose: transposed.OF_OP,
     ops.ConvolutionBackwardData: transposed.OF_OP,
     ops.ConvolutionBackwardWeights: backward_weights.OF_OP,
-    ops.Matmul: gemm.IMPLEMENTATIONS,
+    ops.Matmul: gemm.OF_OP,
     ops.MaxPool: pooling.IMPLEMENTATIONS,
     ops.AvgPool: pooling.IMPLEMENTATIONS,
     ops.MaxPoolBackward: pooling_backward.IMPLEMENTATIONS,

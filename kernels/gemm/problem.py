@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import Any, NamedTuple
@@ -33,8 +34,52 @@ def byte_type(dtype: DataType) -> DataType:
     return u8 if dtype is u8 else s8
 
 
+class Factor(NamedTuple):
+    """One side of the products: an operand, less a zero point that broadcasts to it."""
+
+    operand: Operand
+    zero_point: Operand | int | None = None
+
+    @property
+    def largest(self) -> int:
+        """The largest magnitude that its types allow, if it is an integer."""
+        stored, zero = self.operand.dtype, self.zero_point or 0
+        low, high = (zero, zero) if isinstance(zero, int) else (zero.dtype.lowest, zero.dtype.highest)
+        return max(stored.highest - low, high - stored.lowest)
+
+
+def sum_bound(factors: Sequence[Factor], depth: int) -> int | None:
+    """On the magnitude of a sum of `depth` products. None unless they are of integers."""
+    if any(factor.operand.dtype.is_float for factor in factors):
+        return None
+    return max(depth, 1) * prod(factor.largest for factor in factors)
+
+
+class _OfWeights:
+    """A problem that multiplies `src`, whose `zero_point` runs along its axis 1, by `weights`."""
+
+    src: Operand
+    weights: Operand
+
+    @property
+    def factors(self) -> tuple[Factor, Factor]:
+        zero_point = getattr(self, "zero_point", None)
+        if isinstance(zero_point, Operand):
+            zero_point = zero_point.arranged(*range(zero_point.rank), *[()] * (self.src.rank - 2))
+        return Factor(self.src, zero_point), Factor(self.weights)
+
+    def with_factors(self: Any, src: Factor, weights: Factor) -> Any:
+        """A factor is either the problem's own, or has no zero point."""
+        centred = {"zero_point": None} if src.zero_point != self.factors[0].zero_point else {}
+        return replace(self, src=src.operand, weights=weights.operand, **centred)
+
+    @property
+    def depth(self) -> int:
+        return prod(self.weights.shape[IC:])
+
+
 @dataclass(frozen=True)
-class Gemm:
+class Gemm(_OfWeights):
     """For each group, the source's im2col matrix times a matrix of weights.
 
     A row is an output position of an image, a column is an output channel, and the sum runs over taps and channels.
@@ -44,7 +89,7 @@ class Gemm:
     weights: Operand  # with an axis from TAP on for each window
     windows: tuple[Window, ...]
     output: Output
-    dtype: DataType  # of the accumulators
+    dtype: DataType  # of the accumulators. For integer factors, planning chooses it
     zero_point: Operand | int | None = None  # of the source, as (group, channel)
     column_step: int = 0  # how far the output's COLUMN axis advances with each group, where it holds them all
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
@@ -134,7 +179,7 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Conv:
+class Conv(_OfWeights):
     """A convolution. The source and the output are (batch, channel, *spatial); the weights are as in `Gemm`."""
 
     src: Operand
@@ -167,7 +212,7 @@ class Conv:
 
 
 @dataclass(frozen=True)
-class TransposedConv:
+class TransposedConv(_OfWeights):
     """The tensors are as in `Conv`. The windows slide over the result, and have an output for each source position."""
 
     src: Operand

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Gemm
+from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Factor, Gemm
 from gpudnn.kernels.layout.operand import Operand
 
 from gpudnn.descriptors.types import DataType
@@ -21,11 +21,19 @@ class WeightsGradient:
     windows: tuple[Window, ...]
     output: Output
     dtype: DataType
+    groups: int
     is_fast: bool = False
 
     @property
-    def groups(self) -> int:
-        return self.output.dst.shape[GROUP]
+    def factors(self) -> tuple[Factor, Factor]:
+        return Factor(self.src), Factor(self.diff_dst)
+
+    def with_factors(self, src: Factor, diff_dst: Factor) -> WeightsGradient:
+        return replace(self, src=src.operand, diff_dst=diff_dst.operand)
+
+    @property
+    def depth(self) -> int:
+        return self.diff_dst.size // self.diff_dst.shape[1]
 
     @property
     def positions(self) -> tuple[int, ...]:

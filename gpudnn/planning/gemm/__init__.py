@@ -7,6 +7,7 @@ from gpudnn.kernels.gemm import general
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm import cpu, gpu, tensor_core
+from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.staging import tiny
 from gpudnn.planning.selection import Implementation, first_of
 
@@ -18,6 +19,7 @@ IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (
     *(in_place for in_place, _ in _KERNELS),
     Implementation("general", lambda plan, gemm: plan.add(general.launch(gemm, plan.device))),
 )
+OF_OP = tuple(map(exactly, IMPLEMENTATIONS))
 
 
 def _not_pointwise(gemm: Gemm, device: Device) -> str | None:

@@ -11,7 +11,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import channels_last
 from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.gemm.problem import GROUP, IC, TAP, Gemm
+from gpudnn.kernels.gemm.problem import GROUP, IC, TAP, Factor, Gemm
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
@@ -20,6 +20,7 @@ from gpudnn.kernels.window import depthwise_backward
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
 from gpudnn.planning.gemm import cpu, tensor_core
+from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
 from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.selection import Implementation, named
 
@@ -107,18 +108,27 @@ def _plan_bias(plan: Plan, diff_dst: Operand, output: Output, dtype: DataType) -
     plan.add(launch_sum(src, output.arranged((), 0), dtype, plan.device))
 
 
-Problem = tuple[WeightsGradient, int, Output | None]  # with its groups, and where the bias's gradient goes
-
-
-def _grouped(plan: Plan, problem: Problem) -> WeightsGradient:
+def _grouped(plan: Plan, gradient: WeightsGradient) -> WeightsGradient:
     """Into weights that have an axis for their groups: the result's, or else a plain temporary."""
-    gradient, groups, _ = problem
     output = gradient.output
     if output.dst.dtype.bits == 4 or not all(map(output.dst.is_plain, range(output.dst.rank))):
         output = Output(plan.temporary(Desc(output.dst.shape, gradient.dtype)))
-    return replace(
-        gradient, output=output if output.dst.rank > gradient.src.rank else output.map(lambda x: x.split(0, groups))
-    )
+    if output.dst.rank == gradient.src.rank:
+        output = output.map(lambda x: x.split(0, gradient.groups))
+    return replace(gradient, output=output)
+
+
+def _into_any_layout(implementation: Implementation[WeightsGradient]) -> Implementation[WeightsGradient]:
+    def plan_and_copy(plan: Plan, gradient: WeightsGradient) -> None:
+        implementation.plan(plan, grouped := _grouped(plan, gradient))
+        sums, result = grouped.output.dst, gradient.output
+        if sums.name != result.dst.name:
+            elementwise.apply(plan, result.reading(Operand.of(sums.name, Desc(result.dst.shape, sums.dtype))))
+
+    return replace(implementation.after(_grouped), plan=plan_and_copy)
+
+
+Problem = tuple[WeightsGradient, Output | None]  # and where the bias's gradient goes
 
 
 def _with_bias(implementation: Implementation[WeightsGradient]) -> Implementation[Problem]:
@@ -126,23 +136,24 @@ def _with_bias(implementation: Implementation[WeightsGradient]) -> Implementatio
         return bool(problem[0].src.size and problem[0].diff_dst.size)
 
     def plan_both(plan: Plan, problem: Problem) -> None:
-        (gradient, _, bias), grouped = problem, _grouped(plan, problem)
-        sums, result = grouped.output.dst, gradient.output
-        implementation.plan(plan, grouped) if has_terms(problem) else elementwise.apply(plan, grouped.output.of_zero())
-        if sums.name != result.dst.name:
-            elementwise.apply(plan, result.reading(Operand.of(sums.name, Desc(result.dst.shape, sums.dtype))))
+        gradient, bias = problem
+        if has_terms(problem):
+            implementation.plan(plan, gradient)
+        else:
+            elementwise.apply(plan, gradient.output.of_zero())
         if bias and gradient.diff_dst.size:
-            _plan_bias(plan, gradient.diff_dst, bias, gradient.dtype)
+            whole = Part((Factor(gradient.diff_dst),), gradient.dtype, bias)
+            for (factor,), dtype, output in exact_parts(plan, whole, gradient.depth):
+                _plan_bias(plan, factor.operand, output, dtype)
         elif bias:
             elementwise.apply(plan, bias.of_zero())
 
-    asked = implementation.after(_grouped)
     return Implementation(
         implementation.name,
         plan_both,
-        lambda problem, device: asked.objection(problem, device) if has_terms(problem) else None,
-        lambda problem, device: asked.drawback(problem, device) if has_terms(problem) else None,
+        lambda problem, device: implementation.objection(problem[0], device) if has_terms(problem) else None,
+        lambda problem, device: implementation.drawback(problem[0], device) if has_terms(problem) else None,
     )
 
 
-OF_OP = tuple(_with_bias(implementation.after(_on_plain_axes)) for implementation in IMPLEMENTATIONS)
+OF_OP = tuple(_with_bias(exactly(_into_any_layout(x.after(_on_plain_axes)))) for x in IMPLEMENTATIONS)

@@ -10,6 +10,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import gemm
 from gpudnn.planning.elementwise import unblocked, with_padding
+from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.winograd import WINOGRAD
 from gpudnn.planning.selection import Implementation
 from gpudnn.planning.window import depthwise
@@ -43,4 +44,4 @@ IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
     WINOGRAD,
     *(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
 )
-OF_OP = tuple(implementation.after(_prepared) for implementation in IMPLEMENTATIONS)
+OF_OP = tuple(exactly(implementation).after(_prepared) for implementation in IMPLEMENTATIONS)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
-from gpudnn.descriptors.types import DataType, s64
+from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, SPATIAL, TAP, Gemm
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.plan import Plan
@@ -54,17 +54,14 @@ def in_place_and_staged(
 
 
 def degenerate(gemm: Gemm) -> str | None:
-    if not gemm.src.size:
-        return "the source is empty"
-    return f"sums of {gemm.depth} products could overflow 32 bits" if gemm.dtype is s64 else None
+    return None if gemm.src.size else "the source is empty"
 
 
 def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm:
-    """The problem on a channels-last copy of its source. A copy in the sums' type has the zero point taken off."""
+    """The problem on a channels-last copy of its source. One in the accumulators' type is less the zero point."""
     src, zero_point, minus = gemm.src, gemm.zero_point, None
-    if zero_point is not None and dtype is gemm.dtype:
-        spread = zero_point.arranged(0, 1, *[()] * (src.rank - 2)) if isinstance(zero_point, Operand) else zero_point
-        zero_point, minus = None, spread
+    if dtype is gemm.dtype:
+        zero_point, minus = None, gemm.factors[0].zero_point
     pixels = range(IMAGE, src.rank)  # a CPU thread works through one group at a time, so that stays together
     order = (*pixels, GROUP, CHANNEL) if plan.device.is_gpu else (GROUP, *pixels, CHANNEL)
     blocks = (Block(multiple, CHANNEL),) if src.shape[CHANNEL] % multiple else ()

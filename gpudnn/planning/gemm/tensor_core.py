@@ -183,7 +183,8 @@ IMPLEMENTATIONS = in_place_and_staged(Implementation("tensor_core", _plan, _obje
 
 
 def gradient_objection(gemm: Gemm, device: Device) -> str | None:
-    return _objection(replace(gemm, is_fast=False), device)  # only 16-bit operands can be read transposed
+    reason = _objection(replace(gemm, is_fast=False), device)
+    return reason or ("only 16-bit operands can be read transposed" if gemm.multiplies_bytes else None)
 
 
 def plan_gradient(plan: Plan, problem: WeightsGradient) -> None:

@@ -21,6 +21,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm import convolution
+from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.convolution import group_axis
 from gpudnn.planning.selection import Implementation, named
 
@@ -172,7 +173,7 @@ def _few_phases(problem: TransposedConv, device: Device) -> str | None:
 
 
 OF_OP: tuple[Implementation[tuple[Conv, int]], ...] = tuple(
-    implementation.after(_prepared)
+    exactly(implementation).after(_prepared)
     for implementation in (
         Implementation("overlap_add", _plan_overlap_add, _no_gemm, _few_phases),
         *map(_by_phases, convolution.IMPLEMENTATIONS[:-1]),
