@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, powers and the error function as polynomials, for f32 and f64.
+"""Exponentials, logarithms and powers as polynomials, for f32 and f64.
 
 A library's scalar functions, called lane by lane, would make GELU twenty times slower on a CPU.
 """
@@ -8,9 +8,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import cache
-from typing import Any
 
-import numpy as np
 from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select
 from gpudnn.kernels.math.branches import rarely
 from gpudnn.kernels.math.floats import (
@@ -26,9 +24,9 @@ from gpudnn.kernels.math.floats import (
     times_sign,
     two_product,
 )
-from gpudnn.kernels.math.series import Series, polynomial
+from gpudnn.kernels.math.series import Series
 
-from gpudnn.descriptors.types import DataType, f32
+from gpudnn.descriptors.types import DataType
 
 LN2, LOG2_E = math.log(2), math.log2(math.e)
 
@@ -42,7 +40,6 @@ def _exact_log(x: int) -> Fraction:
 _EXP = Series(lambda k: Fraction(1, math.factorial(k + 2)), -0.35, 0.35, weight=0.3)
 _LOG = Series(lambda k: Fraction(2, 2 * k + 3), 0, 0.03, weight=0.015)
 _LOG_TAIL = Series(lambda k: Fraction(2, 2 * k + 5), 0, 0.03, weight=0.3)
-_ERF = Series(lambda k: Fraction((-1) ** (k + 1), math.factorial(k + 1) * (2 * k + 3)), 0, 1, weight=1)
 
 
 @cache
@@ -213,53 +210,3 @@ def cbrt(x: Value) -> Value:
     square, square_low = two_product(root, root)
     root -= fma(square_low, root, fma(square, root, -size)) / (square * 3)
     return select((x != 0) & is_finite(x), times_sign(select(is_tiny, root * 2.0**-digits, root), x), x)
-
-
-def _scaled_erfc(z: float) -> float:
-    """`erfc(z) * exp(z * z)`, from a continued fraction where that product would lose digits."""
-    if z < 2:
-        return math.erfc(z) * math.exp(z * z)
-    tail = z
-    for k in range(200, 0, -1):
-        tail = z + k / 2 / tail
-    return 1 / (tail * math.sqrt(math.pi))
-
-
-@cache
-def _erfc_coefficients(degree: int) -> list[float]:
-    """A polynomial in `t - 1/2` for `erfc(z) * exp(z * z) / t`, where `t = 1 / (1 + 0.4 * z)`."""
-
-    def target(points: Any) -> Any:
-        return np.array([_scaled_erfc((1 / t - 1) / 0.4) / t for t in (points + 1) / 2])
-
-    chebyshev: Any = np.polynomial.chebyshev
-    series = chebyshev.chebinterpolate(target, degree)
-    # Its own rounding leaves that fit 60 steps of an f64 off, so what remains is fitted too.
-    series += chebyshev.chebinterpolate(lambda points: target(points) - chebyshev.chebval(points, series), degree)
-    return [float(c * 2**k) for k, c in enumerate(chebyshev.cheb2poly(series))]
-
-
-def erfc_tail(z: Value, spread: float = 1, factor: float = 1, is_precise: bool = False) -> Value:
-    """`factor * erfc(z / sqrt(spread))`, for `z >= 0`. The constants cost nothing.
-
-    Far in the tail the rounding of `z * z` costs digits, unless `is_precise`.
-    """
-    t = 1 / fma(z, 0.4 / math.sqrt(spread), 1)
-    series = polynomial(t - 0.5, [factor * c for c in _erfc_coefficients(9 if z.dtype is f32 else 22)])
-    if is_precise:
-        z = minimum(z, math.sqrt(exponent_limit(z.dtype) * spread))
-        q, n = split_exp(*two_product(z, z * (-1 / spread)))
-    else:
-        q, n = split_exp(maximum(z * (z * (-1 / spread)), -exponent_limit(z.dtype)))
-    return times_power_of_two(fma(q, t, t) * series, n)
-
-
-def erfc(x: Value) -> Value:
-    tail = erfc_tail(abs(x), is_precise=True)
-    return select(x < 0, 2 - tail, tail)
-
-
-def erf(x: Value) -> Value:
-    square, slope = x * x, 2 / math.sqrt(math.pi)
-    near = fma(x, fma(square * slope, _ERF(square), slope - 1), x)
-    return select(square < 1, near, times_sign(1 - erfc_tail(abs(x)), x))

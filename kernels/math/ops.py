@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.language import Value, alike, fma, maximum, minimum, rint, select
 from gpudnn.kernels.language import sqrt as square_root
-from gpudnn.kernels.math import division, elementary, floats, hyperbolic, trigonometry, ufuncs
+from gpudnn.kernels.math import division, elementary, floats, gaussian, hyperbolic, trigonometry, ufuncs
 
 from gpudnn.descriptors.types import MASK, s32
 
@@ -75,7 +75,7 @@ BINARY = {
 _NAMED_AS_IN_NUMPY = [
     *_ufuncs(elementary.exp, elementary.exp2, elementary.expm1, elementary.logaddexp, elementary.logaddexp2),
     *_ufuncs(elementary.log, elementary.log2, elementary.log10, elementary.log1p),
-    *_ufuncs(square_root, elementary.cbrt, elementary.erf, elementary.erfc),
+    *_ufuncs(square_root, elementary.cbrt, gaussian.erf, gaussian.erfc),
     *_ufuncs(trigonometry.sin, trigonometry.cos, trigonometry.tan, trigonometry.hypot),
     *_ufuncs(trigonometry.arcsin, trigonometry.arccos, trigonometry.arctan, trigonometry.arctan2),
     *_ufuncs(hyperbolic.sinh, hyperbolic.cosh, hyperbolic.tanh),
@@ -190,7 +190,7 @@ def mish(x: Value) -> Any:
 
 
 def _normal_tail(size: Value, is_precise: bool = False) -> Value:
-    return elementary.erfc_tail(size, 2, 0.5, is_precise)
+    return gaussian.erfc_tail(size, 2, 0.5, is_precise)
 
 
 @_op(ufunc="ndtr")
