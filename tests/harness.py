@@ -7,6 +7,7 @@ import numpy as np
 
 import gpudnn as dnn
 from gpudnn import reference
+from gpudnn.runtime.arrays import inspect, lowest_address, read_bytes
 from gpudnn.runtime.offline import OfflineEngine
 
 _PLANNER = OfflineEngine(dnn.Engine("host").toolchain)
@@ -118,19 +119,32 @@ class Call:
         arguments, keywords = each_tensor((self.arguments, self.keywords), lambda x: x.desc)
         return CLASSES[self.function](engine, *arguments, **keywords, dst=self.out.desc, impl=impl)
 
-    def check(self, engine, impl=None, tolerance=None):
-        """Raises `dnn.Unsupported` if `impl` declines."""
+    @property
+    def reads_out(self):
         post = self.arguments[1] if self.function == "eltwise" else self.keywords.get("post", ())
-        desc, is_poisoned = self.out.desc, not any(op.name == "sum" for op in post)
-        arguments, keywords = each_tensor((self.arguments, self.keywords), lambda x: x.place(engine)[0])
-        out, buffer = self.out.place(engine, is_poisoned)
-        results = getattr(dnn, self.function)(*arguments, **keywords, out=out, impl=impl)
+        return any(op.name == "sum" for op in post)
 
+    def tolerance(self, engine):
+        """A result with more digits than an f32 must show no step in f32, but for quantization and fast math."""
+        dtype, is_excused = self.out.desc.dtype, self.keywords.get("quant") or self.keywords.get("math") == "fast"
+        is_precise = dtype.bits == 64 and engine.device.has_f64 and not is_excused
+        return reference.tolerance(dnn.f64 if is_precise else dnn.f32)
+
+    def _compare(self, results, tolerance, how):
         for result, want in zip(results if isinstance(results, tuple) else [results], self.expected, strict=True):
             got, dtype = dnn.to_numpy(result), dnn.describe(result).dtype
             assert got.shape == want.shape
             error = reference.error(got, want, dtype)
-            assert error <= (tolerance or reference.tolerance(dnn.f32)), f"{impl} is off by {error} on {self}"
+            limit = tolerance if dtype is self.out.desc.dtype else max(tolerance, reference.tolerance(dtype))
+            assert error <= limit, f"{how} is off by {error} on {self}"
+
+    def check(self, engine, impl=None, tolerance=None):
+        """Raises `dnn.Unsupported` if `impl` declines."""
+        desc, is_poisoned = self.out.desc, not self.reads_out
+        arguments, keywords = each_tensor((self.arguments, self.keywords), lambda x: x.place(engine)[0])
+        out, buffer = self.out.place(engine, is_poisoned)
+        results = getattr(dnn, self.function)(*arguments, **keywords, out=out, impl=impl)
+        self._compare(results, tolerance or self.tolerance(engine), impl)
 
         image, before = dnn.to_numpy(buffer), self.out.image(is_poisoned)
         owned, logical = (
@@ -138,6 +152,39 @@ class Call:
         )
         assert not ((image ^ before) & ~owned).any(), f"{impl} wrote outside the destination of {self}"
         assert not (image & owned & ~logical).any(), f"{impl} left padding that is not zero on {self}"
+
+    def _allocating(self, engine):
+        """The call's arrays, and a function of them that allocates a result of the type and layout of `out`."""
+        arrays, desc = [], self.out.desc
+        each_tensor((self.arguments, self.keywords), lambda x: arrays.append(x.place(engine)[0]) or x)
+
+        def function(*given):
+            remaining = iter(given)
+            arguments, keywords = each_tensor((self.arguments, self.keywords), lambda _: next(remaining))
+            return getattr(dnn, self.function)(*arguments, **keywords, dtype=desc.dtype, layout=desc.layout)
+
+        return arrays, function
+
+    def check_allocating(self, engine):
+        """Every byte of a result is decided by its values, even in memory that held something else."""
+        arrays, function = self._allocating(engine)
+        for _ in range(2):
+            results = function(*arrays)
+            self._compare(results, self.tolerance(engine), "a new result")
+            for data in map(inspect, results if isinstance(results, tuple) else [results]):
+                content = read_bytes(data)
+                assert not (content & ~bit_mask(data.desc)).any(), f"a new result has stale bits on {self}"
+                poison = np.full_like(content, POISON)  # which the next result finds, if the memory is pooled
+                data.library.copy(data, lowest_address(data), poison.ctypes.data, poison.size)
+            del results, data
+
+    def check_captured(self, engine):
+        """With every array as an argument, and then with only the first."""
+        arrays, function = self._allocating(engine)
+        for count in {len(arrays), 1}:
+            captured = dnn.capture(lambda *given, rest=arrays[count:]: function(*given, *rest), *arrays[:count])
+            for _ in range(2):
+                self._compare(captured(*arrays[:count]), self.tolerance(engine), "a capture")
 
 
 def make_call(function, *arguments, dtype=dnn.f32, layout=None, **keywords):

@@ -103,6 +103,7 @@ class Draw:
 
     def finish(self, function, *arguments, like, is_exact=True, has_post=True, dtypes=None, **keywords):
         """Add a destination and a chain. `like` is the input whose type and layout they will most often share."""
+        is_exact &= keywords.get("math") != "fast" or not like.desc.dtype.is_float
         shape = make_call(function, *arguments, **keywords, **({"post": []} if function == "eltwise" else {})).out.shape
         usual = Layout(like.desc.layout.order) if len(shape) == like.desc.rank else channels_first(len(shape))
         dtype = self.dtype(dtypes) if self.chance(0.3) or dtypes else like.desc.dtype
@@ -126,6 +127,9 @@ class Draw:
 
     def geometry(self, is_pooling=False):
         """Spatial sizes, a kernel, and the keywords that go with them."""
+        if self.chance(0.15):
+            sizes = self.size.randint(3, 22), self.size.randint(3, 22)
+            return sizes, (3, 3), {"stride": [1, 1], "dilation": [1, 1], "padding": self.kind.choice([0, 1])}
         axes = self.kind.choice([1, 2, 2, 2, 3])
         is_pointwise = not is_pooling and self.chance(0.25)
         kernel = [1 if is_pointwise else self.kind.choice([1, 2, 3, 3, 3, 4, 7][: 7 - axes + 1]) for _ in range(axes)]
@@ -148,12 +152,19 @@ class Draw:
             groups = self.kind.choice([2, 3, 8, 20])
             inputs, outputs = self.kind.choice([(1, 1), (1, 1), (1, 1), (4, 4), (1, 2), (8, 3), (16, 16)])
         weights = (groups, outputs, inputs) if self.chance(0.2) else (groups * outputs, inputs)
-        return (self.size.randint(1, 3), groups * inputs, *sizes), (*weights, *kernel), keywords | {"groups": groups}
+        keywords |= {"groups": groups, "math": self.kind.choice(["strict", "strict", "fast"])}
+        return (self.size.randint(1, 3), groups * inputs, *sizes), (*weights, *kernel), keywords
 
     def factors(self):
         if self.chance(0.25):
             return self.dtype([dnn.u8, dnn.u8, dnn.s8, dnn.u4]), self.dtype([dnn.s8, dnn.s8, dnn.s8, dnn.u8, dnn.s4])
         return (self.dtype(), self.dtype()) if self.chance(0.15) else (self.dtype(FLOATS),) * 2
+
+    def bias_type(self, src_type):
+        return src_type if src_type.is_float else dnn.f32
+
+    def padding_mode(self):
+        return self.kind.choice(["zeros"] * 9 + ["reflect", "replicate", "circular"])
 
     def quant(self, dtype, inputs, outputs):
         if dtype not in (dnn.u8, dnn.s8) or self.chance(0.3):
@@ -231,10 +242,9 @@ def conv(draw):
     (src_shape, weights_shape, keywords), (src_type, weights_type) = draw.convolution(), draw.factors()
     src, weights = draw.tensor(src_shape, src_type, reach=1), draw.tensor(weights_shape, weights_type, reach=1)
     outputs = np.prod(weights_shape[: len(weights_shape) - len(src_shape) + 1])
-    bias = draw.tensor((outputs,), src_type if src_type.is_float else dnn.f32) if draw.chance(0.5) else None
+    bias = draw.tensor((outputs,), draw.bias_type(src_type)) if draw.chance(0.5) else None
     keywords |= draw.quant(src_type, src_shape[1], outputs)
-    keywords["padding_mode"] = draw.kind.choice(["zeros"] * 9 + ["reflect", "replicate", "circular"])
-    keywords["math"] = draw.kind.choice(["strict", "strict", "fast"])
+    keywords["padding_mode"] = draw.padding_mode()
     return draw.finish("conv", src, weights, bias, **keywords, like=src)
 
 
@@ -248,7 +258,7 @@ def matmul(draw):
     swapped = Layout((*range(len(b_shape) - 2), *reversed(range(len(b_shape))[-2:])))
     a = draw.tensor(a_shape, a_type, channels_first(len(a_shape)) if draw.chance(0.7) else None, reach=1)
     b = draw.tensor(b_shape, b_type, swapped if draw.chance(0.5) else channels_first(len(b_shape)), reach=1)
-    bias = draw.tensor((columns,), dnn.f32) if len(b_shape) > 1 and draw.chance(0.5) else None
+    bias = draw.tensor((columns,), draw.bias_type(dnn.f32)) if len(b_shape) > 1 and draw.chance(0.5) else None
     return draw.finish("matmul", a, b, bias, **(draw.quant(a_type, depth, columns) if len(b_shape) > 1 else {}), like=a)
 
 
