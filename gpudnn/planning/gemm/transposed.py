@@ -121,7 +121,9 @@ def _whole_windows(problem: TransposedConv, windows: Output) -> Conv:
 def _windows_in_place(problem: TransposedConv) -> Output | None:
     """The result as those windows, if they tile it exactly and their channels make whole vectors."""
     (groups, outputs), output, axes = problem.weights.shape[:IC], problem.output, len(problem.windows)
-    tiles = all(w.extent == w.kernel == w.stride and w.before == w.after == 0 for w in problem.windows)
+    tiles = all(
+        w.extent == w.kernel == w.stride and w.before == w.after == w.size % w.stride == 0 for w in problem.windows
+    )
     has_vectors = output.dst.stride(1) == 1 and outputs % 16 == 0 and all(x.is_plain(1) for x in output.tensors)
     if not (tiles and has_vectors and _can_be_sliced(output)):
         return None
