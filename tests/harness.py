@@ -8,9 +8,7 @@ import numpy as np
 import gpudnn as dnn
 from gpudnn import reference
 from gpudnn.runtime.arrays import inspect, lowest_address, read_bytes
-from gpudnn.runtime.offline import OfflineEngine
 
-_PLANNER = OfflineEngine(dnn.Engine("host").toolchain)
 GUARD = 256
 POISON = 0xFF  # NaN in every float type that has one
 CLASSES = {
@@ -190,5 +188,5 @@ class Call:
 def make_call(function, *arguments, dtype=dnn.f32, layout=None, **keywords):
     """A call with a dense destination. Only its shape is taken from gpudnn, and the reference checks that too."""
     described, options = each_tensor((arguments, keywords), lambda x: x.desc)
-    shape = CLASSES[function](_PLANNER, *described, **options).dst.shape
+    shape = CLASSES[function].kind(*described, **options).tensors["dst"].shape
     return Call(function, arguments, keywords, stored(np.ones(shape), dtype, layout))

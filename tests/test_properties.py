@@ -72,7 +72,7 @@ def test_extreme_calls_match_the_reference(every_engine, extreme_key, request):
 def is_for(device, impl):
     if impl.startswith("tensor_core"):
         return "sm_80" in device.features
-    return not impl.startswith(("register_tile", "winograd") if device.is_gpu else "tiled")
+    return not impl.startswith(("register_tile", "winograd", "depthwise_via_reorder") if device.is_gpu else "tiled")
 
 
 @pytest.mark.parametrize("generator", dict.fromkeys(GENERATORS), ids=lambda generator: generator.__name__)
