@@ -17,7 +17,6 @@ from gpudnn.api.functions import (
     matmul,
     max_pool,
     reorder,
-    softmax,
     where,
     zero_pad,
 )
@@ -31,6 +30,7 @@ from gpudnn.api.gradients import (
 from gpudnn.api.primitives import (
     AvgPool,
     AvgPoolBackward,
+    BatchNorm,
     Binary,
     Convolution,
     ConvolutionBackwardData,
@@ -38,14 +38,20 @@ from gpudnn.api.primitives import (
     ConvolutionTranspose,
     Eltwise,
     EltwiseBackward,
+    GroupNorm,
+    LayerNorm,
+    LogSoftmax,
     Matmul,
     MaxPool,
     MaxPoolBackward,
+    Reduce,
     Reorder,
+    RmsNorm,
     Softmax,
     Where,
     ZeroPad,
 )
+from gpudnn.api.reductions import batch_norm, group_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import DeviceError, Unsupported
@@ -78,14 +84,15 @@ from gpudnn.runtime.engine import Engine
 from gpudnn.tools.comparing import Comparison, compare
 
 __all__ = [
-    "AvgPool", "AvgPoolBackward", "Binary", "Captured", "Comparison", "Convolution", "ConvolutionBackwardData",
-    "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError", "Eltwise",
-    "EltwiseBackward", "Engine", "Matmul", "MaxPool", "MaxPoolBackward", "PostOp", "Quant", "Reorder", "Softmax",
-    "Tensor", "Unsupported", "Where", "ZeroPad", "avg_pool", "avg_pool_backward", "bf16", "binary", "boolean",
-    "capture", "compare", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0",
-    "eltwise", "eltwise_backward", "f4_e2m1", "f4_e3m0", "f8_e4m3", "f8_e5m2", "f16", "f32", "f64", "math",
-    "matmul", "max_pool", "max_pool_backward", "post", "reorder", "s4", "s8", "s16", "s32", "s64", "softmax",
-    "to_numpy", "u4", "u8", "u16", "u32", "u64", "where", "zero_pad",
+    "AvgPool", "AvgPoolBackward", "BatchNorm", "Binary", "Captured", "Comparison", "Convolution",
+    "ConvolutionBackwardData", "ConvolutionBackwardWeights", "ConvolutionTranspose", "DataType", "Desc", "DeviceError",
+    "Eltwise", "EltwiseBackward", "Engine", "GroupNorm", "LayerNorm", "LogSoftmax", "Matmul", "MaxPool",
+    "MaxPoolBackward", "PostOp", "Quant", "Reduce", "Reorder", "RmsNorm", "Softmax", "Tensor", "Unsupported", "Where",
+    "ZeroPad", "avg_pool", "avg_pool_backward", "batch_norm", "bf16", "binary", "boolean", "capture", "compare", "conv",
+    "conv_backward_data", "conv_backward_weights", "conv_transpose", "describe", "e8m0", "eltwise", "eltwise_backward",
+    "f4_e2m1", "f4_e3m0", "f8_e4m3", "f8_e5m2", "f16", "f32", "f64", "group_norm", "layer_norm", "log_softmax", "math",
+    "matmul", "max_pool", "max_pool_backward", "post", "reduce", "reorder", "rms_norm", "s4", "s8", "s16", "s32", "s64",
+    "softmax", "to_numpy", "u4", "u8", "u16", "u32", "u64", "where", "zero_pad",
 ]  # fmt: skip
 
 if _os.environ.get("GPUDNN_VERBOSE", "0") not in ("", "0"):

@@ -8,6 +8,7 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import random_reductions
 from gpudnn.kernels.math.derivatives import DERIVATIVES
 from harness import Stored, make_call
 
@@ -318,6 +319,7 @@ def eltwise_backward(draw):
 GENERATORS = [
     binary, conv, max_pool, reorder, matmul, conv_backward_data, avg_pool, conv, eltwise, conv_backward_weights,
     softmax, max_pool_backward, binary, conv_transpose, avg_pool_backward, conv, eltwise_backward,
+    *random_reductions.GENERATORS,
 ]  # fmt: skip
 
 

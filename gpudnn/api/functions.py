@@ -183,20 +183,6 @@ def avg_pool(
     return call(ops.AvgPool, locals())
 
 
-def softmax(
-    src: Array,
-    axis: int,
-    *,
-    post: Sequence[PostOp] = (),
-    dtype: Any = None,
-    layout: str | None = None,
-    out: Array = None,
-    impl: str | None = None,
-) -> Array:
-    """`exp(src)`, scaled so that it sums to 1 along `axis`."""
-    return call(ops.Softmax, locals())
-
-
 def reorder(
     src: Array,
     layout: str | Desc | None = None,

@@ -56,6 +56,30 @@ class Softmax(Primitive, op=ops.Softmax):
     """`dnn.softmax`. Call it with `src=` and `dst=`."""
 
 
+class Reduce(Primitive, op=ops.Reduce):
+    """`dnn.reduce`. Call it with `src=` and `dst=`."""
+
+
+class LogSoftmax(Primitive, op=ops.LogSoftmax):
+    """`dnn.log_softmax`. Call it with `src=` and `dst=`."""
+
+
+class LayerNorm(Primitive, op=ops.LayerNorm):
+    """`dnn.layer_norm`. Call it with `src=`, `dst=`, and perhaps `weight=` and `bias=`."""
+
+
+class RmsNorm(Primitive, op=ops.RmsNorm):
+    """`dnn.rms_norm`. Call it with `src=`, `dst=` and perhaps `weight=`."""
+
+
+class GroupNorm(Primitive, op=ops.GroupNorm):
+    """`dnn.group_norm`. Call it with `src=`, `dst=`, and perhaps `weight=` and `bias=`."""
+
+
+class BatchNorm(Primitive, op=ops.BatchNorm):
+    """`dnn.batch_norm`. Call it with `src=`, `dst=`, and perhaps `mean=`, `var=`, `weight=` and `bias=`."""
+
+
 class ConvolutionBackwardData(Primitive, op=ops.ConvolutionBackwardData):
     """`dnn.conv_backward_data`. Call it with `diff_dst=`, `weights=`, and `dst=` for the result."""
 

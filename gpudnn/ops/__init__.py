@@ -8,13 +8,15 @@ from gpudnn.ops.convolution import (
 )
 from gpudnn.ops.elementwise import Binary, Elementwise, Eltwise, EltwiseBackward, Reorder, Where, ZeroPad
 from gpudnn.ops.matmul import Matmul
+from gpudnn.ops.normalization import BatchNorm, GroupNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from gpudnn.ops.op import Op
 from gpudnn.ops.pooling import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
-from gpudnn.ops.softmax import Softmax
+from gpudnn.ops.reduction import Reduce
 
 __all__ = [
     "AvgPool",
     "AvgPoolBackward",
+    "BatchNorm",
     "Binary",
     "Convolution",
     "ConvolutionBackwardData",
@@ -23,11 +25,16 @@ __all__ = [
     "Elementwise",
     "Eltwise",
     "EltwiseBackward",
+    "GroupNorm",
+    "LayerNorm",
+    "LogSoftmax",
     "Matmul",
     "MaxPool",
     "MaxPoolBackward",
     "Op",
+    "Reduce",
     "Reorder",
+    "RmsNorm",
     "Softmax",
     "Where",
     "ZeroPad",

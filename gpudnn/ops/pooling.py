@@ -14,7 +14,7 @@ from gpudnn.descriptors.types import f32, s64
 from gpudnn.descriptors.window import Padding, PerAxis, Window
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.reduce.reducers import Pooling
+from gpudnn.kernels.window.pooling import Pooling
 from gpudnn.kernels.window.pooling_backward import PoolingGradient
 from gpudnn.ops.chain import Chain
 from gpudnn.ops.op import Op

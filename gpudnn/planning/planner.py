@@ -12,7 +12,7 @@ from gpudnn.kernels.elementwise import zero_pad
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.gemm import backward_weights, convolution, transposed
-from gpudnn.planning.reduce import softmax
+from gpudnn.planning.reduce import normalization, reduction
 from gpudnn.planning.selection import Choice, Implementation, choose, named
 from gpudnn.planning.window import pooling, pooling_backward
 
@@ -34,7 +34,13 @@ IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
     ops.AvgPool: pooling.IMPLEMENTATIONS,
     ops.MaxPoolBackward: pooling_backward.IMPLEMENTATIONS,
     ops.AvgPoolBackward: pooling_backward.IMPLEMENTATIONS,
-    ops.Softmax: softmax.IMPLEMENTATIONS,
+    ops.Reduce: reduction.IMPLEMENTATIONS,
+    ops.Softmax: normalization.IMPLEMENTATIONS,
+    ops.LogSoftmax: normalization.IMPLEMENTATIONS,
+    ops.LayerNorm: normalization.IMPLEMENTATIONS,
+    ops.RmsNorm: normalization.IMPLEMENTATIONS,
+    ops.GroupNorm: normalization.IMPLEMENTATIONS,
+    ops.BatchNorm: normalization.IMPLEMENTATIONS,
 }
 
 

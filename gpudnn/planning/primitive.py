@@ -27,7 +27,7 @@ from gpudnn.runtime.toolchain import Recent
 from gpudnn.runtime.untraced import untraced
 
 _CLASSES: dict[type[Op], type[Primitive]] = {}
-_INTERNAL_FIELDS = ("has_f64", "fused", "constants")
+_INTERNAL_FIELDS = ("has_f64", "fused", "constants", "prologue", "wraps")
 
 
 def plan_key(name: str, operand: Any) -> Any:

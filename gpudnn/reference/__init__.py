@@ -10,14 +10,16 @@ quantization. `convert` stores such values in a type, and `error` measures a sto
 
 from gpudnn.reference.comparison import error, tolerance
 from gpudnn.reference.conversion import convert
-from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder, softmax
+from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder
 from gpudnn.reference.layouts import offsets, pack, unpack
 from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from gpudnn.reference.products import conv, conv_backward_data, conv_backward_weights, conv_transpose, matmul
+from gpudnn.reference.reductions import batch_norm, group_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
 
 __all__ = [
     "avg_pool",
     "avg_pool_backward",
+    "batch_norm",
     "binary",
     "conv",
     "conv_backward_data",
@@ -27,12 +29,17 @@ __all__ = [
     "eltwise",
     "eltwise_backward",
     "error",
+    "group_norm",
+    "layer_norm",
+    "log_softmax",
     "matmul",
     "max_pool",
     "max_pool_backward",
     "offsets",
     "pack",
+    "reduce",
     "reorder",
+    "rms_norm",
     "softmax",
     "tolerance",
     "unpack",

@@ -1,4 +1,4 @@
-"""Binary, eltwise, reorder and softmax: the primitives whose result has the shape of their sources."""
+"""Binary, eltwise and reorder: the primitives whose result has the shape of their sources."""
 
 from __future__ import annotations
 
@@ -52,10 +52,3 @@ def reorder(src: Any, *, dtype: Any = None, quant: Quant | None = None, out: Any
     centred = real(src) - real(per_channel(quant.src_zero_point, src.ndim))
     values = centred * real(per_channel(quant.src_scale, src.ndim))
     return quantize(values, quant, dtype, src if out is None else out)
-
-
-@np.errstate(all="ignore")
-def softmax(src: Any, axis: int, *, post: Sequence[PostOp] = (), dtype: Any = None, out: Any = None) -> Array:
-    x = real(src)
-    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return apply_post(real(weights / weights.sum(axis, keepdims=True)), post, out, inputs=[src])

@@ -30,7 +30,7 @@ from gpudnn.kernels.language import (
     vector,
 )
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, merged_axes, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, Team, merged_axes, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors
 
 from gpudnn.descriptors.device import Device
@@ -220,7 +220,7 @@ def launch(output: Output, device: Device) -> Launch:
         vectors,
         steps=dict(enumerate(tiles)),
         work=work,
-        team=work_items,
+        team=Team(work_items),
         order=[*order, *range(dst.rank - 1, 1, -1)],
     )
     fields = grid.sweep, epilogue, source, read, write

@@ -18,7 +18,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, ceil_div, schedule, widest
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
-from gpudnn.kernels.window.patch import Patch
+from gpudnn.kernels.window.blocking import Blocking
 from gpudnn.kernels.window.sliding import Sliding
 
 from gpudnn.descriptors.device import Device
@@ -167,7 +167,7 @@ def _along_channels(points: Operand, axis: int, device: Device) -> tuple[Any, An
 def launch_source(src: Operand, windows: Sequence[Window], points: Operand, device: Device) -> Launch:
     vectors, grid = _along_channels(points, 1, device)
     squares = [replace(window, kernel=SIDE, stride=PATCH) for window in windows]
-    sliding = Patch(1, vectors.width, (1, 1)).sliding(src, squares, device, f32)
+    sliding = Blocking(1, vectors.width, (1, 1)).sliding(src, squares, device, f32)
     return grid.launch(winograd_source, Source(grid.sweep, sliding, vectors.target(points)))
 
 

@@ -7,7 +7,7 @@ Inlined code branches with `when` and `either`, and loops with `loop`.
 """
 
 from gpudnn.kernels.language.divisor import divisor
-from gpudnn.kernels.language.flow import barrier, either, group_id, lane_id, settled, when
+from gpudnn.kernels.language.flow import barrier, either, exchange, group_id, lane_id, settled, when
 from gpudnn.kernels.language.loops import Grid, Once, Span, loop
 from gpudnn.kernels.language.memory import Lanes, Pointer, prefetch, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
@@ -53,6 +53,7 @@ __all__ = [
     "current_target",
     "divisor",
     "either",
+    "exchange",
     "fma",
     "group_id",
     "index",

@@ -1,4 +1,4 @@
-"""Where a lane stands, and what it may skip."""
+"""Where a work-item stands, how it meets the others, and its branches."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gpudnn.kernels.language.target import builder, current_target, shortcut
-from gpudnn.kernels.language.value import Truth, Value
+from gpudnn.kernels.language.value import Truth, Value, register_bits, vector
 
-from gpudnn.descriptors.types import INDEX
+from gpudnn.descriptors.types import INDEX, u32, u64
 
 
 def group_id() -> Value:
-    """The number of this work-group. On a CPU a group has one lane, and a thread runs many groups in turn."""
+    """The number of this work-group. On a CPU a group has one work-item, and a thread runs many groups in turn."""
     group = Value(current_target().group_id(), INDEX)
     return group + Value(builder().function.args[-1], INDEX) if current_target().is_split else group
 
@@ -22,8 +22,20 @@ def lane_id() -> Value:
 
 
 def barrier() -> None:
-    """Wait for every lane of the work-group, and see what they wrote to shared memory."""
+    """Wait for every work-item of the work-group, and see what they wrote to shared memory."""
     current_target().barrier()
+
+
+def exchange(value: Value, distance: int) -> Value:
+    """What the work-item whose number differs in the bit `distance` holds. The whole sub-group must get here."""
+    if value.width > 1:
+        return vector([exchange(lane, distance) for lane in value.lanes()])
+    if register_bits(value.dtype) < 32:
+        return exchange(value.cast(u32), distance).cast(value.dtype)
+    if register_bits(value.dtype) > 32:
+        low, high = (exchange((value.view(u64) >> shift).cast(u32), distance).cast(u64) for shift in (0, 32))
+        return (low | high << 32).view(value.dtype)
+    return Value(current_target().exchange(value.view(u32).ir, distance), u32).view(value.dtype)
 
 
 @shortcut

@@ -178,7 +178,7 @@ def shared_memory(dtype: DataType, count: int) -> Pointer:
 
 
 def private_memory(dtype: DataType, count: int) -> Pointer:
-    """Memory of this lane alone, on a CPU thread's stack."""
+    """Memory of this work-item alone, on a CPU thread's stack."""
     emit = builder()
     with emit.goto_entry_block():
         array = emit.alloca(ir.ArrayType(current_target().llvm_type(dtype), max(count, 1)))

@@ -41,8 +41,12 @@ class Target:
     def barrier(self) -> None:
         raise NotImplementedError
 
+    def exchange(self, word: ir.Value, distance: int) -> ir.Value:
+        """A sub-group's butterfly shuffle of 32 bits."""
+        raise NotImplementedError
+
     def shared_memory(self, element: ir.Type, count: int) -> ir.Value:
-        """A pointer to `count` elements that the lanes of a work-group share."""
+        """A pointer to `count` elements that the work-items of a work-group share."""
         module = builder().module
         array = ir.GlobalVariable(module, ir.ArrayType(element, count), module.get_unique_name("shared"), addrspace=3)
         array.linkage, array.align, array.initializer = "internal", 16, ir.Constant(array.value_type, ir.Undefined)

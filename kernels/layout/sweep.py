@@ -1,4 +1,4 @@
-"""`Sweep`: shares the elements of a tensor among a device's threads or lanes, a vector at a time.
+"""`Sweep`: shares the elements of a tensor among a device's threads or work-items, a vector at a time.
 
 A kernel that sweeps begins `for place in p.sweep.places()`. That is two loops, over rows and columns. A CPU thread gets
 a stretch of each. A GPU work-item gets at most one trip of each, so its loops compile away.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpudnn.kernels.language import (
     Grid,
@@ -23,7 +23,9 @@ from gpudnn.kernels.language import (
     group_id,
     index,
     lane_id,
+    maximum,
     minimum,
+    select,
 )
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.view import Place, Vectors
@@ -58,6 +60,56 @@ class Loop(NamedTuple):
     step: int
 
 
+class Box(NamedTuple):
+    """The indices from `starts` up to `stops`, for a loop to step through in C order without dividing."""
+
+    starts: list[Index]
+    stops: list[Index]
+
+    @property
+    def size(self) -> Index:
+        return prod(maximum(stop - start, 0) for start, stop in zip(self.starts, self.stops, strict=True))
+
+    def first(self) -> list[Index]:
+        """An axis that is known to have one index stays a constant."""
+        axes = zip(self.starts, self.stops, strict=True)
+        return [start if isinstance(stop, int) and stop == 1 else index(start) for start, stop in axes]
+
+    def after(self, at: list[Index]) -> list[Index]:
+        following, carries = list(at), cast(Truth, True)
+        for axis in [axis for axis in reversed(range(len(at))) if not isinstance(at[axis], int)]:
+            stepped = select(carries, at[axis] + 1, at[axis])
+            carries = stepped >= self.stops[axis]
+            following[axis] = select(carries, self.starts[axis], stepped)
+        return following
+
+
+class Team(NamedTuple):
+    """The work-items of a GPU that share one place."""
+
+    size: int = 1
+    count: int = 1  # type: ignore[assignment]  # of teams in a work-group
+    is_interleaved: bool = False  # whether neighbouring work-items belong to neighbouring teams, or to the same
+
+    @property
+    def spacing(self) -> int:
+        """Between the numbers of its members in the work-group."""
+        return self.count if self.is_interleaved else 1
+
+    def number(self) -> Index:
+        """Of this work-item's team in the work-group."""
+        if self.count == 1:
+            return 0
+        return lane_id() % self.count if self.is_interleaved and self.size > 1 else lane_id() // self.size
+
+    def member(self) -> Index:
+        """This work-item's number in its team."""
+        return lane_id() // self.spacing % self.size if self.size > 1 else 0
+
+
+ALONE = Team()
+
+
 class Stretches(NamedTuple):
     """How many rows and columns each CPU work-group takes, and how many groups share a row."""
 
@@ -73,19 +125,18 @@ class Sweep(NamedTuple):
     axis: int
     width: int
     size: Index | None  # of `axis`, where the last vector may overhang it
-    share: Stretches | int  # on a GPU, the places that a work-group takes
-    team: int = 1  # and the lanes that each gets
+    share: Stretches | Team  # what a CPU's work-group takes, or who takes a place on a GPU
 
     def places(self) -> Iterable[Any]:
         if isinstance(self.share, Stretches):
             return Grid(self.rows(), self.columns(), self._line)
-        return Once(self.locate(0, 0), self.team > 1 or self.is_live())  # a whole team must reach its barriers
+        return Once(self.locate(0, 0), self.share.size > 1 or self._has_row())  # a whole team must reach its barriers
 
     def rows(self) -> Span:
         if isinstance(self.share, Stretches):
             first = group_id() // self.share.across * self.share.rows
             return Span(first, minimum(first + self.share.rows, self.row_count))
-        return Span(0, 1 if self.team > 1 else index(self.is_live()))  # a team's lanes must all reach its barriers
+        return Span(0, 1 if self.share.size > 1 else index(self._has_row()))
 
     def columns(self) -> Span:
         if isinstance(self.share, Stretches):
@@ -94,18 +145,21 @@ class Sweep(NamedTuple):
         return Span(0, 1)
 
     def _own(self) -> Any:
-        """A GPU lane's row and column."""
-        own = 0 if self.share == 1 else lane_id() if self.team == 1 else lane_id() % self.share
-        return divmod(group_id() * self.share + own, self.loops[0].trips)
+        """A GPU work-item's row and column."""
+        assert isinstance(self.share, Team)
+        return divmod(group_id() * self.share.count + self.share.number(), self.loops[0].trips)
+
+    def _has_row(self) -> Truth:
+        return cast(Team, self.share).count == 1 or self._own()[0] < self.row_count
 
     def is_live(self) -> Truth:
-        """False in the last work-group's spare lanes. In teams they repeat the last row, and must store nothing."""
-        return isinstance(self.share, Stretches) or self.share == 1 or self._own()[0] < self.row_count
+        """False in the last work-group's spare teams. They repeat the last row, and must store nothing."""
+        return isinstance(self.share, Stretches) or self.share.size == 1 or self._has_row()
 
     def locate(self, row: Index, column: Index) -> Place:
-        if not isinstance(self.share, Stretches):
+        if isinstance(self.share, Team):
             row, column = self._own()
-            row = row if self.team == 1 or self.share == 1 else minimum(row, self.row_count - 1)
+            row = row if self.is_live() is True else minimum(row, self.row_count - 1)
         return self._line(row)(column)
 
     def _line(self, row: Index) -> Callable[[Index], Place]:
@@ -127,10 +181,10 @@ class Schedule(NamedTuple):
 
     sweep: Sweep
     groups: int
-    lanes: int
+    work_items: int  # in each group
 
     def launch(self, body: Callable[[Any], None], record: Any, residents: int = 0) -> Launch:
-        return Launch.of(body, record, self.groups, self.lanes, residents)
+        return Launch.of(body, record, self.groups, self.work_items, residents)
 
 
 def schedule(
@@ -139,15 +193,14 @@ def schedule(
     *,
     steps: Mapping[int, int] = {},
     work: int = 1,
-    team: int = 1,
-    teams: int = 1,
+    team: Team = ALONE,
     order: Sequence[int] | None = None,
     is_size_fixed: bool = False,
 ) -> Schedule:
     """Visit the elements of `like` in the order that they lie in memory.
 
     A place covers `steps` elements along the axes named there, and takes about `work` vector operations.
-    With a `team`, it gets that many lanes, and `teams` of them make a work-group.
+    On a GPU it gets one work-item, or a `team`.
     """
     device, axis, width = vectors[:3]
     steps = {axis: width, **steps}
@@ -173,18 +226,16 @@ def schedule(
             del loops[0], trips[0]
 
     columns, rows = trips[0], prod(trips[1:])
-    share: Stretches | int
+    share: Stretches | Team
     if device.is_gpu:
-        share = teams if team > 1 else min(GROUP_LANES, device.group_lanes)
-        groups, lanes = ceil_div(rows * columns, share), share * team
+        share = team if team.size > 1 else Team(1, min(GROUP_LANES, device.group_lanes))
+        groups, work_items = ceil_div(rows * columns, share.count), share.count * share.size
     else:
-        share, groups, lanes = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1
+        share, groups, work_items = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1
     # On a CPU, sizes that happen to divide get no kernel of their own: a tail is nearly free there.
     is_exact = covered == size and (width == 1 or device.is_gpu or is_size_fixed)
-    sweep = Sweep(
-        tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share, team
-    )
-    return Schedule(sweep, groups, lanes)
+    sweep = Sweep(tuple(loops), argument(rows), like.rank, axis, width, None if is_exact else argument(size), share)
+    return Schedule(sweep, groups, work_items)
 
 
 def cpu_groups(device: Device, work: int) -> int:
@@ -220,11 +271,14 @@ def widest(device: Device, axis: int, operands: Sequence[Operand], limit: int = 
     return vectors
 
 
-def merged_axes(operands: Sequence[Operand], keep: Sequence[int] = ()) -> list[list[int]]:
-    """Groups of axes that are as good as one in every operand, slowest first, leaving out `keep` and axes of size 1."""
+def merged_axes(operands: Sequence[Operand], keep: Sequence[int] = (), order: Sequence[int] = ()) -> list[list[int]]:
+    """Groups of axes that are as good as one in every operand, slowest first, leaving out `keep` and axes of size 1.
+
+    They follow the first operand's order, unless another is given.
+    """
     like = operands[0]
     groups: list[list[int]] = []
-    for axis in reversed(like.order()):
+    for axis in reversed(order or like.order()):
         if axis in keep or like.shape[axis] == 1:
             continue
         if groups and all(x.arranged([*groups[-1], axis]).is_plain(0) for x in operands):

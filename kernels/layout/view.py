@@ -16,6 +16,7 @@ from gpudnn.kernels.language import (
     argument,
     buffer,
     constant,
+    current_target,
     divisor,
     either,
     index,
@@ -32,6 +33,7 @@ from gpudnn.descriptors.types import DataType, s8, u8
 # How the lanes of a vector lie in memory: side by side, all on one element, evenly spaced, or anyhow.
 Access = Literal["vector", "splat", "strided", "scattered"]
 _UNCACHED_BYTES = 12 << 20  # a result this large, beside its inputs, would not stay in a CPU's cache anyway
+MOST_INTERLEAVED = 4  # the longest stride at which a CPU picks elements from whole vectors, rather than one by one
 Digits = tuple[tuple[Any, Any], ...]
 
 
@@ -70,9 +72,12 @@ class Vectors(NamedTuple):
         return "splat" if stride == 0 else "strided" if isinstance(stride, int) else "scattered"
 
     def view(self, operand: Operand, constant_axes: Collection[int] = (), is_written: bool = False) -> View:
-        """Blocks, strides of 0 and 1, and all of `constant_axes` are compiled in. The rest are arguments."""
+        """Blocks, the smallest strides, and all of `constant_axes` are compiled in. The rest are arguments."""
         axes = tuple(_digits(digits, axis in constant_axes, self.device) for axis, digits in enumerate(operand.axes))
         access, stored = self.access(operand), u8 if operand.dtype.bits == 4 else operand.dtype
+        if access == "strided" and not self.device.is_gpu and 1 < operand.stride(self.axis) <= MOST_INTERLEAVED:
+            (extent, _), *outer = axes[self.axis]
+            axes = (*axes[: self.axis], ((extent, operand.stride(self.axis)), *outer), *axes[self.axis + 1 :])
         alignment = min(16, stored.nbytes(self.width if access == "vector" else 1)) if self.device.is_gpu else 1
         data = buffer(operand.name, stored, operand.reach, alignment, is_written)
         start = 0 if operand.start is None else argument(operand.start)
@@ -123,7 +128,7 @@ class View(NamedTuple):
     start: Index
     axes: tuple[Digits, ...]
     access: Access
-    # Where two lanes could write the halves of one byte, each launch writes only the even or the odd elements.
+    # Where two work-items could write the halves of one byte, each launch writes only the even or the odd elements.
     parity: Index | None = None
     bypasses_cache: bool = False
 
@@ -139,8 +144,10 @@ class View(NamedTuple):
         lanes, offset = place.lanes, self.offset(place.at)
         if self.access == "splat":
             return Lanes(1, lanes.stop).gather(lambda _: self._element(offset), self.dtype).spread(lanes.width)
-        if self.access == "vector" and self.dtype.bits > 4 and isinstance(step, int) and step <= 4:
-            return _load_every(self.data + offset, lanes, step)
+        is_even = self.access == "vector" or (self.access == "strided" and not current_target().device.is_gpu)
+        gap = step * self.axes[place.axis][0][1] if is_even and self.dtype.bits > 4 else None
+        if isinstance(gap, int) and 0 < gap <= MOST_INTERLEAVED:
+            return _load_every(self.data + offset, lanes, gap)
 
         def load(lane: int) -> Value:
             return self._element(self._lane_offset(place, offset, lane * step))

@@ -81,6 +81,18 @@ def exp(x: Value) -> Value:
     return times_power_of_two(q + 1, n)
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """`exp(x)` for `x <= 0`, in two thirds of the instructions. The power of two is raised so that it stays normal."""
+    dtype, (ln2, ln2_low) = x.dtype, _ln2_parts(x.dtype)
+    raised = dtype.mantissa + 2
+    x = maximum(x, -(bias(dtype) + raised) * LN2)  # where the power's exponent field, and so the power, is zero
+    shifted = fma(x, LOG2_E, offset := rounder(dtype) + bias(dtype) + raised)
+    n = shifted - offset
+    r = fma(n, -ln2_low, fma(n, -ln2, x))
+    lowered = fma(fma(r * r, _EXP(r), r), 2.0**-raised, 2.0**-raised)
+    return lowered * (bits(shifted) << dtype.mantissa).view(dtype)
+
+
 def exp2(x: Value) -> Value:
     x = _limited(x, 1)
     r = (x - (n := rint(x))) * LN2

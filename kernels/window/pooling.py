@@ -1,108 +1,128 @@
-"""Pooling with a lane for each output. A window is unrolled, whole or a piece at a time, or else is a plain loop."""
+"""Pooling with a work-item for each block of outputs. A window is unrolled whole, or a piece or a tap at a time."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
-from gpudnn.kernels.language import Index, Launch, when
-from gpudnn.kernels.layout.sweep import Sweep
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.language import Index, Launch, Value, argument, index, maximum, when
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.view import Place
-from gpudnn.kernels.reduce.reducers import Max, Mean, Pooling, State
-from gpudnn.kernels.window.passes import Passes, patch_for_passes
-from gpudnn.kernels.window.patch import Patch, choose_patch
+from gpudnn.kernels.reduce.problem import comparing_type, fractional_type
+from gpudnn.kernels.reduce.reducers import Extreme, MaxWithPosition, Mean, Reducer, State, position_type
+from gpudnn.kernels.reduce.reduction import Results
+from gpudnn.kernels.window import driver
+from gpudnn.kernels.window.blocking import Blocking, choose_blocking
+from gpudnn.kernels.window.passes import Passes, blocking_for_passes
 from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, Sliding
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.window import Window
 
 _MOST_UNROLLED_TAPS = 32
 
 
-class Windowed(NamedTuple):
-    sweep: Sweep
-    sliding: Sliding
-    reducer: Max | Mean
-    passes: Passes | None
+@dataclass(frozen=True)
+class Pooling:
+    """A pooling problem. It is an average unless `counts_padding` is None."""
 
-    def piece(self, number: Index) -> Windowed:
-        assert self.passes is not None
-        return self._replace(sliding=self.passes.sliding(self.sliding, number))
+    src: Operand
+    windows: tuple[Window, ...]
+    output: Output
+    indices: Operand | None = None
+    counts_padding: bool | None = None
 
-    def merge(self, states: list[State], more: list[State]) -> list[State]:
-        return list(map(self.reducer.merge, states, more))
+    @property
+    def taps(self) -> int:
+        return prod(window.kernel for window in self.windows)
 
-    def start(self) -> list[State]:
-        return [self.reducer.start(self.sweep.width) for _ in self.sliding.patch]
+    def reducer(self, device: Device, is_long: bool = True) -> Reducer:
+        if self.counts_padding is not None:
+            return Mean(fractional_type(self.src.dtype, self.output, device.has_f64), is_long)
+        if self.indices is None:
+            return Extreme(comparing_type(self.src.dtype))
+        return MaxWithPosition(
+            comparing_type(self.src.dtype), True, position_type(prod(self.src.shape[FIRST_SPATIAL:]))
+        )
 
-    def add_tap(self, states: list[State], place: Place, tap: Index) -> list[State]:
-        return [self.reducer.add(states[0], self.sliding.tap(place, tap))]
 
-    def _reduce(self, place: Place, is_interior: bool) -> list[State]:
-        states = self.start()
-        for output, _, tap in self.sliding.taps(place, is_interior):
-            states[output] = self.reducer.add(states[output], tap)
+class TapCount(NamedTuple):
+    """What an average divides by: the taps between `bounds`, which take in the padding or leave it out."""
+
+    bounds: tuple[tuple[Index, Index], ...] | None  # None where every window has all of its taps between them
+
+    @staticmethod
+    def of(windows: Sequence[Window], counts_padding: bool) -> TapCount:
+        bounds = [(-w.before, w.size + w.after) if counts_padding else (0, w.uncropped) for w in windows]
+        if all(low <= -w.before and w.reach <= high for w, (low, high) in zip(windows, bounds, strict=True)):
+            return TapCount(None)
+        return TapCount(tuple((argument(low), argument(high)) for low, high in bounds))
+
+    def at(self, slides: Sequence[Slide], firsts: Sequence[Index], dtype: DataType) -> Value:
+        """For the window that starts at `firsts`. It is never 0."""
+        counts = [slide.kernel for slide in slides]
+        if self.bounds:
+            edges = zip(slides, firsts, self.bounds, strict=True)
+            counts = [s.taps_below(first, high) - s.taps_below(first, low) for s, first, (low, high) in edges]
+        return index(maximum(prod(counts), 1)).cast(dtype)
+
+
+class Pool(NamedTuple):
+    """The `WindowOp` of pooling."""
+
+    reducer: Reducer
+    results: Results
+    tap_count: TapCount | None
+
+    def states(self, sliding: Sliding, place: Place, is_interior: bool, number: driver.TapNumber) -> list[State]:
+        states = [self.reducer.empty(place.lanes.width) for _ in sliding.block]
+        for output, _, read in sliding.taps(place, is_interior):
+            states[output] = self.reducer.append(states[output], read)
         return states
 
-    def reduce_interior(self, place: Place) -> list[State]:
-        return self._reduce(place, self.sliding.tests_interior) if self.sliding.tests_interior else self.start()
+    def _store(self, sliding: Sliding, output: Place, state: State) -> None:
+        firsts = sliding.by_lane(output, list(map(Slide.position, sliding.slides, output.at[FIRST_SPATIAL:])))
+        taps = self.tap_count and self.tap_count.at(sliding.slides, firsts, self.reducer.dtype)
+        self.results._replace(divisor=taps).store(self.reducer, output, state)
 
-    def reduce_border(self, place: Place) -> list[State]:
-        return self._reduce(place, False)
-
-    def store(self, first: Place, states: list[State]) -> None:
-        slides = self.sliding.slides
-        for (place, exists), state in zip(self.sliding.outputs(first), states, strict=True):
-            firsts = self.sliding.by_lane(place, list(map(Slide.position, slides, place.at[FIRST_SPATIAL:])))
-            when(exists, partial(self.reducer.store, place, state, slides, firsts))
+    def store(self, sliding: Sliding, place: Place, states: list[State]) -> None:
+        for (output, exists), state in zip(sliding.outputs(place), states, strict=True):
+            when(exists, partial(self._store, sliding, output, state))
 
 
-def unrolled(p: Windowed) -> None:
-    for place in p.sweep.places():
-        p.store(place, p.reduce_interior(place) if p.sliding.is_interior(place) else p.reduce_border(place))
+def passes(problem: Pooling, blocking: Blocking) -> Passes | None:
+    return Passes.of(problem.windows, blocking) if problem.taps > _MOST_UNROLLED_TAPS else None
 
 
-def in_passes(p: Windowed) -> None:
-    for place in p.sweep.places():
-        states = p.start()
-        for number in range(p.passes.total):  # type: ignore[union-attr]
-            piece = p.piece(number)
-            is_interior = piece.sliding.is_interior(place)
-            states = p.merge(states, piece.reduce_interior(place) if is_interior else piece.reduce_border(place))
-        p.store(place, states)
-
-
-def looped(p: Windowed) -> None:
-    for place in p.sweep.places():
-        states = p.start()
-        for tap in range(p.sliding.tap_count):
-            states = p.add_tap(states, place, tap)
-        p.store(place, states)
-
-
-def passes(problem: Pooling, patch: Patch) -> Passes | None:
-    return Passes.of(problem.windows, patch) if problem.taps > _MOST_UNROLLED_TAPS else None
-
-
-def candidate_patches(problem: Pooling, device: Device) -> list[Patch]:
+def candidate_blockings(problem: Pooling, device: Device) -> list[Blocking]:
     tensors, shares_loads = [problem.src, *problem.output.tensors], problem.taps <= 9 and not problem.indices
     if problem.taps > _MOST_UNROLLED_TAPS:
         overlaps = all(window.kernel > 2 * window.stride for window in problem.windows) and not problem.indices
-        return [patch_for_passes(tensors, problem.windows, device, 4 if overlaps else 1)]
+        return [blocking_for_passes(tensors, problem.windows, device, 4 if overlaps else 1)]
     options = [((2,), 16), ((1,), 16), ((2,), 4), ((4,), 4)] if shares_loads else [((1,), 16)]
-    patches = (
-        choose_patch(tensors, problem.windows, device, *option) for option in options[: 4 if device.is_gpu else 1]
+    blockings = (
+        choose_blocking(tensors, problem.windows, device, *option) for option in options[: 4 if device.is_gpu else 1]
     )
-    return list(dict.fromkeys(patches))
+    return list(dict.fromkeys(blockings))
 
 
-def launch(problem: Pooling, patch: Patch | None, device: Device) -> Launch:
-    """Without a patch, the window is a loop."""
-    src, is_unrolled = problem.src, patch is not None
-    patch = patch or choose_patch([src, *problem.output.tensors], problem.windows, device)
-    reducer = problem.reducer(patch.vectors(device), is_long=not is_unrolled)
-    sliding = patch.sliding(
-        src, problem.windows, device, reducer.dtype, reducer.fill, is_unrolled, bool(problem.indices)
+def launch(problem: Pooling, blocking: Blocking | None, device: Device) -> Launch:
+    """Without a blocking, it takes a tap at a time, and nothing of the window is compiled in."""
+    src, windows, is_unrolled = problem.src, problem.windows, blocking is not None
+    blocking = blocking or blocking_for_passes([src, *problem.output.tensors], windows, device, 1)
+    vectors, reducer = blocking.vectors(device), problem.reducer(device, is_long=not is_unrolled)
+    op = Pool(
+        reducer,
+        Results(problem.output.epilogue(vectors), None, vectors.target(problem.indices) if problem.indices else None),
+        None if problem.counts_padding is None else TapCount.of(windows, problem.counts_padding),
     )
-    plan = patch.schedule(src, problem.output.dst, device, problem.taps)
-    record = Windowed(plan.sweep, sliding, reducer, passes(problem, patch) if is_unrolled else None)
-    return plan.launch(in_passes if record.passes else unrolled if is_unrolled else looped, record)
+    sliding = blocking.sliding(
+        src, windows, device, reducer.dtype, reducer.fields[0][0], is_unrolled, bool(problem.indices)
+    )
+    schedule = blocking.schedule(src, problem.output.dst, device, problem.taps)
+    return driver.launch(schedule, sliding, op, passes(problem, blocking) if is_unrolled else Passes.by_taps(sliding))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -27,16 +27,17 @@ from gpudnn.kernels.language import (
     within,
 )
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Sweep, ceil_div, schedule, unravel, widest
+from gpudnn.kernels.layout.sweep import Box, Sweep, ceil_div, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.total import Total
-from gpudnn.kernels.reduce.reducers import counted_bounds, divisor
-from gpudnn.kernels.window.patch import choose_patch
+from gpudnn.kernels.reduce.problem import fractional_type
+from gpudnn.kernels.window.blocking import choose_blocking
+from gpudnn.kernels.window.pooling import TapCount
 from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType, f32, f64, s64
+from gpudnn.descriptors.types import DataType, s64
 from gpudnn.descriptors.window import Window
 
 
@@ -49,8 +50,8 @@ class PoolingGradient:
     counts_padding: bool = True
 
     @property
-    def patch(self) -> int:
-        """The inputs that the unrolled kernel gives to a lane."""
+    def block(self) -> int:
+        """The inputs that the unrolled kernel gives to a work-item."""
         return prod(window.stride for window in self.windows)
 
     @property
@@ -67,7 +68,7 @@ class Offer(NamedTuple):
 
 
 def _windows_over(slide: Any, shift: int) -> list[int]:
-    """The windows that have a tap `shift` past the start of a patch, counted from the patch's own first."""
+    """The windows that have a tap `shift` past the start of a block, counted from the block's own first."""
     steps = (divmod(shift + slide.before - tap * slide.dilation, slide.stride) for tap in range(slide.kernel))
     return [step for step, between in steps if not between]
 
@@ -78,7 +79,8 @@ class Gather(NamedTuple):
     indices: View | None
     slides: tuple[Slide, ...]
     plane: tuple[Index, ...]
-    bounds: Any
+    tap_count: TapCount
+    counts_taps: tuple[bool, ...]  # along each axis, whether an input has fewer taps to try than windows
     dtype: DataType
     epilogue: Epilogue
 
@@ -91,15 +93,15 @@ class Gather(NamedTuple):
         if self.indices:
             return Offer(value, convert(self.indices.load(window), s64))
         firsts = list(map(Slide.position, self.slides, outputs))
-        return Offer(value * (1 / divisor(self.slides, firsts, self.bounds, self.dtype)), None)
+        return Offer(value * (1 / self.tap_count.at(self.slides, firsts, self.dtype)), None)
 
     def _share(self, offer: Offer, inputs: Sequence[Index], is_covered: Any) -> Value:
         has_won = offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(s64)
         is_uncropped = all_of(i < slide.size for i, slide in zip(inputs, self.slides, strict=True))
         return select(all_of([is_covered, is_uncropped, has_won]), offer.value, 0)
 
-    def gather_patch(self, place: Place) -> None:
-        """A patch of whole strides, whose inputs always meet the same taps. Vectors along a row are stored as one."""
+    def gather_block(self, place: Place) -> None:
+        """A block of whole strides, whose inputs always meet the same taps. Vectors along a row are stored as one."""
         slides: Any = self.slides
         corner, offers = place.at[FIRST_SPATIAL:], {}
         is_along_row = place.axis >= FIRST_SPATIAL and place.lanes.width > 1
@@ -129,36 +131,44 @@ class Gather(NamedTuple):
     def start(self) -> Total:
         return Total.zero(self.dtype, self.sweep.width)
 
-    def _covering(self, place: Place) -> tuple[list[Index], list[Index]]:
-        """Along each axis, the first window that reaches an input, and how many do."""
-        firsts, counts = [], []
-        for slide, i in zip(self.slides, place.at[FIRST_SPATIAL:], strict=True):
-            firsts.append(ceil_div(maximum(i + slide.before - (slide.kernel - 1) * slide.dilation, 0), slide.stride))
-            counts.append(maximum(minimum((i + slide.before) // slide.stride + 1, slide.outputs) - firsts[-1], 0))
-        return firsts, counts
+    def _searches(self, place: Place) -> Iterator[tuple[Index, tuple[Index, Index], tuple[Index, Index]]]:
+        """An input lies `output * stride + tap * dilation` into the padded axis. One term is tried, and one solved for.
 
-    def window_count(self, place: Place) -> Index:
-        return prod(self._covering(place)[1])
+        For each axis: that distance, and the count and the step of each term.
+        """
+        for slide, i, counts_taps in zip(self.slides, place.at[FIRST_SPATIAL:], self.counts_taps, strict=True):
+            outputs, taps = (slide.outputs, slide.stride), (slide.kernel, slide.dilation)
+            yield (i + slide.before, taps, outputs) if counts_taps else (i + slide.before, outputs, taps)
 
-    def add(self, total: Total, place: Place, number: Index) -> Total:
-        (firsts, counts), inputs = self._covering(place), place.at[FIRST_SPATIAL:]
-        outputs = [first + step for first, step in zip(firsts, unravel(number, counts), strict=True)]
-        is_tap = all_of(
-            (i - s.position(o)) % s.dilation == 0 for s, i, o in zip(self.slides, inputs, outputs, strict=True)
-        )
-        return total.plus(self._share(self._offer(place, outputs), inputs, is_tap))
+    def candidates(self, place: Place) -> Box:
+        box = Box([], [])
+        for distance, (count, step), (others, other_step) in self._searches(place):
+            box.starts.append(ceil_div(maximum(distance - (others - 1) * other_step, 0), step))
+            box.stops.append(minimum(distance // step + 1, count))
+        return box
+
+    def add(self, total: Total, place: Place, candidate: list[Index]) -> Total:
+        outputs, hits = [], []
+        for tried, counts_taps, (distance, (_, step), (_, other_step)) in zip(
+            candidate, self.counts_taps, self._searches(place), strict=True
+        ):
+            solved, miss = divmod(distance - tried * step, other_step)
+            outputs.append(solved if counts_taps else tried)
+            hits.append(miss == 0)
+        return total.plus(self._share(self._offer(place, outputs), place.at[FIRST_SPATIAL:], all_of(hits)))
 
 
-def by_patches(p: Gather) -> None:
+def gather_by_blocks(p: Gather) -> None:
     for place in p.sweep.places():
-        p.gather_patch(place)
+        p.gather_block(place)
 
 
-def by_inputs(p: Gather) -> None:
+def gather_by_inputs(p: Gather) -> None:
     for place in p.sweep.places():
-        total = p.start()
-        for number in range(p.window_count(place)):
-            total = p.add(total, place, number)
+        candidates, total = p.candidates(place), p.start()
+        candidate = candidates.first()
+        for _ in range(candidates.size):
+            total, candidate = p.add(total, place, candidate), candidates.after(candidate)
         p.epilogue.store(place, total.value)
 
 
@@ -167,7 +177,7 @@ def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launc
     axis, limit = dst.order()[0], 4 if problem.indices and device.is_gpu else 16  # indices take many registers
     reading = vectors = Vectors(device, axis)
     if axis < FIRST_SPATIAL:
-        reading = vectors = choose_patch([dst, problem.diff_dst], windows, device, limit=limit).vectors(device)
+        reading = vectors = choose_blocking([dst, problem.diff_dst], windows, device, limit=limit).vectors(device)
     elif is_unrolled and axis == dst.rank - 1:
         along_row = widest(device, axis, [dst], 4 * windows[-1].stride if device.is_gpu else 4)
         vectors = along_row if along_row.width % windows[-1].stride == 0 else vectors
@@ -176,15 +186,16 @@ def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launc
     if is_unrolled:
         slides = [slide._replace(before=window.before) for slide, window in zip(slides, windows, strict=True)]
         steps = {a: w.stride for a, w in enumerate(windows, FIRST_SPATIAL) if a != axis or vectors.width == 1}
-    plan = schedule(dst, vectors, steps=steps, work=4 * problem.covering, is_size_fixed=axis == 1)
+    grid = schedule(dst, vectors, steps=steps, work=4 * problem.covering, is_size_fixed=axis == 1)
     record = Gather(
-        plan.sweep,
+        grid.sweep,
         reading.view(problem.diff_dst),
         reading.view(problem.indices) if problem.indices else None,
         tuple(slides),
         tuple(argument(window.size) for window in windows),
-        None if problem.indices else counted_bounds(windows, problem.counts_padding),
-        f64 if problem.diff_dst.dtype is f64 else f32,
+        TapCount(None) if problem.indices else TapCount.of(windows, problem.counts_padding),
+        tuple(not is_unrolled and w.kernel < min(w.outputs, w.extent // w.stride) for w in windows),
+        fractional_type(problem.diff_dst.dtype, problem.output, device.has_f64),
         problem.output.epilogue(vectors),
     )
-    return plan.launch(by_patches if is_unrolled else by_inputs, record)
+    return grid.launch(gather_by_blocks if is_unrolled else gather_by_inputs, record)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.language import (
@@ -25,16 +24,17 @@ from gpudnn.kernels.language import (
     vector,
     within,
 )
-from gpudnn.kernels.layout.sweep import ceil_div, unravel
+from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert, is_narrow_float
+from gpudnn.kernels.reduce.reducers import Element
 
 from gpudnn.descriptors.types import DataType, e8m0
 from gpudnn.descriptors.window import Window
 
 _BYTES_AHEAD = 4096
 _FAR = 2**24
-_OVERHANG = 16  # the most outputs past the last for which a vector or a patch computes positions
+_OVERHANG = 16  # the most outputs past the last for which a vector or a block computes positions
 Loaded = dict[tuple[Any, ...], tuple[Value, Any]]
 FIRST_SPATIAL = 2  # tensors are (batch, channel, *spatial)
 
@@ -75,16 +75,8 @@ def ravel(entries: Sequence[Index], sizes: Sequence[Index]) -> Index:
     return number
 
 
-class Tap(NamedTuple):
-    """What one tap reads: its values, where they lie in their plane, and which lanes are inside the source."""
-
-    value: Value
-    position: Index
-    is_inside: Truth
-
-
 class Sliding(NamedTuple):
-    """A place covers a patch of `runs` outputs along each axis, whose windows share their loads."""
+    """A place covers a block of `runs` outputs along each axis, whose windows share their loads."""
 
     src: View
     slides: tuple[Slide, ...]
@@ -95,30 +87,35 @@ class Sliding(NamedTuple):
     plane: tuple[Index, ...] = ()  # the source's spatial sizes, where taps must know their position
 
     @property
-    def patch(self) -> list[tuple[int, ...]]:
+    def block(self) -> list[tuple[int, ...]]:
         return list(itertools.product(*map(range, self.runs)))
-
-    @property
-    def tap_count(self) -> Index:
-        return prod(slide.kernel for slide in self.slides)
 
     def is_interior(self, place: Place) -> Truth:
         """Whether every window of this place lies wholly inside the source."""
         conditions: list[Truth] = [self.tests_interior]
-        for axis, (slide, run) in enumerate(zip(self.slides, self.runs, strict=True), FIRST_SPATIAL):
-            last = place.at[axis] + (place.lanes.width if axis == place.axis else run) - 1
-            conditions += [slide.position(place.at[axis]) >= 0, slide.position(last, slide.kernel - 1) < slide.size]
+        for slide, first, count in zip(self.slides, place.at[FIRST_SPATIAL:], self.covered(place), strict=True):
+            conditions += [slide.position(first) >= 0, slide.position(first + count - 1, slide.kernel - 1) < slide.size]
         return all_of(conditions)
 
-    def taps(self, place: Place, is_interior: bool) -> Iterator[tuple[int, int, Tap]]:
-        """For constant windows: each output's number in the patch, each tap's in the window, and what it reads.
+    def by_region(self, place: Place, compute: Callable[[bool], Any]) -> Any:
+        """`compute(is_interior)`, compiled once for the interior and once for the border."""
+        return either(self.is_interior(place), partial(compute, True), partial(compute, False))
+
+    def covered(self, place: Place) -> list[Index]:
+        """How many outputs a place has along each spatial axis."""
+        return [place.lanes.width if axis == place.axis else run for axis, run in enumerate(self.runs, FIRST_SPATIAL)]
+
+    def taps(self, place: Place, is_interior: bool) -> Iterator[tuple[int, int, Element]]:
+        """For a constant size: each output's number in the block, each tap's in the window, and what it reads.
 
         They come in the order of memory, so an output sees its taps in order, and few values are live at once.
         """
         window = list(itertools.product(*(range(slide.kernel) for slide in self.slides)))
         readers: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
-        for (output, shift), (tap, steps) in itertools.product(enumerate(self.patch), enumerate(window)):
-            distances = (o * s.stride + k * s.dilation for s, o, k in zip(self.slides, shift, steps, strict=True))
+        for (output, shift), (tap, steps) in itertools.product(enumerate(self.block), enumerate(window)):
+            distances = (
+                (o and o * s.stride) + (k and k * s.dilation) for s, o, k in zip(self.slides, shift, steps, strict=True)
+            )
             readers.setdefault(tuple(distances), []).append((output, tap))
         loaded: Loaded = {}
         for distances_from_first in sorted(readers):
@@ -126,12 +123,7 @@ class Sliding(NamedTuple):
             for output, tap in readers[distances_from_first]:
                 yield output, tap, read
 
-    def tap(self, place: Place, number: Index) -> Tap:
-        """For any window: what the tap of this number reads for the place's first output."""
-        steps = unravel(number, [slide.kernel for slide in self.slides])
-        return self._read(place, [k * slide.dilation for slide, k in zip(self.slides, steps, strict=True)], False, {})
-
-    def _read(self, place: Place, distances: Sequence[Index], is_interior: bool, loaded: Loaded) -> Tap:
+    def _read(self, place: Place, distances: Sequence[Index], is_interior: bool, loaded: Loaded) -> Element:
         firsts = [s.position(o) + d for s, o, d in zip(self.slides, place.at[FIRST_SPATIAL:], distances, strict=True)]
         source = place._replace(at=(*place.at[:FIRST_SPATIAL], *firsts))
         checks = [is_interior or within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)]
@@ -141,7 +133,7 @@ class Sliding(NamedTuple):
             value, is_inside = self._pick_from_row(source, checks, is_interior, self._is_new(distances))
         else:
             value, is_inside = self._pick_from_chunks(source, checks, distances, loaded)
-        return Tap(value, ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0, is_inside)
+        return Element(value, ravel(self.by_lane(place, firsts), self.plane) if self.plane else 0, is_inside)
 
     def _load(self, source: Place, is_inside: Truth, is_new: bool, step: Index = 1) -> Value:
         """Only the load is guarded. Were its conversion too, a GPU would finish each load before it began the next."""
@@ -186,7 +178,7 @@ class Sliding(NamedTuple):
         return vector(values), vector(flags)
 
     def _is_new(self, distances: Sequence[Index]) -> bool:
-        """Whether no earlier patch has read this far from a patch's first tap, so that it comes from memory."""
+        """Whether no earlier block has read this far from a block's first tap, so that it comes from memory."""
         overlaps = ((slide.kernel - 1) * slide.dilation + 1 - slide.stride for slide in self.slides)
         return all(
             isinstance(d, int) and isinstance(o, int) and d >= o for d, o in zip(distances, overlaps, strict=True)
@@ -200,8 +192,8 @@ class Sliding(NamedTuple):
         ]
 
     def outputs(self, place: Place) -> Iterator[tuple[Place, Truth]]:
-        """The place of each output in the patch, and whether it exists. If not, it repeats the last that does."""
-        for shift in self.patch:
+        """The place of each output in the block, and whether it exists. If not, it repeats the last that does."""
+        for shift in self.block:
             axes = list(zip(place.at[FIRST_SPATIAL:], shift, self.slides, strict=True))
             at = (minimum(o + by, slide.outputs - 1) if by else o for o, by, slide in axes)
             exists = all_of(o + by < slide.outputs for o, by, slide in axes if by)

@@ -24,7 +24,14 @@ from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.toolchain import Toolchain
 
 INTEL_MODELS = {"tgllp": INTEL, "dg2": INTEL, "pvc": INTEL_MAX}
-NOT_FOR_INTEL_GPUS = ("register_tile", "winograd", "tensor_core", "depthwise_via_reorder")
+NOT_FOR_INTEL_GPUS = (
+    "register_tile",
+    "winograd",
+    "tensor_core",
+    "depthwise_via_reorder",
+    "passes",
+    "normalize_in_passes",
+)
 SHAPE = (8, 64, 28, 28)
 
 
@@ -71,6 +78,14 @@ PROBLEMS = {
     "pooling gradient": lambda e: pooling_gradient(e, "vector"),
     "pooling gradient general": lambda e: pooling_gradient(e, "general"),
     "softmax": lambda e: dnn.Softmax(e, Desc((64, 1000), f16), 1),
+    "variance": lambda e: dnn.Reduce(e, "var", image(bf16), (0, 2, 3)),
+    "argmax": lambda e: dnn.Reduce(e, "argmax", Desc((3, 100000), s8), 1),
+    "exact product": lambda e: dnn.Reduce(e, "prod", Desc((100, 64), dnn.s64), 1),
+    "long log softmax": lambda e: dnn.LogSoftmax(e, Desc((4, 100000)), 1),
+    "layer norm": lambda e: dnn.LayerNorm(e, image(f32, "nchw"), Desc((64,)), Desc((64,)), axis=1),
+    "rms norm": lambda e: dnn.RmsNorm(e, Desc((64, 4096), bf16), Desc((4096,), bf16)),
+    "group norm": lambda e: dnn.GroupNorm(e, image(f16, "nchw"), 8, Desc((64,)), Desc((64,))),
+    "batch norm": lambda e: dnn.BatchNorm(e, image(f32), *[Desc((64,))] * 4),
     "transcendentals": lambda e: dnn.Eltwise(
         e, Desc((4096,)), [post.gelu_erf(), post.mish(), post.pow(1.5), post.log(), post.sqrt(), post.round()]
     ),

@@ -100,17 +100,20 @@ def pooling_calls(src, kernel, **geometry):
 
 LONGEST = 2**31 - 1
 EXTREMES = {
-    "cropped by more than there is": {"padding": [(4, -4), 0], "stride": 1},
-    "cropped by far more": {"padding": [(10**7, -(10**7)), (LONGEST, -LONGEST)], "stride": 1},
-    "positions past 32 bits": {"padding": [0, (2**29, LONGEST)], "stride": (1, 2**29), "dilation": (1, 2**28)},
-    "the longest stride": {"padding": [(LONGEST, LONGEST), 1], "stride": LONGEST},
+    "cropped by more than there is": {"padding": [(4, -4), (LONGEST, -LONGEST)], "stride": 1},
+    "positions past 32 bits": {
+        "padding": [(LONGEST, LONGEST), (2**29, LONGEST)],
+        "stride": (LONGEST, 2**29),
+        "dilation": (1, 2**28),
+    },
 }
 
 
 @pytest.mark.parametrize("name", EXTREMES)
 def test_extreme_windows(every_engine, name):
-    layout = "axb" if "cropped" in name else "abx"
-    src, geometry = stored(RNG.integers(1, 9, (2, 4, 3, 4)), dnn.f32, layout), EXTREMES[name]
+    if "32 bits" in name and not every_engine.device.is_gpu:
+        pytest.skip("a CPU's indices have 64 bits")
+    src, geometry = stored(RNG.integers(1, 9, (2, 4, 3, 4)), dnn.f32, "axb"), EXTREMES[name]
     for call in pooling_calls(src, (2, 2), **geometry):
         check_all(every_engine, call)
     weights = data((4, 1, 2, 2))
@@ -119,6 +122,24 @@ def test_extreme_windows(every_engine, name):
     diff_dst = data(depthwise.out.shape)
     gradient = make_call("conv_backward_weights", src, diff_dst, weights.shape, groups=4, **geometry)
     gradient.check(every_engine, "depthwise")
+
+
+def test_a_window_far_larger_than_the_image_visits_only_the_image(engine):
+    """Tap by tap, each of these would take hours."""
+    x = RNG.permutation(32).reshape(1, 2, 4, 4).astype(np.float32)
+    src, geometry = engine.array(x), {"kernel": (40000, 40000), "stride": 1000, "padding": 39000}
+    largest, indices = dnn.max_pool(src, **geometry, return_indices=True)
+    mean = dnn.avg_pool(src, **geometry, count_include_pad=False)
+    for pooled, want in ((largest, x.max((2, 3))), (mean, x.mean((2, 3)))):
+        np.testing.assert_array_equal(dnn.to_numpy(pooled), np.broadcast_to(want[..., None, None], (1, 2, 39, 39)))
+    ones = engine.array(np.ones((1, 2, 39, 39), np.float32))
+    gradient = dnn.to_numpy(dnn.max_pool_backward(ones, indices, x.shape, **geometry))
+    np.testing.assert_array_equal(gradient, (x == x.max((2, 3), keepdims=True)) * 39 * 39)
+
+
+def test_a_pooling_gradient_tries_taps_where_they_are_fewer_than_windows(host):
+    for call in pooling_calls(data((1, 2, 40, 30)), (3, 2), stride=(2, 1), dilation=(9, 20), padding=(9, 5)):
+        call.check(host, "general")
 
 
 def test_a_convolution_may_crop_more_than_there_is(every_engine):

@@ -38,6 +38,10 @@ class PtxTarget(Target):
     def barrier(self) -> None:
         self.call("llvm.nvvm.barrier0", ir.VoidType(), [])
 
+    def exchange(self, word: ir.Value, distance: int) -> ir.Value:
+        text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
+        return ptx(text, [u32], Value(word, u32), is_pure=False)[0].ir
+
     def shared_memory(self, element: ir.Type, count: int) -> ir.Value:
         return builder().addrspacecast(super().shared_memory(element, count), element.as_pointer())
 

@@ -28,6 +28,7 @@ _TRIPLE = "spir64-unknown-unknown"
 _LAYOUT = "e-i64:64-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024"
 _HIDDEN = "hidden."  # in place of "llvm."
 _INLINER_HINTS = re.compile(r"^.*@llvm\.(lifetime|experimental\.noalias)\..*$", re.MULTILINE)
+_GPU_OPTIONS = ("--spirv-ext=+SPV_INTEL_subgroups",)
 _CPU_OPTIONS = (
     "--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch.",
     "--spirv-ext=+SPV_INTEL_inline_assembly",
@@ -43,8 +44,8 @@ class SpirvTarget(Target):
         """A new LLVM would give an intrinsic attributes and operands that the translator's LLVM 19 cannot read."""
         return super().call(name if lowering.HAS_OLD_PASSES else name.replace("llvm.", _HIDDEN, 1), returns, operands)
 
-    def _builtin(self, name: str, returns: ir.Type, operands: Sequence[int], *attributes: str) -> ir.Value:
-        call = self.call(name, returns, [_UINT(x) for x in operands])
+    def _builtin(self, name: str, returns: ir.Type, operands: Sequence[Any], *attributes: str) -> ir.Value:
+        call = self.call(name, returns, [_UINT(x) if isinstance(x, int) else x for x in operands])
         call.cconv = call.callee.calling_convention = "spir_func"
         for attribute in ("nounwind", *attributes):
             call.callee.attributes.add(attribute)
@@ -63,6 +64,9 @@ class SpirvTarget(Target):
         work_group, local_memory = 2, 0x110
         scopes = [work_group, work_group, local_memory]
         self._builtin("_Z22__spirv_ControlBarrierjjj", ir.VoidType(), scopes, "convergent", "noduplicate")
+
+    def exchange(self, word: ir.Value, distance: int) -> ir.Value:
+        return self._builtin("_Z27intel_sub_group_shuffle_xorjj", _UINT, [word, distance], "convergent")
 
     def compare(self, symbol: str, a: Any, b: Any) -> Value | None:
         """Intel's GPU compiler turns any clamp to [0, 1] into a saturation, which takes NaN to 0.
@@ -168,4 +172,4 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     body = (dpex_adapter if dpex_adapter.is_usable() else lowering).lower(kernel, target)
     module = _with_entry(body, takes_a_table(kernel, device))
     _simplify(module)
-    return _translate(module, _CPU_OPTIONS if is_vectorized else ())
+    return _translate(module, _CPU_OPTIONS if is_vectorized else _GPU_OPTIONS)

@@ -15,13 +15,13 @@ from gpudnn.kernels.gemm.problem import GROUP, IC, TAP, Factor, Gemm
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.reduce.whole_plane import launch_sum
 from gpudnn.kernels.window import depthwise_backward
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
 from gpudnn.planning.gemm import cpu, tensor_core
 from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
 from gpudnn.planning.gemm.staging import Question, tiny
+from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation, named
 
 
@@ -53,11 +53,11 @@ def _plan_depthwise(plan: Plan, problem: WeightsGradient) -> None:
     src, diff_dst = (_channels_last(plan, x, x.dtype) for x in (problem.src, problem.diff_dst))
     problem, output = replace(problem, src=src, diff_dst=diff_dst), problem.output
     output = output.arranged(GROUP, range(TAP, output.dst.rank))
-    patch = plan.best(depthwise_backward.candidate_patches(problem, plan.device))
-    stretches = depthwise_backward.stretches(problem, patch, plan.device)
+    blocking = plan.best(depthwise_backward.candidate_blockings(problem, plan.device))
+    stretches = depthwise_backward.stretches(problem, blocking, plan.device)
     parts = plan.temporary(Desc((stretches, *output.dst.shape), problem.dtype, "acb"))
-    plan.add(depthwise_backward.launch(problem, patch, parts, plan.device))
-    plan.add(launch_sum(parts.arranged(1, 2, 0), output, problem.dtype, plan.device))
+    plan.add(depthwise_backward.launch(problem, blocking, parts, plan.device))
+    plan_sum(plan, parts.arranged(1, 2, 0), output, problem.dtype)
 
 
 def _plan_register_tile(plan: Plan, problem: WeightsGradient) -> None:
@@ -92,20 +92,6 @@ IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("register_tile", _plan_register_tile, _asks(cpu.objection), _asks(tiny)),
     *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),
 )
-
-
-def _plan_bias(plan: Plan, diff_dst: Operand, output: Output, dtype: DataType) -> None:
-    """In two stages, so that even a few channels fill the device: along the fastest axes, and then along the rest."""
-    axes = [axis for axis in reversed(diff_dst.order()) if axis != 1]
-    cut = next((cut for cut in reversed(range(len(axes))) if prod(diff_dst.shape[a] for a in axes[cut:]) >= 32), 0)
-    if diff_dst.stride(1) != 1:
-        cut = next(cut for cut in range(len(axes)) if diff_dst.arranged(axes[cut:]).is_plain(0) or cut == len(axes) - 1)
-    src = diff_dst.arranged(axes[:cut], 1, axes[cut:])
-    if src.shape[0] > 1:
-        parts = plan.temporary(Desc(src.shape[:2], dtype))
-        plan.add(launch_sum(src, Output(parts), dtype, plan.device))
-        src = parts.arranged((), 1, 0)
-    plan.add(launch_sum(src, output.arranged((), 0), dtype, plan.device))
 
 
 def _grouped(plan: Plan, gradient: WeightsGradient) -> WeightsGradient:
@@ -144,7 +130,7 @@ def _with_bias(implementation: Implementation[WeightsGradient]) -> Implementatio
         if bias and gradient.diff_dst.size:
             whole = Part((Factor(gradient.diff_dst),), gradient.dtype, bias)
             for (factor,), dtype, output in exact_parts(plan, whole, gradient.depth):
-                _plan_bias(plan, factor.operand, output, dtype)
+                plan_sum(plan, factor.operand.arranged(1, 0, *range(2, factor.operand.rank)), output, dtype)
         elif bias:
             elementwise.apply(plan, bias.of_zero())
 

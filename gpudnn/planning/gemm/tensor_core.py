@@ -21,10 +21,10 @@ from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.reduce.whole_plane import launch_sum
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm.gpu import add_split, choose_tile
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, stage_source
+from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation
 
 
@@ -137,7 +137,7 @@ def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
     """The sums are taken of the stored bytes, and the epilogue takes off the zero point times each column's sum."""
     weights, output = gemm.flat_weights(), gemm.output
     totals = plan.temporary(Desc(weights.shape[:2], s32))
-    plan.add(launch_sum(weights.arranged(GROUP, OC, (TAP, IC)), Output(totals), s32, plan.device))
+    plan_sum(plan, weights.arranged(GROUP, OC, TAP, IC), Output(totals), s32)
     columns = totals.arranged((), (), (), (0, 1)) if gemm.column_step else totals.arranged(0, (), (), 1)
     zero_point = gemm.zero_point.arranged() if isinstance(gemm.zero_point, Operand) else gemm.zero_point
 

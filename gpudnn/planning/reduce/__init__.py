@@ -1,1 +1,1 @@
-"""Plans for reductions, and for what is built on them."""
+"""Plans for reductions, and for softmax and the norms, which are built on them."""

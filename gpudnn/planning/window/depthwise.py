@@ -17,10 +17,11 @@ from gpudnn.planning.selection import Implementation
 
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
     outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
-    patch = depthwise.candidate_patches(conv, device)[0]
-    if inputs > 1 and (outputs != inputs or patch.axis != 1 or patch.width % inputs or conv.groups == 1):
+    blocking = depthwise.candidate_blockings(conv, device)[0]
+    if inputs > 1 and (outputs != inputs or blocking.axis != 1 or blocking.width % inputs or conv.groups == 1):
         return f"its groups must map a vector's channels onto themselves, and these take {inputs} to {outputs}"
-    return depthwise.passes(conv, patch).objection()
+    passes = depthwise.passes(conv, blocking)
+    return passes.objection() if passes else None
 
 
 def _product_wins(conv: Conv, device: Device) -> str | None:
@@ -34,11 +35,11 @@ def _product_wins(conv: Conv, device: Device) -> str | None:
 
 
 def _plan_depthwise(plan: Plan, conv: Conv) -> None:
-    weights, patch = conv.weights, plan.best(depthwise.candidate_patches(conv, plan.device))
-    if patch.axis == 1:
+    weights, blocking = conv.weights, plan.best(depthwise.candidate_blockings(conv, plan.device))
+    if blocking.axis == 1:
         dtype = weights.dtype if plan.device.is_gpu else conv.dtype
         weights = packed(plan, weights, Desc(weights.shape, dtype, Layout((*range(TAP, weights.rank), IC, GROUP, OC))))
-    plan.add(depthwise.launch(replace(conv, weights=weights), patch, plan.device))
+    plan.add(depthwise.launch(replace(conv, weights=weights), blocking, plan.device))
 
 
 def _turned(plan: Plan, conv: Conv) -> Conv:

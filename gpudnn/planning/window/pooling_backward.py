@@ -11,8 +11,8 @@ from gpudnn.planning.selection import Implementation
 def _too_large(problem: PoolingGradient, device: Device) -> str | None:
     if not problem.diff_dst.size:
         return "there are no windows"
-    if problem.patch > 9 or problem.covering > 9:
-        return f"it unrolls at most 9 inputs under 9 windows, and these are {problem.patch} under {problem.covering}"
+    if problem.block > 9 or problem.covering > 9:
+        return f"it unrolls at most 9 inputs under 9 windows, and these are {problem.block} under {problem.covering}"
     return None
 
 

@@ -1,4 +1,4 @@
-"""Chooses how many outputs of a sliding window one lane takes, and sets up the kernel's walk over them."""
+"""Chooses how many outputs of a sliding window one work-item takes, and sets up the kernel's walk over them."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 
-_GROUP_LANES = 128  # these kernels take many registers, and small work-groups waste fewer of a GPU's
+_WORK_ITEMS = 128  # these kernels take many registers, and small work-groups waste fewer of a GPU's
 
 
-class Patch(NamedTuple):
-    """Vectors of `width` along `axis`, for `runs` neighbouring outputs along each spatial axis."""
+class Blocking(NamedTuple):
+    """Register blocking: vectors of `width` along `axis`, for `runs` neighbouring outputs along each spatial axis."""
 
     axis: int
     width: int
@@ -50,7 +50,7 @@ class Patch(NamedTuple):
         return Sliding(view, tuple(slides), self.runs, dtype, fill, not device.is_gpu, plane)
 
     def schedule(self, src: Operand, dst: Operand, device: Device, work: int) -> Schedule:
-        """Visit the patches of `dst` in the order of the source's memory. An output takes `work` vector operations."""
+        """Visit the blocks of `dst` in the order of the source's memory. An output takes `work` vector operations."""
         steps = {axis: run for axis, run in enumerate(self.runs, FIRST_SPATIAL) if run > 1}
         like, vectors = replace(src, shape=dst.shape), self.vectors(small_groups(device))
         return schedule(
@@ -59,12 +59,12 @@ class Patch(NamedTuple):
 
 
 def small_groups(device: Device) -> Device:
-    return replace(device, group_lanes=min(device.group_lanes, _GROUP_LANES))
+    return replace(device, group_lanes=min(device.group_lanes, _WORK_ITEMS))
 
 
-def choose_patch(
+def choose_blocking(
     tensors: Sequence[Operand], windows: Sequence[Window], device: Device, runs: Sequence[int] = (), limit: int = 16
-) -> Patch:
+) -> Blocking:
     """Vectors along the fastest axis of the first tensor, which is the source.
 
     `runs` go to the last spatial axes that the vectors leave free. A GPU takes them only where windows overlap.
@@ -86,4 +86,4 @@ def choose_patch(
     chosen = [1] * len(windows)
     for number, run in zip(reversed(free), reversed(runs), strict=False):
         chosen[number] = run if windows[number].extent > windows[number].stride or not device.is_gpu else 1
-    return Patch(axis, width, tuple(chosen))
+    return Blocking(axis, width, tuple(chosen))

@@ -1,0 +1,119 @@
+"""The implementations of softmax and the norms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.language import argument
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import cpu_groups, merged_axes
+from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.reduce import rules
+from gpudnn.kernels.reduce.normalize import STASH_BYTES, Normalize, normalize_in_passes, normalize_in_registers
+from gpudnn.kernels.reduce.problem import Normalization
+from gpudnn.planning.reduce.routes import Lines, Route, cpu_neighbours, holding_route
+from gpudnn.planning.reduce.staged import plan_staged, with_weight_and_bias
+from gpudnn.planning.selection import Implementation
+
+_SHORT_SUM = 32  # bundles, whose plain sum is accurate
+
+
+def _not_lines(problem: Normalization) -> str | None:
+    if problem.given:
+        return "the mean and the variance are given, so there is nothing to reduce"
+    tensors = [problem.src, *with_weight_and_bias(problem).tensors]
+    return "its groups would cut through blocks" if problem.groups and not all(x.is_plain(1) for x in tensors) else None
+
+
+def _as_lines(problem: Normalization, device: Device) -> tuple[Operand, Output, Lines]:
+    """With the axes (*others, run, position). A GPU has one run, since it divides cheaply."""
+    problem = problem.by_groups() if problem.groups else problem
+    src, output = problem.src, with_weight_and_bias(problem)
+    tensors, order = [src, *output.tensors], src.order()
+    others = [axis for axis in order if axis not in problem.axes]
+    *runs, line = merged_axes(tensors, others)
+    run = [axis for group in runs for axis in group]
+    groups = [*merged_axes(tensors, problem.axes), *([[], run + line] if device.is_gpu else [run, line])]
+    lines = Lines.of([src], groups, order, device, problem.rule.dtype, problem.rule.cost + len(output.steps))
+    swept = tuple(axis for axis in lines.order if axis != len(groups) - 2)
+    return src.arranged(*groups), output.arranged(*groups), replace(lines, order=swept)
+
+
+def _launch(
+    plan: Plan, problem: Normalization, route: Route, body: Callable[[Normalize], None], has_stash: bool
+) -> None:
+    src, output, lines = _as_lines(problem, plan.device)
+    runs, dtype = src.shape[-2], problem.rule.dtype
+    is_long = runs > 1 or lines.steps > _SHORT_SUM * route.walk.bundle * route.walk.team.size
+    record = Normalize(
+        route.schedule.sweep,
+        route.walk,
+        1 if runs == 1 else argument(runs),
+        replace(problem.rule, is_long=is_long),
+        route.elements.view(src),
+        output.epilogue(route.elements._replace(may_bypass_cache=True)),
+        argument(float(problem.count), dtype),
+        argument(problem.eps, dtype),
+        has_stash,
+    )
+    plan.add(route.schedule.launch(body, record))
+
+
+def _holding_route(problem: Normalization, device: Device) -> Route | None:
+    src, _, lines = _as_lines(problem, device)
+    return holding_route(lines) if src.shape[-2] == 1 else None
+
+
+def _too_long_to_hold(problem: Normalization, device: Device) -> str | None:
+    if reason := _not_lines(problem):
+        return reason
+    return None if _holding_route(problem, device) else f"lines of {problem.count} elements do not fit in registers"
+
+
+def _plan_registers(plan: Plan, problem: Normalization) -> None:
+    route = _holding_route(problem, plan.device)
+    assert route
+    _launch(plan, problem, route, normalize_in_registers, has_stash=False)
+
+
+def _stashed_vectors(lines: Lines) -> int:
+    """How many vectors of lines fit in the stash."""
+    return STASH_BYTES // lines.dtype.nbytes(lines.steps * lines.vectors.width) if lines.shape[-2] == 1 else 0
+
+
+def _not_for_passes(problem: Normalization, device: Device) -> str | None:
+    return "it is for CPUs" if device.is_gpu else _not_lines(problem)
+
+
+def _passes_lose(problem: Normalization, device: Device) -> str | None:
+    lines = _as_lines(problem, device)[2]
+    work = problem.src.size // lines.vectors.width * lines.cost
+    if lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units:
+        return f"{lines.places} lines are too few for {device.units} threads"
+    if lines.shape[-2] > 1 and not (lines.is_along and lines.steps >= 2):
+        return f"its lines are in runs of only {lines.shape[-1]} neighbours"
+    if lines.is_along and problem.src.dtype.nbytes(problem.count) > 4 << 20:
+        return f"lines of {problem.count} elements would leave the cache between its passes"
+    if not lines.is_along and not _stashed_vectors(lines):
+        return f"lines of {problem.count} elements that lie far apart would leave the cache between its passes"
+    return None
+
+
+def _plan_passes(plan: Plan, problem: Normalization) -> None:
+    """The stash saves a second exponential, or a second reading of elements that lie far apart."""
+    lines = _as_lines(problem, plan.device)[2]
+    stashed = _stashed_vectors(lines)
+    has_stash = stashed > 0 and (isinstance(problem.rule, rules.Softmax) or not lines.is_along)
+    neighbours = cpu_neighbours(lines, min(plan.device.registers // 8, 1 << max(stashed.bit_length() - 1, 0)))
+    route = lines.route(max(4 // neighbours, 2), neighbours=neighbours, may_be_short=False)
+    _launch(plan, problem, route, normalize_in_passes, has_stash)
+
+
+IMPLEMENTATIONS: tuple[Implementation[Normalization], ...] = (
+    Implementation("registers", _plan_registers, _too_long_to_hold),
+    Implementation("passes", _plan_passes, _not_for_passes, _passes_lose),
+    Implementation("general", plan_staged),
+)

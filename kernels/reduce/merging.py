@@ -1,0 +1,47 @@
+"""Merges the states of a vector's lanes, and of a team's work-items, in a fixed order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gpudnn.kernels.language import barrier, current_target, exchange, lane_id, shared_memory, shuffle
+from gpudnn.kernels.layout.sweep import Team
+from gpudnn.kernels.reduce.reducers import State, pairwise
+
+Merge = Callable[[State, State], State]
+_RADIX = 8  # states that a work-item reads in one round through work-group memory
+
+
+def merge_lanes(state: State, merge: Merge) -> State:
+    """The state of all the lanes together, as scalars."""
+    width = max(x.width for x in state)
+    while (width := width // 2) > 0:
+        low, high = ([x if x.width == 1 else shuffle([x], range(i, i + width)) for x in state] for i in (0, width))
+        state = merge(low, high)
+    return state
+
+
+def merge_team(team: Team, state: State, merge: Merge) -> State:
+    """The state of the whole team, for each member. Every work-item of the work-group must get here.
+
+    It shuffles as far as the device's smallest sub-group reaches, and goes on through work-group memory.
+    """
+    distance, end = team.spacing, team.spacing * team.size
+    sub_group = min(current_target().device.sub_group_sizes, default=1)
+    while distance < min(sub_group, end):
+        state, distance = merge(state, [exchange(x, distance) for x in state]), distance * 2
+    if distance == end:
+        return state
+    boards = [shared_memory(x.dtype, team.size * team.count * x.width) for x in state]
+    while distance < end:
+        radix = min(_RADIX, end // distance)
+        for board, x in zip(boards, state, strict=True):
+            board.store(lane_id() * x.width, x)
+        barrier()
+        first = lane_id() & ~((radix - 1) * distance)
+        peers = [first + number * distance for number in range(radix)]
+        states = [[board.load(at * x.width, x.width) for board, x in zip(boards, state, strict=True)] for at in peers]
+        state, distance = pairwise(merge, states), distance * radix
+        if distance < end:
+            barrier()
+    return state

@@ -1,0 +1,140 @@
+"""Softmax and the norms in one launch, for lines that stay in registers or in a CPU's cache between the passes.
+
+Tensors are (*others, run, position), and a line takes in the last two axes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.language import Index, Pointer, Span, Value, all_of, fma, loop, private_memory, when
+from gpudnn.kernels.layout.sweep import Sweep
+from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.reduce.reducers import Element, Reducer, State
+from gpudnn.kernels.reduce.rules import Coefficients, Rule
+from gpudnn.kernels.reduce.walk import Spot, Walk
+
+STASH_BYTES = 128 << 10
+RUN = -2
+
+
+class Statistics(NamedTuple):
+    """Of one vector of lines."""
+
+    centre: Value | None
+    coefficients: Coefficients
+
+
+class Normalize(NamedTuple):
+    sweep: Sweep
+    walk: Walk
+    runs: Index
+    rule: Rule
+    src: View
+    epilogue: Epilogue
+    count: Value  # type: ignore[assignment]
+    eps: Value
+    has_stash: bool = False
+
+    def _load(self, spot: Spot) -> Value:
+        return convert(self.src.load(spot.place), self.rule.dtype)
+
+    def _partial(self, reducer: Reducer, values: Sequence[Value], spots: Sequence[Spot]) -> State:
+        elements = [Element(x, 0, spot.exists) for x, spot in zip(values, spots, strict=True)]
+        return reducer.partial(self.walk.unpacked(elements))
+
+    def _store(self, spot: Spot, term: Value, coefficients: Coefficients) -> None:
+        scale, shift = coefficients
+        result = term * scale if shift is None else term + shift if scale is None else fma(term, scale, shift)
+        exists = self.walk.is_masked or spot.exists
+        when(all_of([exists, self.sweep.is_live()]), partial(self.epilogue.store, spot.place, result))
+
+    def in_registers(self, line: Place) -> None:
+        walk, rule, spots = self.walk, self.rule, self.walk.short_spots(line)
+        values, centre = list(map(self._load, spots)), None
+        for spot in spots:
+            walk.prefetch([self.src], spot)
+        if rule.centre:
+            centre = rule.centre.result(walk.merged(rule.centre, self._partial(rule.centre, values, spots)), self.count)
+        terms = [rule.term(x, centre) for x in values]
+        spread = walk.merged(rule.spread, self._partial(rule.spread, terms, spots))
+        coefficients = rule.coefficients(spread, self.count, self.eps)
+        for spot, term in zip(spots, terms, strict=True):
+            self._store(spot, term, coefficients)
+
+    # In passes, on a CPU. The stash holds the lines side by side: first their elements, and then their terms.
+
+    def stash(self) -> Pointer | None:
+        return private_memory(self.rule.dtype, STASH_BYTES * 8 // self.rule.dtype.bits) if self.has_stash else None
+
+    def _slot(self, stash: Pointer, neighbour: int, spot: Spot) -> Pointer:
+        position, width = spot.place.at[-1], spot.place.lanes.width
+        return stash + (position if self.walk.width > 1 else (position * self.walk.neighbours + neighbour) * width)
+
+    def _fold(self, reducer: Reducer, first: Place, value: Callable[[int, Spot], Value]) -> list[State]:
+        def of_bundle(neighbour: int, spots: Sequence[Spot]) -> State:
+            return self._partial(reducer, [value(neighbour, spot) for spot in spots], spots)
+
+        def add_run(running: list[State], run: Index) -> list[State]:
+            return list(map(reducer.accumulate, running, self.walk.fold(reducer, of_bundle, first.moved(RUN, run))))
+
+        if isinstance(self.runs, int):
+            states = self.walk.fold(reducer, of_bundle, first)
+        else:
+            states = list(map(reducer.settle, loop(Span(0, self.runs), self.walk.start(reducer, first), add_run)))
+        return [self.walk.merged(reducer, state) for state in states]
+
+    def statistics(self, first: Place, stash: Pointer | None) -> list[Statistics]:
+        rule = self.rule
+
+        def element(neighbour: int, spot: Spot) -> Value:
+            self.walk.prefetch([self.src], spot)
+            x = self._load(spot)
+            if stash:
+                self._slot(stash, neighbour, spot).store(0, x)
+            return x
+
+        def term(neighbour: int, spot: Spot) -> Value:
+            if not rule.centre:
+                return element(neighbour, spot)
+            if not stash:
+                return rule.term(self._load(spot), centres[neighbour])
+            slot = self._slot(stash, neighbour, spot)
+            slot.store(0, found := rule.term(slot.load(0, spot.place.lanes.width), centres[neighbour]))
+            return found
+
+        centres: list[Any] = [None] * self.walk.neighbours
+        if rule.centre:
+            centres = [rule.centre.result(state, self.count) for state in self._fold(rule.centre, first, element)]
+        spreads = self._fold(rule.spread, first, term)
+        return [
+            Statistics(c, rule.coefficients(s, self.count, self.eps)) for c, s in zip(centres, spreads, strict=True)
+        ]
+
+    def write(self, first: Place, stash: Pointer | None, found: list[Statistics], run: Index, position: Index) -> None:
+        for neighbour, line in enumerate(self.walk.lines(first.moved(RUN, run))):
+            centre, coefficients = found[neighbour]
+            spot = self.walk.guarded(line, position) if self.walk.is_masked else self.walk.unguarded(line, position)
+            if stash:
+                term = self._slot(stash, neighbour, spot).load(0, spot.place.lanes.width)
+            else:
+                term = self.rule.term(self._load(spot), centre)
+            self._store(spot, term, coefficients)
+
+
+def normalize_in_registers(p: Normalize) -> None:
+    for line in p.sweep.places():
+        p.in_registers(line)
+
+
+def normalize_in_passes(p: Normalize) -> None:
+    stash = p.stash()
+    for first in p.sweep.places():
+        found = p.statistics(first, stash)
+        for run in range(p.runs):
+            for position in p.walk.positions(first):
+                p.write(first, stash, found, run, position)

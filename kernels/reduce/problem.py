@@ -1,0 +1,73 @@
+"""Reductions and normalizations, as their implementations take them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.epilogue.source import Source
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.reduce.reducers import Reducer
+from gpudnn.kernels.reduce.rules import Rule
+
+from gpudnn.descriptors.types import DataType, boolean, f32, f64, u8
+
+
+def fractional_type(source: DataType, output: Output, has_f64: bool) -> DataType:
+    """What to compute fractions in, so as to lose no digit that the source has or that the result keeps."""
+    if f64 in (source, output.dst.dtype):
+        return f64
+    return f64 if has_f64 and not source.is_float and source.bits > 24 else f32
+
+
+def comparing_type(dtype: DataType) -> DataType:
+    """What to compare values of a type in."""
+    return f32 if dtype.is_float and dtype is not f64 else u8 if dtype is boolean else dtype
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The output and the indices have the source's axes, with size 1 along those that are reduced."""
+
+    source: Source
+    axes: tuple[int, ...]  # ascending
+    reducer: Reducer
+    output: Output
+    divisor: float = 1
+    indices: Operand | None = None  # for the position of the result, beside its value
+
+    @property
+    def count(self) -> int:
+        """Of the elements that make one result."""
+        return prod(self.source.shape[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Every tensor has the source's shape. The output's computed value is the rule's, times weight plus bias."""
+
+    src: Operand
+    axes: tuple[int, ...]
+    rule: Rule
+    output: Output
+    eps: float = 0
+    weight: Operand | None = None
+    bias: Operand | None = None
+    given: tuple[Operand, ...] = ()  # a mean and a variance, to use in place of the source's own
+    groups: int = 0  # of channels, each with statistics of its own; 0 for none
+
+    @property
+    def count(self) -> int:
+        """Of the elements in a line."""
+        return prod(self.src.shape[axis] for axis in self.axes) // max(self.groups, 1)
+
+    def by_groups(self) -> Normalization:
+        """With the channels, which must be plain, as two axes: the groups, and the channels of each."""
+
+        def split(operand: Operand) -> Operand:
+            return operand.split(1, self.groups)
+
+        weight, bias = (x and split(x) for x in (self.weight, self.bias))
+        axes = tuple(range(2, self.src.rank + 1))
+        return Normalization(split(self.src), axes, self.rule, self.output.map(split), self.eps, weight, bias)

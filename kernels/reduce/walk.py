@@ -1,0 +1,154 @@
+"""`Walk`: how a kernel goes down a *line*, the elements along a tensor's last axis that have one result.
+
+Vectors run either along the line, and their lanes are merged at the end, or across neighbouring lines, with a result
+in each lane. A walk takes a *bundle* of vectors at a time, so that their loads are in flight together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gpudnn.kernels.language import Index, Lanes, Span, Truth, current_target, loop, maximum, minimum
+from gpudnn.kernels.layout.sweep import Team, ceil_div
+from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.reduce.merging import merge_lanes, merge_team
+from gpudnn.kernels.reduce.reducers import Element, Reducer, State
+
+
+class Spot(NamedTuple):
+    """A vector of a line. It is safe to load from `place`, even if the vector lies past the line's end."""
+
+    place: Place
+    exists: Truth = True  # of the vector, or of each lane
+
+
+Partial = Callable[[int, Sequence[Spot]], State]  # the state of a bundle of the neighbour that has this number
+
+
+class Walk(NamedTuple):
+    length: Index
+    segment: Index | None  # where several places share a line, the elements of each; a place's last index says which
+    width: int  # of vectors along the line; 1 if they run across
+    bundle: int
+    whole: int | None  # if the line is short, and so one bundle: how many of its vectors are known to be whole
+    team: Team
+    neighbours: int  # vectors of lines that a CPU takes at once, so that it reads longer runs of memory
+    bytes_ahead: int  # that a CPU prefetches
+
+    @property
+    def is_short(self) -> bool:
+        return self.whole is not None
+
+    @property
+    def is_masked(self) -> bool:
+        return self.width > 1 and not current_target().device.is_gpu
+
+    @property
+    def step(self) -> int:
+        return self.team.size * self.width
+
+    def lines(self, first: Place) -> list[Place]:
+        width, stop = first.lanes[:2]
+        shifts = range(0, self.neighbours * width, width)
+        return [
+            first.moved(first.axis, by)._replace(lanes=Lanes(width, None if stop is None else stop - by))
+            for by in shifts
+        ]
+
+    def positions(self, line: Place) -> Span:
+        """Of all of this work-item's vectors."""
+        start, stop = self.team.member() * self.width, self.length
+        if self.segment is None:
+            return Span(start, stop, self.step)
+        first = line.at[-1] * self.segment
+        return Span(first + start, minimum(first + self.segment, stop), self.step)
+
+    def bundles(self, line: Place) -> Span:
+        """The first positions of the bundles that lie wholly within the line."""
+        start, stop, step = self.positions(line)
+        return (
+            Span(0, 0)
+            if self.is_short
+            else Span(start, stop - (self.bundle - 1) * step - (self.width - 1), self.bundle * step)
+        )
+
+    def _rest(self, line: Place, count: int) -> Span:
+        start, stop, step = self.bundles(line)
+        return Span(
+            start + ceil_div(maximum(stop - start, 0), step) * step, self.positions(line).stop, count * self.step
+        )
+
+    def unguarded(self, line: Place, position: Index) -> Spot:
+        at = (*line.at[:-1], position)
+        return Spot(Place(at, len(at) - 1, Lanes(self.width)) if self.width > 1 else line._replace(at=at))
+
+    def guarded(self, line: Place, position: Index) -> Spot:
+        """A CPU masks the last vector along a line. Otherwise vectors tile it, and a spare one repeats the last."""
+        stop = self.positions(line).stop
+        if self.is_masked:
+            lanes = Lanes(self.width, stop - position)
+            return Spot(self.unguarded(line, position).place._replace(lanes=lanes), lanes.mask())
+        return Spot(self.unguarded(line, minimum(position, stop - self.width)).place, position < stop)
+
+    def prefetch(self, views: Sequence[View], spot: Spot) -> None:
+        for view in views if self.bytes_ahead else ():
+            view.prefetch(spot.place, self.bytes_ahead)
+
+    def spots(self, line: Place, position: Index, count: int, is_guarded: bool) -> list[Spot]:
+        spot = self.guarded if is_guarded else self.unguarded
+        return [spot(line, position + number * self.step) for number in range(count)]
+
+    def short_spots(self, line: Place) -> list[Spot]:
+        assert self.whole is not None
+        start = self.positions(line).start
+        return self.spots(line, start, self.whole, False) + self.spots(
+            line, start + self.whole * self.step, self.bundle - self.whole, True
+        )
+
+    def unpacked(self, elements: Sequence[Element]) -> list[Element]:
+        """A GPU has no vector arithmetic, so along a line it keeps one state rather than one for each lane."""
+        if self.width == 1 or self.is_masked:
+            return list(elements)
+        return [
+            Element(value[lane], position if isinstance(position, int) else position[lane], exists)
+            for value, position, exists in elements
+            for lane in range(self.width)
+        ]
+
+    def start(self, reducer: Reducer, first: Place) -> list[State]:
+        """A running state for each neighbour."""
+        return [reducer.start(self.width if self.is_masked else first.lanes.width)] * self.neighbours
+
+    def add_bundle(
+        self, reducer: Reducer, partial: Partial, running: list[State], first: Place, position: Index
+    ) -> list[State]:
+        return [
+            reducer.accumulate(state, partial(number, self.spots(line, position, self.bundle, False)))
+            for number, (state, line) in enumerate(zip(running, self.lines(first), strict=True))
+        ]
+
+    def add_rest(self, reducer: Reducer, partial: Partial, running: list[State], first: Place) -> list[State]:
+        """Add what follows the whole bundles: at once on a GPU, and a vector at a time on a CPU."""
+        lines, count = list(enumerate(self.lines(first))), self.bundle if current_target().device.is_gpu else 1
+        if self.is_short:
+            return [partial(number, self.short_spots(line)) for number, line in lines]
+
+        def add(states: list[State], position: Index) -> list[State]:
+            found = (partial(number, self.spots(line, position, count, True)) for number, line in lines)
+            return list(map(reducer.merge, states, found))
+
+        width = self.width if self.is_masked else 1
+        states = [[x.spread(max(x.width, width)) for x in reducer.settle(state)] for state in running]
+        return loop(self._rest(first, count), states, add)
+
+    def fold(self, reducer: Reducer, partial: Partial, first: Place) -> list[State]:
+        """This work-item's state for each neighbour, for kernels whose main loop is another."""
+        running = self.start(reducer, first)
+        if not self.is_short:
+            running = loop(self.bundles(first), running, lambda s, at: self.add_bundle(reducer, partial, s, first, at))
+        return self.add_rest(reducer, partial, running, first)
+
+    def merged(self, reducer: Reducer, state: State) -> State:
+        """The state of a line, from those of the lanes and the work-items that walked it."""
+        return merge_team(self.team, merge_lanes(state, reducer.merge) if self.width > 1 else state, reducer.merge)
