@@ -12,7 +12,7 @@ class Device:
     is_gpu: bool
     units: int  # CPU threads, or GPU multiprocessors
     vector_bytes: int  # the widest access of one thread
-    registers: int  # vector registers of a CPU thread; 32-bit registers that a GPU lane can use without spilling
+    registers: int  # vector registers of a CPU thread; 32-bit registers that a work-item can use without spilling
     group_lanes: int = 0  # the largest work-group; 0 where there are no work-groups
     group_memory: int = 0  # bytes
     has_f64: bool = True

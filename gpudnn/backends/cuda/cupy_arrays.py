@@ -39,7 +39,7 @@ class Cupy(Library):
         else:
             interface = array.__cuda_array_interface__
             view = cupy.asarray(SimpleNamespace(__cuda_array_interface__={**interface, "stream": None}, owner=array))
-            data = self.inspect(view)._replace(owner=(view, array))
+            data = self.inspect(view)
         if interface and interface["data"][1]:
             data = data._replace(is_writable=False)
         if interface.get("stream") is not None:
