@@ -65,6 +65,14 @@ class CpuInstructions(Target):
             total += total.like(self.call("llvm.x86.avx2.pmadd.wd", total.ir.type, [x.ir for x in halves]))
         return total
 
+    def dot_shorts(self, total: Value, a: Value, b: Value) -> Value | None:
+        if self.device.has_byte_products:
+            return self._instruction(f"avx512.vpdpwssd.{total.width * 32}", total, total, a, b)
+        if total.width != 8 or "avx2" not in self.device.features:
+            return None
+        halves = [x.spread(8).view(s16).ir for x in (a, b)]
+        return total + total.like(self.call("llvm.x86.avx2.pmadd.wd", total.ir.type, halves))
+
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value | None:
         if "avx512bf16" not in self.device.features:
             return None

@@ -20,8 +20,19 @@ def dot_bytes(total: Value, a: Value, b: Value, signs: tuple[bool, bool]) -> Val
 
 
 @shortcut
-def dot_pairs(total: Value, a: Value, b: Value) -> Value:
+def dot_shorts(total: Value, a: Value, b: Value) -> Value:
+    """`total` plus the two products of the s16 halves of `a` and `b`. It wraps."""
+    return total + (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16)
+
+
+def exact_dot_pairs(total: Value, a: Value, b: Value) -> Value:
     """`total` plus the two products of the bf16 halves of `a` and `b`."""
     for x, y in ((a & -0x10000, b & -0x10000), (a << 16, b << 16)):
         total = fma(x.view(f32), y.view(f32), total)
     return total
+
+
+@shortcut
+def dot_pairs(total: Value, a: Value, b: Value) -> Value:
+    """The same, but it may take a subnormal factor or sum for zero."""
+    return exact_dot_pairs(total, a, b)

@@ -110,3 +110,19 @@ def test_padding_times_a_weight_that_is_not_finite_is_nan(cpu, dtype):
     assert np.isnan(expected[:, 3, 0]).all() and np.isinf(expected[:, 3, 1:, 1:]).all()
     assert np.isnan(expected[:, 79]).all()
     call.check(cpu)
+
+
+@pytest.mark.parametrize("weights_layout", ["axb", "abx"], ids=["copied panels", "packed"])
+@pytest.mark.parametrize(
+    ("pixel", "scale", "weight"),
+    [(2.0**-130, 1, 2.0**30), (2.0**-130, 2.0**-10, 2.0**120), (2.0**100, 0, 2.0**-131), (2.0**-70, 0, 2.0**-70)],
+    ids=["a subnormal source", "beside ordinary terms", "a subnormal weight", "a subnormal product"],
+)
+def test_bf16_subnormals_are_not_flushed(cpu, pixel, scale, weight, weights_layout):
+    """One product stands out, in the last block of columns, the last tile of rows and the last part of the sum."""
+    src, weights = np.full((1, 200, 6, 7), scale, np.float64), np.ones((80, 200, 3, 3))
+    src[:, 199], weights[79], weights[79, 0] = 0, 0, scale != 1
+    src[0, 199, 5, 6], weights[79, 199, 2, 2] = pixel, weight
+    operands = stored(src, dnn.bf16, "axb"), stored(weights, dnn.bf16, weights_layout)
+    result = dnn.to_numpy(dnn.conv(*(x.place(cpu)[0] for x in operands), dtype=dnn.f32))
+    assert result[0, 79, -1, -1] == pixel * weight + 9 * scale * (scale != 1)

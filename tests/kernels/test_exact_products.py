@@ -111,3 +111,12 @@ def test_an_f64_result_gets_f64_sums(every_engine, how):
     a, b = (every_engine.array(np.array(x, np.float32)) for x in ([[2**24, 1, 1 + 2**-23]], [[1], [1], [1 + 2**-23]]))
     result = dnn.matmul(a, b, dtype=f64) if how == "dtype" else dnn.matmul(a, b, every_engine.array(np.zeros(1)))
     assert dnn.to_numpy(result).item() == 2**24 + 1 + (1 + 2**-23) ** 2
+
+
+@pytest.mark.parametrize(("src", "weights"), [(u16, s16), (s16, s16), (s16, u8)], ids=str)
+def test_long_sums_of_the_largest_16_bit_products(engine, src, weights):
+    """A CPU adds pairs of them in 32 bits for as long as it safely can."""
+    ends = [[dtype.lowest, dtype.highest, min(dtype.highest, 255), max(dtype.lowest, -1)] for dtype in (src, weights)]
+    a, b = (np.repeat(np.array([row], dtype.dtype), 1024, 0) for row, dtype in zip(ends, (src, weights), strict=True))
+    result = dnn.matmul(engine.array(a.T.copy()), engine.array(b), dtype=s64)
+    assert dnn.to_numpy(result).tolist() == (1024 * np.outer(*ends)).tolist()

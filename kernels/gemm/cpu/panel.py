@@ -11,8 +11,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpudnn.kernels.elementwise.transpose import transposed
-from gpudnn.kernels.gemm.cpu.tuning import PART_STEPS, Tile
-from gpudnn.kernels.gemm.cpu.units import MultiplyUnit
+from gpudnn.kernels.gemm.cpu.tuning import Tile
+from gpudnn.kernels.gemm.cpu.units import PART_STEPS, MultiplyUnit
 from gpudnn.kernels.gemm.problem import IC, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, private_memory, select
 from gpudnn.kernels.layout.view import View

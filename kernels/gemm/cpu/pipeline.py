@@ -7,7 +7,8 @@ channels at one tap. A tile may skip a segment that lies in the padding for all 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.cpu.loader import RowLoader
 from gpudnn.kernels.gemm.cpu.origins import Job, Origins
@@ -21,10 +22,13 @@ from gpudnn.kernels.language import (
     Pointer,
     Span,
     Truth,
+    Value,
     all_of,
+    constant,
     either,
     group_id,
     index,
+    loop,
     maximum,
     minimum,
     prefetch,
@@ -32,6 +36,8 @@ from gpudnn.kernels.language import (
     select,
 )
 from gpudnn.kernels.layout.sweep import ceil_div
+
+from gpudnn.descriptors.types import MASK
 
 
 class Workspace(NamedTuple):
@@ -48,6 +54,9 @@ class Segment(NamedTuple):
     weights: Pointer
     trips: Index
     ahead: Pointer | None
+
+
+TilePart = tuple[Workspace, Job, Index, Index, Index]  # and the first column, the part and the first row
 
 
 class RegisterTile(NamedTuple):
@@ -161,16 +170,18 @@ class RegisterTile(NamedTuple):
         return self.tile.tail > 0 and job.column_stop - column <= self.tile.tail * self.tile.width
 
     def multiply(self, sums: Accumulators, segment: Segment, trip: Index) -> Accumulators:
-        return self._multiply(sums, segment, trip, self.tile.vectors)
+        return self._multiply(self.unit, sums, segment, trip, self.tile.vectors)
 
     def multiply_tail(self, sums: Accumulators, segment: Segment, trip: Index) -> Accumulators:
-        return self._multiply(sums, segment, trip, self.tile.tail) if self.tile.tail else sums
+        return self._multiply(self.unit, sums, segment, trip, self.tile.tail) if self.tile.tail else sums
 
-    def _multiply(self, sums: Accumulators, segment: Segment, trip: Index, vectors: int) -> Accumulators:
+    def _multiply(
+        self, unit: MultiplyUnit, sums: Accumulators, segment: Segment, trip: Index, vectors: int
+    ) -> Accumulators:
         tile, apart = self.tile, self.loader.step()
         for i in range(tile.unroll):
             step = trip * tile.unroll + i
-            sums = self.unit.multiply(sums, segment.rows, step * apart, segment.weights + step * tile.columns, vectors)
+            sums = unit.multiply(sums, segment.rows, step * apart, segment.weights + step * tile.columns, vectors)
             if segment.ahead:
                 prefetch(segment.ahead + step * tile.columns, 2)
             if tile.lookahead and i * tile.lookahead % 16 == 0:
@@ -186,11 +197,40 @@ class RegisterTile(NamedTuple):
 
         def store(adds: bool) -> None:
             lines = space.origins.lines(batch.sums + job.row * self.tile.columns, self.tile.columns, first_row)
-            for line, values in zip(lines, sums, strict=True):
+            for line, values in zip(lines, self.unit.totals(sums), strict=True):
                 for column, value in zip(range(0, self.tile.columns, self.tile.width), values, strict=True):
                     line.store(column, value + line.load(column, value.width) if adds else value)
 
         either(self._has_one_part or part == 0, lambda: store(False), lambda: store(True))
+
+    # For a unit that is wrong on some values. All of this stays out of the main loop, whose registers it would take.
+
+    def weights_need_exact(self, piece: Slice) -> Truth:
+        return self.unit.needs_exact([self.panel.words(piece)], piece.steps * self.tile.columns)
+
+    def _over_segments(self, at: TilePart, state: Any, step: Callable[[Any, Segment], Any]) -> Any:
+        space, job, column, part, first_row = at
+        cuts = space.origins.cuts(first_row)
+
+        def segment(number: Index) -> Segment:
+            return self.locate(space, job, first_row, self.slice(space, job, column, part, number), cuts, False)
+
+        return loop(Span(*self.segment_range(part), self.joined(cuts)), state, lambda x, i: step(x, segment(i)))
+
+    def source_needs_exact(self, at: TilePart) -> Any:
+        def check(found: Value, segment: Segment) -> Value:
+            return found | self.unit.needs_exact(segment.rows, segment.trips * self.tile.unroll)
+
+        return self.unit.exact() is not None and self._over_segments(at, constant(0, MASK), check)
+
+    def exact_sums(self, at: TilePart) -> Any:
+        def multiply(sums: Accumulators, segment: Segment) -> Accumulators:
+            return loop(
+                Span(0, segment.trips), sums, lambda x, i: self._multiply(unit, x, segment, i, self.tile.vectors)
+            )
+
+        unit: Any = self.unit.exact()
+        return self._over_segments(at, self.zeros(), multiply) if unit else self.zeros()
 
 
 def register_tile(p: RegisterTile) -> None:
@@ -205,6 +245,9 @@ def register_tile(p: RegisterTile) -> None:
     for row in origins.rows_to_sort(p.sorts != 0):
         origins.seat(row)
 
+    # Sums large enough vouch for the source. After the first that do not, the job checks it before each tile.
+    checks_source: Truth = False
+    has_extreme_weights: Truth = False
     for column in p.blocks(job):
         for part in range(p.parts):
             (first, stop), is_last = p.segment_range(part), part == p.parts - 1
@@ -213,12 +256,15 @@ def register_tile(p: RegisterTile) -> None:
                 for strip in p.panel.strips():
                     for step in p.panel.chunks(piece):
                         p.panel.fill(piece, strip, step)
+                has_extreme_weights = has_extreme_weights or p.weights_need_exact(piece)
 
             may_skip: Truth = False  # until the first tile has met all of this part's weights
             for start in p.batch_starts(job):
                 batch = p.batch(space, job, column, start)
                 for row in p.tile_starts(job, start):
-                    sums, number, cuts = p.zeros(), first, origins.cuts(row)
+                    at = space, job, column, part, row
+                    needs_exact = has_extreme_weights or (checks_source and p.source_needs_exact(at))
+                    sums, number, cuts = p.zeros(), stop if needs_exact else first, origins.cuts(row)
                     while number < stop:
                         piece = p.slice(space, job, column, part, number)
                         segment = p.locate(space, job, row, piece, cuts, may_skip)
@@ -234,6 +280,8 @@ def register_tile(p: RegisterTile) -> None:
                                 for trip in p.trips(segment, stretch):
                                     sums = p.multiply(sums, segment, trip)
                         number += p.joined(cuts)
+                    if needs_exact or (not checks_source and p.unit.is_doubtful(sums)):
+                        sums, checks_source = p.exact_sums(at), True
                     p.keep(space, batch, job, sums, row, part)
                     if row == 0:
                         may_skip = p.allows_skipping(sums)

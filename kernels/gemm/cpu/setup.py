@@ -39,7 +39,7 @@ def launch(gemm: Gemm, unit: MultiplyUnit, tile: Tile, kind: type[PackedPanel], 
         tile,
         grid,
         gemm.size(gemm.taps),
-        gemm.size(part_segments(gemm, tile)),
+        gemm.size(part_segments(gemm, unit, tile)),
         argument(int(gains_by_sorting(gemm))) if tile.skips_padding else 0,
         stretches,
     )

@@ -143,7 +143,8 @@ class AlongRows(AlongColumns):
 
 def choose_store(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
     step, block = argument(gemm.column_step) if gemm.column_step else 0, gemm.output.dst.block(COLUMN)
-    width, recheck = min(tile.width, block) if block in (4, 8) else tile.width, Recheck.of(gemm, device)
+    width = min(device.vector_bytes * 8 // gemm.dtype.bits, block if block in (4, 8) else tile.width)
+    recheck = Recheck.of(gemm, device)
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, width, multiple=1))
         plane = argument(gemm.output.dst.shape[POSITION])

@@ -5,14 +5,13 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.cpu.units import MultiplyUnit
+from gpudnn.kernels.gemm.cpu.units import PART_STEPS, MultiplyUnit
 from gpudnn.kernels.gemm.problem import CHANNEL, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, argument
 from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
 
 from gpudnn.descriptors.device import Device
 
-PART_STEPS = 640  # of the reduction, whose weights all of a job's rows reuse from the L2 cache
 _RUN_STEPS = 512  # between two address calculations
 _WEIGHTS_BYTES = 256 << 10  # that a job goes through, and that the next finds in L2
 _JOB_ROWS = 768
@@ -56,11 +55,11 @@ class Grid(NamedTuple):
 
 def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
     """The tile that needs the fewest loads and products for all blocks of columns."""
-    pack, width, block = unit.pack, device.vector_bytes * 8 // unit.dtype.bits, gemm.src.block(CHANNEL)
+    pack, width, block = unit.pack, device.vector_bytes * 8 // unit.accumulator.bits, gemm.src.block(CHANNEL)
 
     def rows(vectors: int) -> int:
         most = 8 if vectors == 2 else _MOST_POINTERS  # 16 accumulators are plenty, and prefetches need pointers
-        return min((device.registers - unit.temporaries(vectors, device)) // vectors, most)
+        return min((device.registers - unit.temporaries(vectors, device)) // (vectors * unit.sets), most)
 
     def tail(vectors: int) -> int:
         """A lone vector would wait on its own accumulator, and makes LLVM spill those of the full loop."""
@@ -79,15 +78,15 @@ def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
         return (blocks * block_cost(vectors, vectors) + last) * (1 + storing)
 
     most = 4 if device.registers > 16 else 3 if gemm.columns < 128 else 2  # a wider tile streams more weights
-    vectors = min(range(1, most + 1), key=cost)
-    steps, joined, unroll = _RUN_STEPS, 1, 1
+    vectors = min(range(1, most // unit.sets + 1), key=cost)
+    steps, joined, unroll = min(_RUN_STEPS, unit.longest_part), 1, 1
     if block:
         steps = block // pack
     elif gemm.has_fixed_channels:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
         is_short_step = vectors == pack == 1  # so that a step could not hide the loop's own work
         unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_short_step else 2)
-        joined = _joinable_taps(gemm, steps, pack)
+        joined = _joinable_taps(gemm, steps, pack, min(_MOST_JOINED_STEPS, unit.longest_part))
     job_rows = _JOB_ROWS // rows(vectors) * rows(vectors)
     prefetches = _lookahead(gemm), not gemm.has_fixed_channels or gemm.weights.size > _FEW_WEIGHTS
     return Tile(rows(vectors), vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows, *prefetches)
@@ -112,13 +111,13 @@ def following_taps(gemm: Gemm, tile: Tile) -> Tile:
     return tile._replace(run=run, joined=1, taps_together=gemm.taps) if gemm.taps > 1 else tile
 
 
-def _joinable_taps(gemm: Gemm, steps: int, pack: int) -> int:
+def _joinable_taps(gemm: Gemm, steps: int, pack: int, most_steps: int) -> int:
     """A row of the window, if both its source and its weights follow on without a gap."""
     if not gemm.windows or any(taps.step != 1 for taps in gemm.tap_ranges):
         return 1
     last = gemm.windows[-1]
     is_gapless = last.dilation * gemm.src.stride(gemm.src.rank - 1) == steps * pack
-    return last.kernel if is_gapless and last.kernel * steps <= _MOST_JOINED_STEPS else 1
+    return last.kernel if is_gapless and last.kernel * steps <= most_steps else 1
 
 
 def gains_by_skipping(gemm: Gemm, tile: Tile) -> bool:
@@ -132,11 +131,11 @@ def gains_by_sorting(gemm: Gemm) -> bool:
     return gemm.windows[-1].outputs <= 20 * max((window.extent - 1) / window.stride for window in gemm.windows)
 
 
-def part_segments(gemm: Gemm, tile: Tile) -> int:
+def part_segments(gemm: Gemm, unit: MultiplyUnit, tile: Tile) -> int:
     if tile.taps_together > 1:
         return tile.taps_together
     steps = ceil_div(min(tile.run, gemm.channels), tile.pack)
-    return PART_STEPS // (steps * tile.joined) * tile.joined
+    return unit.longest_part // (steps * tile.joined) * tile.joined
 
 
 def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
