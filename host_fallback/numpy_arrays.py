@@ -51,6 +51,8 @@ _word_at, _ADDRESS_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Numpy(Library):
+    array_class, namespace = np.ndarray, np
+
     @cached_property
     def _engine(self) -> Engine:
         return Engine("host")

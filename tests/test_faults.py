@@ -219,7 +219,7 @@ def test_a_barrier_is_not_copied_into_both_branches(every_engine, lanes):
         pytest.skip("this engine has no work-groups")
     plan, src, dst = Plan(every_engine.device), every_engine.array(floats([5, 6])), every_engine.array(floats([0, 0]))
     plan.add(Launch.of(relay, Relay(buffer("src", dnn.f32, 2), buffer("dst", dnn.f32, 2)), 2, lanes))
-    every_engine.program(plan)({"src": inspect(src), "dst": inspect(dst)}, ())
+    every_engine.program(plan)({"src": inspect(src), "dst": inspect(dst)}, {}, ())
     assert_holds(dst, [5, 6])
 
 

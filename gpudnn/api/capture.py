@@ -1,88 +1,156 @@
-"""`capture`: record a sequence of calls once, and replay it with no Python between the kernels."""
+"""`capture`: record a function once, and replay it with no Python between the kernels."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from itertools import compress
+from collections.abc import Callable, Sequence
+from itertools import combinations
 from typing import Any
 
 from gpudnn.api.functions import Array, reorder
-from gpudnn.graph.recording import Recording
+from gpudnn.graph.capturing import UNSEEN_USE, Capturing
+from gpudnn.graph.fusion import optimize
+from gpudnn.graph.namespaces import rebound
+from gpudnn.graph.replay import Replay
+from gpudnn.graph.schedule import Schedule
+from gpudnn.graph.trace import State, overlaps
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect
-from gpudnn.runtime.engine import Event
-from gpudnn.runtime.observers import IS_COMPARING, RECORDER, Call, observing, setting
+from gpudnn.runtime.engine import Data, Event
+from gpudnn.runtime.observers import IS_COMPARING, RECORDER, setting
 from gpudnn.runtime.untraced import untraced
+
+
+class _Run:
+    """One trace of the function."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Data], root: State, *checks: Any) -> None:
+        self.trace = trace = Capturing(inputs[0], root, *checks)
+        trace.package = getattr(function, "__module__", "").partition(".")[0]
+        try:
+            arguments = [trace.wrap(None, data) for data in inputs]
+            for argument in arguments:
+                trace.enter(argument._storage)
+            with setting(RECORDER, trace):
+                returned = rebound(function)(*arguments)
+                self.is_single = not isinstance(returned, tuple | list)
+                self.results = [self._own(result) for result in ([returned] if self.is_single else returned)]
+        finally:
+            trace.restore()
+
+    def _own(self, result: Any) -> Any:
+        if result is None:
+            raise TypeError("a captured function must return an array or a tuple of arrays, not None")
+        return result if self.trace.is_whole(result) else reorder(result)
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Data]) -> _Run:
+    """A function that writes to arrays other than its arguments runs twice more, to see what else it does to them."""
+    first = _Run(function, inputs, State())
+    if not first.trace.written:
+        return first
+    root = State()
+    second, third = (_Run(function, inputs, root, seed, first.trace.written) for seed in (1, 2))
+    if not second.trace.equals(third.trace):
+        raise TypeError(UNSEEN_USE)
+    return third
 
 
 class Captured:
     """Call it as you would the function. `inputs`, `replay` and `outputs` do that without copies, for one thread.
 
-    `calls` holds the primitive of each recorded call, and `nbytes` is the memory that their results share.
+    `calls` holds the primitive of each step of a replay, and `nbytes` is the memory that their results share.
     """
 
     @untraced
     def __init__(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> None:
         if not arrays or RECORDER.get() is not None:
             raise ValueError("capture needs an example of at least one argument, and cannot be nested")
-        _refuse_comparison()
-        self.calls: list[Primitive] = []
+        if IS_COMPARING.get():
+            raise ValueError(
+                "inside dnn.capture there are no values to compare; give dnn.compare the captured function"
+            )
         self.inputs = tuple(map(_lasting_copy, arrays))
-        recording = Recording([inspect(array) for array in self.inputs])
-        with setting(RECORDER, recording):
-            with observing(self._note):
-                returned = function(*recording.arguments)
-            self._is_single = not isinstance(returned, tuple | list)
-            results = [_own(result, recording) for result in ([returned] if self._is_single else returned)]
-        self._is_written = [recording.writes(argument) for argument in recording.arguments]
-        self.engine, self._lock = recording.engine, threading.Lock()
+        leader, *_ = inputs = [inspect(array) for array in self.inputs]
+        self.engine, self._lock, run = leader.engine, threading.Lock(), _traced(function, inputs)
         self._last_copy: Event | None = None
-        self._replay, outputs, self.nbytes = recording.finish(results)
-        self._written = recording.written
-        self.outputs = outputs[0] if self._is_single else tuple(outputs)
 
-    def _note(self, call: Call) -> Event:
-        self.calls.append(call.primitive)
-        return call.run()
+        graph, homes = run.trace.finish(run.results)
+        self._state = [x for n, x in homes.items() if n >= len(inputs) and graph.buffers[n].role == "input"]
+        is_aliased = any(overlaps(*pair) for pair in combinations(self._state, 2))
+        if not is_aliased:
+            optimize(graph)
+        addresses = {n: x.address for n, x in homes.items() if graph.buffers[n].role == "input" and is_aliased}
+        schedule, numbers = Schedule(graph, self.engine, addresses), [x._storage.number for x in run.results]
+        outputs = {n: leader.library.empty(self.engine, graph.buffers[n].desc) for n in numbers}
+        self._replay = Replay(schedule, homes | {n: inspect(x) for n, x in outputs.items()}, run.trace.numbers, leader)
+        self._is_single, self.nbytes = run.is_single, self._replay.nbytes
+        self._is_written = [any(n in linked.writes for linked in schedule.launches) for n in range(len(inputs))]
+        self.outputs = outputs[numbers[0]] if run.is_single else tuple(map(outputs.__getitem__, numbers))
+        self.calls: list[Primitive] = [step.primitive for step in schedule.steps]
 
     def explain(self) -> str:
-        """A line for each recorded call, with its implementation and its tensors."""
-        lines = [f"{len(self.calls)} calls on {self.engine.name}; shared memory: {self.nbytes} bytes"]
-        lines += [f"  {number}: {primitive.impl}: {primitive}" for number, primitive in enumerate(self.calls)]
-        return "\n".join(lines)
+        """A line for each step of a replay, with its implementation, its tensors, and what was fused into it."""
+        heading = f"{len(self.calls)} calls on {self.engine.name}; shared memory: {self.nbytes} bytes"
+        return "\n".join([heading, *self._replay.schedule.explain()])
 
     @untraced
     def replay(self) -> Event:
         """Run again on what `inputs` hold now, and overwrite `outputs`."""
-        if RECORDER.get() is not None:
-            raise ValueError("a captured function cannot be replayed inside another capture; call the function itself")
-        _refuse_comparison()
-        for data in self._written:
-            data.library.mark_written(data)
-        return self._replay()
+        if (recorder := RECORDER.get()) is not None:
+            return _outside(recorder, self.replay)  # type: ignore[no-any-return]
+        if not IS_COMPARING.get():
+            return self._replay()
+        replay = self._replay
+        replay.prepare()
+        return replay.schedule.run_in_steps(replay.homes, replay.numbers, inspect(self.inputs[0])) or replay()
 
     @untraced
     def __call__(self, *arrays: Array) -> Any:
+        if (recorder := RECORDER.get()) is not None:
+            return _outside(recorder, self, *arrays)
         if len(arrays) != len(self.inputs):
             raise TypeError(f"the function was captured with {len(self.inputs)} arguments, got {len(arrays)}")
-        for position, (array, own) in enumerate(zip(arrays, self.inputs, strict=True)):
-            given, wanted = inspect(array).desc, inspect(own).desc
-            if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
-                error = ValueError if given.dtype is wanted.dtype else TypeError
-                expected = f"{wanted.dtype} {wanted.shape}"
-                raise error(f"argument {position} was captured as {expected}, got {given.dtype} {given.shape}")
+        given, owns = ([*map(inspect, each)] for each in (arrays, self.inputs))
+        for position in range(len(given)):
+            self._check(position, given, owns[position])
         with self._lock:
             if self._last_copy is not None:  # which may be on another stream
-                self.engine.follow(self._last_copy, inspect(self.inputs[0]))
-            for array, own in zip(arrays, self.inputs, strict=True):
-                reorder(array, out=own)
+                self.engine.follow(self._last_copy, owns[0])
+            # An argument may be one of `inputs`, which the copies overwrite.
+            is_moved = [
+                any(overlaps(x, own) for own in owns if own is not its) for x, its in zip(given, owns, strict=True)
+            ]
+            sources = [reorder(x) if moved else x for x, moved in zip(arrays, is_moved, strict=True)]
+            for source, own in zip(sources, self.inputs, strict=True):
+                reorder(source, out=own)
             self.replay()
-            for array, own in compress(zip(arrays, self.inputs, strict=True), self._is_written):
-                reorder(own, out=array)
             results = reorder(self.outputs) if self._is_single else tuple(map(reorder, self.outputs))
-            self._last_copy = self.engine.mark(inspect(self.inputs[0]))
+            written = [n for n, is_written in enumerate(self._is_written) if is_written]
+            for n, source in [(n, reorder(self.inputs[n]) if any(is_moved) else self.inputs[n]) for n in written]:
+                reorder(source, out=arrays[n])
+            self._last_copy = self.engine.mark(owns[0])
             return results
+
+    def _check(self, position: int, given: Sequence[Data], own: Data) -> None:
+        data, wanted = given[position], own.desc
+        if (data.desc.shape, data.desc.dtype) != (wanted.shape, wanted.dtype):
+            error, got = (
+                ValueError if data.desc.dtype is wanted.dtype else TypeError,
+                f"{data.desc.dtype} {data.desc.shape}",
+            )
+            raise error(f"argument {position} was captured as {wanted.dtype} {wanted.shape}, got {got}")
+        if self._is_written[position] and not data.is_writable:
+            raise ValueError(f"the function writes to argument {position}, which is read-only")
+        written = [x for n, x in enumerate(given) if n != position and self._is_written[n]]
+        if any(overlaps(data, other) for other in (*written, *self._state)):
+            raise ValueError(f"argument {position} overlaps an array that the function writes to; pass a copy")
+
+
+def _outside(recorder: Any, function: Callable[..., Any], *arrays: Array) -> Any:
+    if recorder.is_frozen:
+        raise ValueError("a captured function cannot be replayed inside another capture; call the function itself")
+    return recorder.eagerly("a captured function", function, *arrays)
 
 
 def _lasting_copy(array: Array) -> Array:
@@ -91,22 +159,10 @@ def _lasting_copy(array: Array) -> Array:
     return reorder(array, out=data.library.empty(data.engine, data.desc.dense()))
 
 
-def _refuse_comparison() -> None:
-    if IS_COMPARING.get():
-        raise ValueError("dnn.compare cannot see the calls inside a captured function; give it the function itself")
-
-
-def _own(result: Any, recording: Recording) -> Any:
-    """The result, or a copy if it is an argument, a constant or only a view."""
-    if result is None:
-        raise TypeError("a captured function must return an array or a tuple of arrays, not None")
-    return result if recording.is_whole(result) else reorder(result)
-
-
 def capture(function: Callable[..., Any], *arrays: Array) -> Captured:
     """Record `function(*arrays)` for replay on arrays of the same shapes and types.
 
-    The function sees placeholders, which only gpudnn takes, so nothing that it does can be left out of the replay.
-    Arrays that it closes over are constants: weights are packed now, so capture again after changing them.
+    The function sees placeholders, which take gpudnn's functions and whatever `fuse` records, and refuse all else.
+    Arrays that it closes over are copied as constants, so capture again after changing them.
     """
     return Captured(function, arrays)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,11 @@ def call(kind: type[Op], arguments: dict[str, Any]) -> Any:
     out, impl = arguments["out"], options.pop("impl", None)
     if out is not None:
         options["dst"] = describe("dst", out)
-        if isinstance(out, np.ndarray) and arrays["dst"].owner is not out and out.flags.writeable:  # no Desc fits it
+        if (
+            issubclass(type(out), np.ndarray) and arrays["dst"].owner is not out and out.flags.writeable
+        ):  # no Desc fits it
+            if (recorder := RECORDER.get()) is not None:
+                return recorder.eagerly(f"out has type {out.dtype} and strides {out.strides}", call, kind, arguments)
             results = call(kind, {**arguments, "out": arrays["dst"].owner})
             out[...] = arrays["dst"].owner
             return (out, *results[1:]) if isinstance(results, tuple) else out
@@ -73,7 +76,7 @@ def call(kind: type[Op], arguments: dict[str, Any]) -> Any:
 def _primitive(op: Op, engine: Engine, impl: str | None) -> Primitive:
     """A new one for `engine`, or the host's if that cannot compile it."""
     if RECORDER.get() is not None:
-        return Primitive.of(replace(op, constants=("weights",)), engine, impl)
+        return Primitive.of(op, engine, impl)
     try:
         return Primitive.of(op, engine, impl).compile()
     except CannotCompile as error:

@@ -55,6 +55,8 @@ def _no_memory(tensor: torch.Tensor) -> TypeError:
 
 
 class Torch(Library):
+    array_class = torch.Tensor
+
     def inspect(self, tensor: torch.Tensor) -> Data:
         """Kernels go round torch's dispatcher, so this refuses whatever relies on that. It runs for every tensor."""
         _refuse_tracing()
@@ -94,6 +96,18 @@ class Torch(Library):
 
     def _read_only(self, copy: torch.Tensor) -> Data:
         return self.inspect(copy)._replace(is_writable=False)
+
+    def relocated(self, data: Data) -> Data:
+        """As `share_memory_` does, and an assignment to `data`."""
+        first = data.address + data.desc.span[0] * data.desc.dtype.bits // 8
+        if data.owner.data_ptr() == first and data.owner.untyped_storage().nbytes() >= data.desc.nbytes:
+            return data
+        moved = self.inspect(data.owner.detach())
+        if moved.desc not in (data.desc, bytes_desc(data.desc.nbytes)) or moved.engine is not data.engine:
+            raise ValueError(
+                f"a captured tensor was {data.desc} on {data.engine}, and is now {moved.desc}; capture again"
+            )
+        return data._replace(address=data.address + moved.address - first)
 
     def mark_written(self, data: Data) -> None:
         """Autograd notices by the version counter that a tensor which it saved has changed."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import Signature, signature
@@ -50,6 +50,7 @@ class Primitive:
     impl: str
     plan: Plan
     run: Runner
+    is_given = False  # whether the user made it, rather than a function
     compile_seconds: float  # spent planning its kernels, and compiling or loading them
 
     def __init_subclass__(cls, op: type[Op] | None = None) -> None:
@@ -69,6 +70,7 @@ class Primitive:
     ) -> None:
         engine = Engine(engine)
         self._plan(self.kind(*arguments, **keywords, has_f64=engine.device.has_f64), engine, impl, tune)
+        self.is_given = True
         self.compile()
 
     @staticmethod
@@ -154,17 +156,12 @@ class Primitive:
     ) -> Event:
         """Run on arrays that are known to match. `is_fresh` promises that the outputs were allocated for this call."""
         observers, recorder = OBSERVERS.get(), RECORDER.get()
-        if not observers and recorder is None:
-            return self.run(arrays, numbers, depends, is_fresh)
-        exact = self.with_numbers(numbers)
-        run = (
-            partial(recorder.record, exact, arrays)
-            if recorder
-            else partial(self.run, arrays, numbers, depends, is_fresh)
-        )
+        run: Callable[[], Any] = partial(self.run, arrays, numbers, depends, is_fresh)
+        if recorder is not None:  # observers see a fused function's work when it runs
+            run, observers = partial(recorder.record, self, arrays, numbers, depends), observers * recorder.is_frozen
         for observer in observers:
-            run = partial(observer, Call(exact, arrays, depends, run))
-        return run()
+            run = partial(observer, Call(self.with_numbers(numbers), arrays, numbers, depends, run))
+        return run()  # type: ignore[no-any-return]
 
     def _mismatch(self, name: str, data: Data, desc: Desc | None) -> Exception:
         if desc is None:
@@ -188,7 +185,9 @@ class Primitive:
             op = replace(self._settled_op(), **{keyword: argument})
             if _classes(op) == _classes(self.op) and op.tensors == self.descs:
                 return self
-            return Primitive.of(op, self.engine, self.forced_impl).compile()
+            made = Primitive.of(op, self.engine, self.forced_impl).compile()
+            made.is_given = True
+            return made
 
         argument = map_operands(keyword, given, describe)
         key = tuple((name, plan_key(name, operand)) for name, operand in described.items())

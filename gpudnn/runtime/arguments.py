@@ -30,13 +30,13 @@ class Arguments:
     def __init__(self, words: Iterable[Word]) -> None:
         formats, values = zip(*words, strict=True)
         self._pack, self._values = struct.Struct("<" + "".join(formats)).pack, list(values)
-        self._buffers = [(position, x.name) for position, x in enumerate(values) if isinstance(x, Buffer)]
+        self._buffers = [(position, x.name, x.offset) for position, x in enumerate(values) if isinstance(x, Buffer)]
         self.scalars = [(position, x) for position, x in enumerate(values) if isinstance(x, Scalar)]
 
     def pack(self, addresses: Mapping[str, int], numbers: Mapping[str, Number] = {}) -> bytes:
         values = self._values.copy()
-        for position, name in self._buffers:
-            values[position] = addresses[name]
+        for position, name, offset in self._buffers:
+            values[position] = addresses[name] + offset
         for position, scalar in self.scalars:
             values[position] = scalar.value(numbers[scalar.name])
         return self._pack(*values)

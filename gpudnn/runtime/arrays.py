@@ -19,6 +19,10 @@ from gpudnn.runtime.untraced import untraced
 class Library:
     """One library's arrays."""
 
+    array_class: Any = None
+    namespace: Any = None  # its module, if that has NumPy's functions. Only then are its operators fused
+    keeps_order = True  # whether an operator's result has its axes in the memory order of the operands
+
     def inspect(self, array: Any) -> Data:
         raise NotImplementedError
 
@@ -45,6 +49,14 @@ class Library:
     def copy(self, data: Data, to: int, source: int, size: int) -> None:
         """Copy bytes between the host and `data`, after all work on it that the library knows of."""
         ctypes.memmove(to, source, size)
+
+    def is_default(self, engine: Engine) -> bool:
+        """Whether the library makes new arrays there, unless it is told otherwise."""
+        return True
+
+    def relocated(self, data: Data) -> Data:
+        """The same object, unless the library has moved the array's memory since it was inspected."""
+        return data
 
     def mark_written(self, data: Data) -> None:
         """Called before a kernel writes to an array that already has a value. It may refuse the write."""
@@ -132,7 +144,7 @@ class Tensor:
             raise TypeError(f"a Tensor takes a Desc with a settled layout and then a buffer, got {desc!r}")
         if isinstance(buffer, Tensor):
             buffer = buffer._memory()
-        if registry.array_family(type(buffer)):
+        if type(buffer) in _inspectors or registry.array_family(type(buffer)):
             data = inspect(buffer)
         else:
             self._foreign, (buffer, data) = buffer, _adopt(buffer)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from gpudnn.descriptors.numbers import Number
 from gpudnn.runtime.engine import Data, Event
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ class Call(NamedTuple):
 
     primitive: Any  # whose op has this call's numbers
     arrays: Mapping[str, Data]
+    numbers: Mapping[str, Number]
     depends: Sequence[Any]
     run: Callable[[], Event]
 

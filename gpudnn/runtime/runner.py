@@ -12,7 +12,7 @@ from gpudnn.kernels.elementwise import stream, zero_pad
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime.arrays import inspect
+from gpudnn.runtime.arrays import Library, bytes_desc, inspect
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 
 Arrays = Mapping[str, Data]
@@ -87,13 +87,7 @@ class Runner:
         def copy(src: Data, dst: Data) -> tuple[Runner, Arrays]:
             return copier(self.engine, src.desc, dst.desc), {"src": src, "dst": dst}
 
-        def stand_in(data: Data) -> Data:
-            low, high = extent(data.desc)
-            before = -low + low % 64
-            memory = temporary(data, before + high)
-            return memory._replace(desc=data.desc, address=memory.address + before)
-
-        stand_ins = {name: stand_in(arrays[name]) for name in dict.fromkeys(names)}
+        stand_ins = {name: _stand_in(arrays[name], temporary) for name in dict.fromkeys(names)}
         yield from (
             copy(arrays[name], x) for name, x in stand_ins.items() if name not in self.outputs or self.reads_dst
         )
@@ -102,6 +96,21 @@ class Runner:
 
     def _temporary(self, like: Data, size: int) -> Data:
         return inspect(like.library.temporary(self.engine, size))
+
+
+def _stand_in(data: Data, allocate: Callable[[Data, int], Data]) -> Data:
+    """New memory with the same strides, whose first element is aligned."""
+    low, high = extent(data.desc)
+    before = -low + low % 64
+    memory = allocate(data, before + high)
+    return memory._replace(desc=data.desc, address=memory.address + before)
+
+
+def snapshot(engine: Engine, data: Data, library: Library, like: Data | None = None) -> Data:
+    """A copy with the same descriptor, in one of `library`'s arrays."""
+    copy = _stand_in(data, lambda _, size: inspect(library.empty(engine, bytes_desc(size), like)))
+    copier(engine, data.desc, data.desc).program({"src": data, "dst": copy}, {}, ())
+    return copy
 
 
 @lru_cache(256)

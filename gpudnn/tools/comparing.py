@@ -84,7 +84,7 @@ class _Witness:
         copies = {name: Tensor(data.desc, self.engine.array(read_bytes(data))) for name, data in call.arrays.items()}
         event = call.run()
         event.wait()
-        twin.run({name: inspect(copy) for name, copy in copies.items()}, primitive.op.numbers).wait()
+        twin.run({name: inspect(copy) for name, copy in copies.items()}, call.numbers).wait()
 
         for name in primitive.op.outputs:
             got = load(Tensor(call.arrays[name].desc, read_bytes(call.arrays[name])).numpy())

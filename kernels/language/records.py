@@ -34,6 +34,7 @@ class Buffer(NamedTuple):
     reach: int
     alignment: int  # in bytes, that the kernel needs of its address
     is_written: bool
+    offset: int = 0  # in bytes, from the address that the call supplies
 
 
 def argument(number: Number | Scalar, dtype: DataType = INDEX) -> Any:

@@ -148,16 +148,15 @@ def test_explain_lists_each_call(host):
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (lambda x: np.exp(x), TypeError, "only gpudnn's functions"),
-        (lambda x: x + 1, TypeError, "only gpudnn's functions"),
-        (lambda x: x[0], TypeError, "only gpudnn's functions"),
+        (lambda x: np.sort(x), TypeError, "only gpudnn's functions"),
+        (lambda x: x + 1j, TypeError, "only gpudnn's functions"),
+        (lambda x: x[[0]], TypeError, "only gpudnn's functions"),
         (lambda x: x or None, TypeError, "no values"),
         (lambda x: dnn.to_numpy(x), TypeError, "no values"),
         (lambda x: dnn.Engine("host").array(x), TypeError, "no values"),
         (lambda x: dnn.Tensor(dnn.describe(x), x), TypeError, "Placeholder"),
         (lambda x: None, TypeError, "must return an array"),
         (lambda x: {"y": x}, TypeError, "dict"),
-        (lambda x: x.transpose().reshape(-1), ValueError, "needs a copy"),
         (lambda x: dnn.capture(lambda y: y, x), ValueError, "nested"),
     ],
 )

@@ -113,11 +113,22 @@ def test_calls_that_it_cannot_see_are_not_passed_as_agreeing(device):
     with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="nothing to compare"):
         dnn.compare(lambda: pool.submit(count, x).result())
     with pytest.raises(ValueError, match="captured function"):
-        dnn.compare(dnn.capture(count, x).replay)
-    with pytest.raises(ValueError, match="captured function"):
         dnn.compare(dnn.capture, count, x)
 
 
 def test_a_tolerance_is_not_negative():
     with pytest.raises(ValueError, match=r"rtol.*-1"):
         dnn.compare(count, X, rtol=-1)
+
+
+def test_it_sees_inside_captured_and_fused_functions(device):
+    x = device.array(np.random.default_rng(0).normal(size=(1, 8, 9, 9)).astype(np.float32))
+
+    def net(x):
+        y = dnn.conv(x, x[:, :, :3, :3], padding=1) * 2 + 1
+        return y[..., 1:] - y[..., :-1]
+
+    for function in (dnn.capture(net, x), dnn.fuse(net)):
+        report = dnn.compare(function, x)
+        assert report and {"Convolution", "Elementwise"} <= {type(call.op).__name__ for call in report.calls}
+        np.testing.assert_allclose(dnn.to_numpy(report.result), dnn.to_numpy(net(x)), atol=1e-4)

@@ -23,6 +23,11 @@ def _wrapped(stream: Stream) -> Any:
 
 
 class Cupy(Library):
+    array_class, namespace, keeps_order = cupy.ndarray, cupy, False
+
+    def is_default(self, engine: Any) -> bool:
+        return bool(cupy.cuda.runtime.getDevice() == engine.ordinal)
+
     def inspect(self, array: Any) -> Data:
         desc, memory = strided_desc(array.shape, array.strides, array.dtype, array.itemsize), array.data
         return new_data((desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self, True))

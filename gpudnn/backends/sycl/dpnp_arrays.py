@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from functools import cache
 from typing import Any
 
 import dpctl.memory
@@ -42,9 +43,13 @@ class _UsmLease(Lease, _Bytes):
         _Bytes.__init__(self, engine.queue, self.allocation.address, size)
 
 
+_default_queue = cache(lambda: dpnp.empty(0).sycl_queue)
+
+
 class Dpnp(Library):
     def __init__(self, wraps: bool) -> None:
         self._wraps = wraps  # whether results are dpnp arrays, or bare
+        self.array_class, self.namespace = (dpnp.ndarray, dpnp) if wraps else (usm_ndarray, None)
         self._last: tuple[Any, Any] = None, None
 
     def inspect(self, array: Any) -> Data:
@@ -62,6 +67,9 @@ class Dpnp(Library):
 
     def from_dlpack(self, exporter: Any) -> Any:
         return dpnp.from_dlpack(exporter)
+
+    def is_default(self, engine: Any) -> bool:
+        return bool(engine.queue == _default_queue())
 
     def has_type(self, engine: Any, dtype: DataType) -> bool:
         if dtype in (f16, f64):

@@ -1,0 +1,117 @@
+"""Records gpudnn's own operations, and the reductions and products of array libraries, which become them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpudnn import ops
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.expression import Builder
+from gpudnn.descriptors.numbers import Number, Scalar
+from gpudnn.descriptors.types import DataType, boolean, f64, s64, u64
+from gpudnn.graph import ufuncs
+from gpudnn.graph.forms import NotLazy
+from gpudnn.graph.statements import Assign, Call
+from gpudnn.graph.trace import Array, Given, State, Trace, Traced
+from gpudnn.graph.views import View
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.planning.primitive import Primitive
+
+_ELEMENTWISE = (ops.Binary, ops.Eltwise, ops.EltwiseBackward, ops.Where, ops.Reorder)
+
+
+def _as_assign(output: Output, arrays: Mapping[str, Array], names: Mapping[str, str]) -> Assign:
+    """An epilogue on its own, so that it fuses as the library's operators do."""
+
+    def view_of(operand: Operand) -> View:
+        view, desc = arrays[operand.name].view, arrays[operand.name].form.desc
+        steps = dict(zip(zip(desc.shape, desc.strides, strict=True), view.steps, strict=True))
+        moves = (steps.get((size, operand.stride(axis))) for axis, size in enumerate(operand.shape))
+        return view._replace(shape=operand.shape, steps=tuple(step or (0,) * len(view.origin) for step in moves))
+
+    builder = Builder()
+    tensors = [builder.tensor(view_of(operand)) for operand in output.inputs]
+    scalars = [builder.scalar(x._replace(name=names[x.name]) if isinstance(x, Scalar) else x) for x in output.scalars]
+    (result,) = builder.splice(output.expression, tensors, scalars)
+    return Assign((arrays["dst"].view,), builder.finish(builder.apply("convert", output.dst.dtype, result)))
+
+
+def _is_epilogue_alone(op: ops.Op) -> bool:
+    """A reorder that gives weights an axis for their groups is more than that."""
+    return isinstance(op, _ELEMENTWISE) and (not isinstance(op, ops.Reorder) or op.src.rank == op.output.dst.rank)
+
+
+def record_primitive(
+    trace: Trace, primitive: Primitive, arrays: Mapping[str, Traced], numbers: Mapping[str, Number]
+) -> None:
+    """One that the user made runs as it is. A function's only says what the op is. A capture keeps each call whole."""
+
+    def describe(state: State, *operands: Any) -> None:
+        op, found = primitive.op, dict(zip([*arrays, *numbers], operands, strict=True))
+        names = {name: x.name for name, x in found.items() if isinstance(x, Given)}
+        views = {name: x.view for name, x in found.items() if isinstance(x, Array)}
+        call = Call(op, views, names, primitive.forced_impl, primitive if primitive.is_given else None)
+        dissolves = _is_epilogue_alone(op) and call.is_flexible and not trace.is_frozen
+        state.statements.append(_as_assign(op.output, found, names) if dissolves else call)
+
+    trace.step((primitive.run, *arrays), (*arrays.values(), *numbers.values()), describe)
+
+
+def _add_call(state: State, op: ops.Op, is_value: bool, **arrays: Array) -> None:
+    desc = op.tensors["dst"]
+    views = {name: x.view for name, x in arrays.items()} | {"dst": state.new(desc, is_value and not desc.rank)}
+    state.statements.append(Call(op, views))
+
+
+def _reduced_type(trace: Trace, name: str, x: Array) -> DataType:
+    dtype = ufuncs.result_type(trace, lambda array: array, x)
+    if name in ("any", "all") or name.startswith("arg"):
+        return boolean if name in ("any", "all") else s64
+    if dtype.is_float or name in ("max", "min"):
+        return dtype
+    if name in ("sum", "prod"):
+        return u64 if dtype.kind == "unsigned" else s64
+    return ufuncs.result_type(trace, lambda array: array.astype(np.int64) / 1, x)
+
+
+def reduce(trace: Trace, name: str, x: Any, axis: Any, keepdims: bool, correction: float = 0) -> Any:
+    if axis is not None:
+        axis = tuple(map(operator.index, axis)) if isinstance(axis, tuple) else operator.index(axis)
+
+    def describe(state: State, src: Array) -> None:
+        dtype, desc = _reduced_type(trace, name, src), src.form.desc
+        if not desc.size or (name.startswith("arg") and isinstance(axis, tuple)):
+            raise NotLazy("the library has its own rules for these axes")
+        options: Any = {"keepdims": keepdims, "correction": correction, "wraps": True, "dtype": dtype}
+        op = ops.Reduce(name, desc, axis, **options, has_f64=trace.engine.device.has_f64)
+        if desc.size <= correction * op.tensors["dst"].size:
+            raise NotLazy("there are no degrees of freedom")
+        _add_call(state, op, trace.library.namespace is np, src=src)
+
+    return trace.step((name, axis, keepdims, correction), (x,), describe)
+
+
+def matmul(trace: Trace, operands: Sequence[Any]) -> Any:
+    def describe(state: State, a: Any, b: Any) -> None:
+        if isinstance(a, Given) or isinstance(b, Given):
+            raise NotLazy("an operand is a number")
+        dtype = ufuncs.result_type(trace, operator.mul, a, b)
+        if not (a.form.desc.dtype.is_float and b.form.desc.dtype.is_float and dtype.is_native):
+            raise NotLazy("a product of integers wraps")
+        if dtype is f64 and trace.engine.device.is_gpu and not trace.is_frozen:
+            raise NotLazy("the library multiplies f64 faster on a GPU")
+        op = ops.Matmul(a.form.desc, b.form.desc, dtype=dtype, has_f64=trace.engine.device.has_f64)
+        _add_call(state, op, trace.library.namespace is np, a=a, b=b)
+
+    return trace.step("matmul", operands, describe)
+
+
+def new_array(trace: Trace, shape: Any, dtype: Any, like: Sequence[Desc] = ()) -> Any:
+    """Uninitialized, with its axes in the order of those that it is `like`."""
+    shape, dtype, like = tuple(map(operator.index, shape)), ufuncs.lazy_type(trace, dtype), tuple(like)
+    return trace.step((shape, dtype, like), (), lambda state: state.new(ufuncs.result_desc(trace, shape, dtype, like)))

@@ -1,0 +1,69 @@
+"""`Replay`: a schedule bound to its memory, with all that depends on constants alone computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gpudnn.descriptors.numbers import Number
+from gpudnn.graph.memory import ALIGNMENT
+from gpudnn.graph.schedule import Linked, Schedule
+from gpudnn.kernels.plan import Plan
+from gpudnn.runtime.arrays import bytes_desc, inspect
+from gpudnn.runtime.engine import Data, Event
+
+
+def _constant_buffers(schedule: Schedule) -> set[int]:
+    """The constants, and the temporaries that get one value from them alone."""
+    roles = [buffer.role for buffer in schedule.graph.buffers]
+    constants, count = {n for n, role in enumerate(roles) if role in ("constant", "temporary")}, -1
+    while count != (count := len(constants)):
+        seen: set[int] = set()
+        for _, reads, writes in schedule.launches:
+            if not reads | writes <= constants or writes & seen:  # one that is written after a read has several values
+                constants -= writes
+            seen |= reads - writes
+    return constants
+
+
+class Replay:
+    def __init__(
+        self, schedule: Schedule, homes: Mapping[int, Data], numbers: Mapping[str, Number], leader: Data
+    ) -> None:
+        """`homes` has the memory of every buffer but the temporaries."""
+        self.schedule, self.homes, self.numbers, self._leader = schedule, dict(homes), numbers, leader
+        constants = _constant_buffers(schedule)
+        once, always = ([x for x in schedule.launches if (x.writes <= constants) == way] for way in (True, False))
+        schedule.compile()
+        folded = {n for linked in always for n in linked.reads if n in constants and n not in homes}
+        self._folded = {n: self._allocate(schedule.graph.buffers[n].desc.nbytes) for n in folded}
+        schedule.engine.replayer(*self._bound(once)[:2])().wait()
+        self._plan, self._arrays, shared = self._bound(always)
+        self.nbytes = shared + sum(data.desc.nbytes for data in self._folded.values())
+        self._replay = schedule.engine.replayer(self._plan, self._arrays)
+        self._written = sorted({n for linked in always for n in linked.writes if n in homes})
+        self._users = [n for n in homes if schedule.graph.buffers[n].role != "constant"]
+
+    def _allocate(self, size: int) -> Data:
+        block = inspect(self._leader.library.empty(self.schedule.engine, bytes_desc(size + ALIGNMENT)))
+        return block._replace(desc=bytes_desc(size), address=block.address + -block.address % ALIGNMENT)
+
+    def _bound(self, launches: Sequence[Linked]) -> tuple[Plan, dict[str, Data], int]:
+        homes = self.homes | self._folded
+        plan, size = self.schedule.joined(launches, homes.__contains__)
+        plan.launches = [launch.with_numbers(self.numbers) for launch in plan.launches]
+        arrays = {str(n): homes[n] for linked in launches for n in linked.reads | linked.writes if n in homes}
+        return plan, {**arrays, "dst": self._leader, "shared": self._allocate(size)}, size
+
+    def prepare(self) -> None:
+        """Follow the arrays that the user can reach, should their library have moved their memory."""
+        for number in self._users:
+            home = self.homes[number]
+            if (moved := home.library.relocated(home)) is not home:
+                self.homes[number] = self._arrays[str(number)] = moved
+                self._replay = self.schedule.engine.replayer(self._plan, dict(self._arrays))
+        for number in self._written:
+            self.homes[number].library.mark_written(self.homes[number])
+
+    def __call__(self) -> Event:
+        self.prepare()
+        return self._replay()

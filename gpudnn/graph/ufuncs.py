@@ -1,0 +1,219 @@
+"""Records elementwise work with the semantics of the arrays' library: its promotion, and its wrapping integers.
+
+The library itself says what type a result has, or that the operands are invalid, when it is tried on empty arrays.
+"""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpudnn.descriptors.desc import Desc, Shape, broadcast_shapes
+from gpudnn.descriptors.expression import Builder
+from gpudnn.descriptors.numbers import Scalar, rounded_to_odd
+from gpudnn.descriptors.tags import Layout
+from gpudnn.descriptors.types import MASK, DataType, as_type, bf16, boolean, f32, s32, s64, u64
+from gpudnn.graph.forms import NotLazy
+from gpudnn.graph.statements import Assign
+from gpudnn.graph.trace import Array, Given, State, Trace, Traced
+from gpudnn.graph.views import View
+from gpudnn.kernels.math.ops import OPS
+
+Operand = Array | Given
+_OF_FLOATS = frozenset(["isnan", "isinf", "isfinite", "signbit"])
+
+
+def lazy_type(trace: Trace, dtype: Any) -> DataType:
+    """The type, if lazy arrays of it take the library's operations."""
+    try:
+        found = as_type(dtype)
+    except TypeError as error:
+        raise NotLazy(str(error)) from None
+    is_plain = found.is_native and (isinstance(dtype, DataType) or np.dtype(dtype).isnative)
+    if trace.library.namespace is None or not (
+        (is_plain or found is bf16) and trace.library.has_type(trace.engine, found)
+    ):
+        raise NotLazy(f"it is not recorded for these arrays of {found}")
+    return found
+
+
+def result_type(trace: Trace, function: Callable[..., Any], *operands: Operand) -> DataType:
+    def stand_in(x: Operand) -> Any:
+        if isinstance(x, Given):
+            return type(x.example)(1)
+        if not x.form.desc.is_native:
+            raise NotLazy(f"{x.form.desc} is not an array of the library")
+        dtype = lazy_type(trace, x.form.desc.dtype)
+        if trace.library.namespace is not np or x.form.shape:
+            return trace.library.empty(trace.engine, Desc((0,), dtype))
+        return np.ones((), dtype.dtype)[() if x.form.is_scalar else ...]
+
+    stand_ins = [*map(stand_in, operands)]
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("error")
+            dtype = function(*stand_ins).dtype
+    except Exception as error:
+        raise NotLazy(str(error)) from None
+    return lazy_type(trace, dtype)
+
+
+def result_desc(trace: Trace, shape: Shape, dtype: DataType, like: Sequence[Desc]) -> Desc:
+    """With its axes in the order that NumPy gives the result of these operands."""
+    if len(shape) < 2 or not trace.library.keeps_order or not all(shape):
+        return Desc(shape, dtype)
+
+    def miniature(desc: Desc) -> Any:
+        order = desc.layout.order
+        sizes = [2 if desc.shape[axis] > 1 and desc.strides[axis] else 1 for axis in order]
+        return np.empty(sizes, np.uint8).transpose(np.argsort(order))
+
+    full = np.broadcast_to(np.uint8(0), [min(size, 2) for size in shape])
+    operands: Any = [*map(miniature, like), full, None]
+    strides = np.nditer(operands).operands[-1].strides
+    return Desc(shape, dtype, Layout(tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))))
+
+
+def _computing_type(dtype: DataType) -> DataType:
+    return MASK if dtype is boolean else f32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
+def cast_node(builder: Builder, node: int, source: DataType, dtype: DataType) -> int:
+    """As `astype` does it."""
+    return (
+        node
+        if source is dtype
+        else builder.apply("convert" if dtype.is_float or dtype is boolean else "truncate", dtype, node)
+    )
+
+
+def _leaf(builder: Builder, state: State, x: Operand, shape: Shape, dtype: DataType) -> int:
+    """An operand as a value of `dtype`. An integer that does not fit is left to the library, which refuses it."""
+    if isinstance(x, Array):
+        return cast_node(builder, builder.tensor(x.view.broadcast(shape)), x.form.desc.dtype, dtype)
+    is_float = isinstance(x.example, float | np.floating)
+    if dtype.is_float or dtype is boolean:
+        state.limits += [] if is_float else [(x.name, s64.lowest, u64.highest)]
+        is_narrow = dtype.bits < 32
+        node = builder.scalar(Scalar(x.name, f32, rounded_to_odd) if is_narrow else Scalar(x.name, dtype))
+        return builder.apply("convert", dtype, node) if is_narrow else node
+    if is_float:
+        raise NotLazy("a float is stored as an integer")
+    state.limits.append((x.name, dtype.lowest, dtype.highest))
+    carrier = dtype if dtype.bits == 64 else s64 if dtype.bits == 32 else s32
+    return cast_node(builder, builder.scalar(Scalar(x.name, carrier)), carrier, dtype)
+
+
+def _shape(operands: Sequence[Operand]) -> Shape:
+    shape = broadcast_shapes(*(x.form.shape for x in operands if isinstance(x, Array)))
+    if shape is None:
+        raise NotLazy(f"the shapes {[x.form.shape for x in operands if isinstance(x, Array)]} do not broadcast")
+    return shape
+
+
+def _new(
+    trace: Trace, state: State, shape: Shape, dtype: DataType, operands: Sequence[Operand], is_value: bool
+) -> View:
+    desc = result_desc(trace, shape, dtype, [x.form.desc for x in operands if isinstance(x, Array)])
+    return state.new(desc, is_value and not shape and trace.library.namespace is np)
+
+
+def _operand_type(trace: Trace, op: str, result: DataType, operands: Sequence[Operand]) -> DataType:
+    """That the library's loop converts the operands to."""
+    if op.startswith("logical") or not OPS[op].is_predicate:
+        return result
+    dtype = result_type(trace, operator.add, operands[0], operands[-1])
+    is_float = (
+        isinstance(x.example, float | np.floating) if isinstance(x, Given) else x.form.desc.dtype.is_float
+        for x in operands
+    )
+    if dtype.is_float != any(is_float) or (op in _OF_FLOATS and not dtype.is_float):
+        raise NotLazy(f"{op} is not recorded for these integers")
+    return dtype
+
+
+def _describe(
+    trace: Trace, op: str, function: Any, writer: Any, exponent: Any, state: State, *arguments: Operand
+) -> None:
+    operands = arguments[:-1] if writer else arguments
+    fixed = function if exponent is None else lambda x: function(x, exponent)
+    result, shape = result_type(trace, fixed, *operands), _shape(arguments)
+    dtype, builder = _operand_type(trace, op, result, operands), Builder()
+    if op == "nextafter" and dtype.bits < 32:
+        raise NotLazy("nextafter is not recorded for narrow floats")
+    if op == "power" and not dtype.is_float:  # NumPy refuses a negative exponent
+        last = operands[-1]
+        if exponent < 0 if exponent is not None else isinstance(last, Array) and last.form.desc.dtype.lowest:
+            raise NotLazy("an integer's exponent may be negative")
+        state.limits += [(last.name, 0, dtype.highest)] if isinstance(last, Given) else []
+
+    types = [boolean if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
+    nodes = [_leaf(builder, state, x, shape, each) for x, each in zip(operands, types, strict=True)]
+    nodes += [] if exponent is None else [builder.constant(exponent)]
+    node = builder.apply(op, _computing_type(dtype), *nodes)
+    node = builder.apply("convert", result, node) if _computing_type(result) not in (result, MASK) else node
+    if writer:
+        out = arguments[-1]
+        assert isinstance(out, Array)
+        result_type(trace, writer if exponent is None else lambda x, out: writer(x, exponent, out), *arguments)
+        if shape != out.form.shape:
+            raise NotLazy(f"the result has shape {shape}, but out has {out.form.shape}")
+        dst, node = out.view, cast_node(builder, node, result, out.form.desc.dtype)
+    else:
+        dst = _new(trace, state, shape, result, operands, is_value=op != "where")
+    state.statements.append(Assign((dst,), builder.finish(node)))
+
+
+def apply(trace: Trace, op: str, function: Any, operands: Sequence[Any], out: Any = None, writer: Any = None) -> Any:
+    """`function(*operands)`, which the op table calls `op`. Into `out`, it is `writer(*operands, out)`."""
+    exponent = None
+    if op == "power" and type(operands[1]) in (int, float) and operands[1] in OPS[op].constants:
+        *operands, exponent = operands
+    head, describe = (
+        (function, writer, exponent, type(exponent)),
+        partial(_describe, trace, op, function, writer, exponent),
+    )
+    if out is None:
+        return trace.step(head, operands, describe)
+    trace.writable(out)
+    trace.step(head, (*operands, out), describe)
+    return out
+
+
+def _describe_copy(trace: Trace, state: State, source: Operand, dst: Array) -> None:
+    shape, dtype, builder = dst.form.shape, lazy_type(trace, dst.form.desc.dtype), Builder()
+    if isinstance(source, Array):
+        lazy_type(trace, source.form.desc.dtype)
+        padded = (1,) * len(source.form.shape) + shape
+        if broadcast_shapes(source.form.shape, padded) != padded or not source.form.desc.is_native:
+            raise NotLazy(f"the shape {source.form.shape} does not broadcast to {shape}")
+        if not source.form.shape and source.form.desc.dtype is not dtype and not dtype.is_float:
+            raise NotLazy("a value may not fit the type")  # NumPy checks a single one
+    if not dst.form.desc.is_native:
+        raise NotLazy(f"{dst.form.desc} is not an array of the library")
+    state.statements.append(Assign((dst.view,), builder.finish(_leaf(builder, state, source, shape, dtype))))
+
+
+def assign(trace: Trace, dst: Any, value: Any) -> None:
+    """`dst[...] = value`."""
+    trace.writable(dst)
+    if not (isinstance(value, Traced) and value._storage is dst._storage and value._form is dst._form):
+        trace.step("assign", (value, dst), partial(_describe_copy, trace))
+
+
+def cast(trace: Trace, x: Any, dtype: DataType, keeps_order: bool = True, is_value: bool = False) -> Any:
+    """A copy of an array in a type."""
+
+    def describe(state: State, source: Array) -> None:
+        if not source.form.desc.is_native:
+            raise NotLazy(f"{source.form.desc} is not an array of the library")
+        shape, builder = source.form.shape, Builder()
+        dst = _new(trace, state, shape, dtype, [source] * keeps_order, is_value)
+        state.statements.append(Assign((dst,), builder.finish(_leaf(builder, state, source, shape, dtype))))
+
+    return trace.step(("cast", lazy_type(trace, dtype), keeps_order, is_value), (x,), describe)

@@ -1,0 +1,51 @@
+"""A fused function equals the plain one, over random array programs, on every array library."""
+
+import sys
+
+import numpy as np
+from array_programs import Program
+
+import gpudnn as dnn
+
+PROGRAMS = 12
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("seed", range(metafunc.config.getoption("--soak") // 20 or PROGRAMS))
+
+
+def outcome(program, decorate, engine):
+    """The results, and what became of the arguments and of the global."""
+    *arguments, g = arrays = program.arrays(engine.array)
+    exec(program.source, names := {"g": g})
+    results = decorate(names["f"])(sys.modules[type(g).__module__.partition(".")[0]], *arguments, 3, 0.75)
+    return [(type(x), np.asarray(x) if np.isscalar(x) else dnn.to_numpy(x)) for x in (*results, *arrays)]
+
+
+def test_a_random_program_means_the_same_when_it_is_fused(every_engine, seed):
+    program = Program(seed + 1000 * (every_engine.name != "host") + 1000 * every_engine.device.is_gpu)
+    try:
+        wanted = outcome(program, lambda function: function, every_engine)
+    except (TypeError, ValueError, OverflowError) as error:  # this library is stricter than NumPy
+        wanted = type(error)
+    for _ in range(2):  # the first call grows the tree, and the second follows it
+        try:
+            got = outcome(program, once(program), every_engine)
+        except (TypeError, ValueError, OverflowError) as error:
+            assert type(error) is wanted, program.source
+            continue
+        assert isinstance(wanted, list), program.source
+        for number, ((kind, values), (wanted_kind, wanted_values)) in enumerate(zip(got, wanted, strict=True)):
+            assert kind is wanted_kind, program.source
+            np.testing.assert_array_equal(values, wanted_values, f"result {number} of\n{program.source}", strict=True)
+
+
+def once(program):
+    """A decorator that gives the same fused function each time, with the new global."""
+
+    def decorate(function):
+        fused = vars(program).setdefault("fused", dnn.fuse(function))
+        fused.__wrapped__.__wrapped__.__globals__["g"] = function.__globals__["g"]
+        return fused
+
+    return decorate
