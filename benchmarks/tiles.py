@@ -11,51 +11,48 @@ import argparse
 import json
 from collections import Counter
 from typing import Any
-from unittest import mock
-
-from gpudnn.kernels.plan import Plan
 
 import gpudnn as dnn
+from gpudnn.ops import Op
 from gpudnn.planning import tuning
+from gpudnn.planning.planner import Planned, plan
 from gpudnn.runtime.offline import OfflineEngine
-from gpudnn.tools.cli.cases import Case, read_cases
+from gpudnn.tools.cli.cases import read_cases
 from gpudnn.tools.cli.options import parse
 
 ROTATED_BYTES = 150e6  # well past the L2 cache
 
 
-def planned(case: Case, engine: dnn.Engine, pick: int) -> Any:
-    with mock.patch("gpudnn.primitives.base.Plan", lambda device, free, _: Plan(device, free, pick)):
-        return case.primitive(OfflineEngine(engine.toolchain))
-
-
-def contenders(case: Case, engine: dnn.Engine, splits: int) -> list[Any]:
+def contenders(op: Op, engine: dnn.Engine, splits: int) -> list[Planned]:
     """The model's choice first, and then each tile with its most promising splits."""
-    first, seen = planned(case, engine, 0), Counter[Any]()
+    first, seen = plan(op, engine.device), Counter[Any]()
     picks = []
     for pick, tile in enumerate(first.plan.candidates):
         kind = tile._replace(splits=1) if hasattr(tile, "splits") else tile
         seen[kind] += 1
         picks += [pick] * (pick > 0 and seen[kind] <= splits)
-    return [first, *(planned(case, engine, pick) for pick in picks)]
+    return [first, *(plan(op, engine.device, pick=pick) for pick in picks)]
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("commands", nargs="+")
     parser.add_argument("--splits", type=int, default=2, help="to try for each tile; 0 times only the model's choice")
     parser.add_argument("--log", type=argparse.FileType("a"), help="gets a line of JSON for each problem")
-    options, engine = parser.parse_args(), dnn.Engine()
+    parser.add_argument("--engine", help="in place of the default one")
+    options = parser.parse_args(arguments)
+    engine = dnn.Engine(options.engine)
     cases = [(words, case) for words in options.commands for case in read_cases(parse(["bench", *words.split()]))]
-    rivals = [contenders(case, engine, options.splits) for _, case in cases]
-    engine.toolchain.build_all(x.kernel for each in rivals for primitive in each for x in primitive.plan.launches)
-    for (words, case), primitives in zip(cases, rivals, strict=True):
-        descs = primitives[0].descs
+    ops = [case.primitive(OfflineEngine(engine.toolchain)).op for _, case in cases]
+    rivals = [contenders(op, engine, options.splits) for op in ops]
+    engine.toolchain.build_all(x.kernel for each in rivals for planned in each for x in planned.plan.launches)
+    for (words, case), op, plans in zip(cases, ops, rivals, strict=True):
+        descs = plans[0].tensors
         traffic = sum(desc.nbytes for desc in descs.values())
         count = min(int(ROTATED_BYTES // traffic) + 2, 16)
         sets = [{name: tuning.filled(engine, desc) for name, desc in descs.items()} for _ in range(count)]
-        times = [tuning.seconds(engine, x.plan, sets * (32 // count)) * 1e6 for x in primitives]
-        tiles = [x.plan.tunings[0] if x.plan.tunings else () for x in primitives]
+        times = [tuning.seconds(engine, x.plan, sets * (32 // count), op.numbers) * 1e6 for x in plans]
+        tiles = [x.plan.tunings[0] if x.plan.tunings else () for x in plans]
         best = times.index(min(times))
         print(
             f"{case.problem!s:.38s} {times[0]:.1f} us {traffic / times[0] / 1e3:.0f} GB/s {tuple(tiles[0])};",

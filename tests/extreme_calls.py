@@ -117,7 +117,10 @@ WINDOWED = [
     calls.conv, calls.max_pool, calls.avg_pool, calls.conv_backward_data, calls.conv_backward_weights,
     calls.max_pool_backward, calls.avg_pool_backward,
 ]  # fmt: skip
-EXACT = [wide_binary, calls.eltwise, calls.max_pool, wide_binary]
+EXACT = [
+    wide_binary, calls.eltwise, calls.max_pool, wide_binary,
+    calls.conv, calls.matmul, calls.conv_transpose, calls.conv_backward_data, calls.conv_backward_weights,
+]  # fmt: skip
 EXTREMES = [
     *((generator, FarWindows) for generator in WINDOWED),
     (calls.conv_transpose, LongStrides),

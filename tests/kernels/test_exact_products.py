@@ -50,7 +50,7 @@ def test_terms_of_128_bits_cancel(every_engine):
     ids=str,
 )
 def test_a_dense_convolution(every_engine, src, weights, dst):
-    operands = extreme((2, 5, 6, 7), src, "axb"), extreme((9, 5, 3, 3), weights)
+    operands = extreme((2, 11, 6, 7), src, "axb"), extreme((9, 11, 3, 3), weights)
     check_exactly(make_call("conv", *operands, padding=1, dtype=dst, layout="axb"), every_engine)
 
 

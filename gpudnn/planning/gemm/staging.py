@@ -17,7 +17,7 @@ from gpudnn.planning.elementwise import packed, staged
 from gpudnn.planning.selection import Implementation
 
 Question = Callable[[Gemm, Device], str | None]
-_FEW_PRODUCTS = 4096  # that the general kernel does in the time that packing weights takes
+FEW_PRODUCTS = 4096  # that the general kernel does in the time that packing weights takes
 
 
 class SourceFormat(NamedTuple):
@@ -27,7 +27,7 @@ class SourceFormat(NamedTuple):
 
 def tiny(gemm: Gemm, device: Device) -> str | None:
     products = gemm.groups * gemm.rows * gemm.columns * gemm.depth
-    return f"{products} multiplications are too few to pay for its set-up" if products <= _FEW_PRODUCTS else None
+    return f"{products} multiplications are too few to pay for its set-up" if products <= FEW_PRODUCTS else None
 
 
 def in_place_and_staged(

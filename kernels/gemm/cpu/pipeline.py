@@ -170,18 +170,16 @@ class RegisterTile(NamedTuple):
         return self.tile.tail > 0 and job.column_stop - column <= self.tile.tail * self.tile.width
 
     def multiply(self, sums: Accumulators, segment: Segment, trip: Index) -> Accumulators:
-        return self._multiply(self.unit, sums, segment, trip, self.tile.vectors)
+        return self._multiply(sums, segment, trip, self.tile.vectors)
 
     def multiply_tail(self, sums: Accumulators, segment: Segment, trip: Index) -> Accumulators:
-        return self._multiply(self.unit, sums, segment, trip, self.tile.tail) if self.tile.tail else sums
+        return self._multiply(sums, segment, trip, self.tile.tail) if self.tile.tail else sums
 
-    def _multiply(
-        self, unit: MultiplyUnit, sums: Accumulators, segment: Segment, trip: Index, vectors: int
-    ) -> Accumulators:
+    def _multiply(self, sums: Accumulators, segment: Segment, trip: Index, vectors: int) -> Accumulators:
         tile, apart = self.tile, self.loader.step()
         for i in range(tile.unroll):
             step = trip * tile.unroll + i
-            sums = unit.multiply(sums, segment.rows, step * apart, segment.weights + step * tile.columns, vectors)
+            sums = self.unit.multiply(sums, segment.rows, step * apart, segment.weights + step * tile.columns, vectors)
             if segment.ahead:
                 prefetch(segment.ahead + step * tile.columns, 2)
             if tile.lookahead and i * tile.lookahead % 16 == 0:
@@ -192,13 +190,15 @@ class RegisterTile(NamedTuple):
         """Padding times an infinite or NaN weight is NaN, so it cannot be skipped."""
         return self.tile.skips_padding and self.unit.has_met_finite_weights(sums)
 
-    def keep(self, space: Workspace, batch: Batch, job: Job, sums: Accumulators, first_row: Index, part: Index) -> None:
+    def keep(self, at: TilePart, batch: Batch, sums: Accumulators, first_column: Index) -> None:
         """Adding part to part, and not term to term, also keeps very long sums accurate."""
+        space, job, _, part, first_row = at
 
         def store(adds: bool) -> None:
             lines = space.origins.lines(batch.sums + job.row * self.tile.columns, self.tile.columns, first_row)
             for line, values in zip(lines, self.unit.totals(sums), strict=True):
-                for column, value in zip(range(0, self.tile.columns, self.tile.width), values, strict=True):
+                for vector, value in enumerate(values):
+                    column = first_column + vector * value.width
                     line.store(column, value + line.load(column, value.width) if adds else value)
 
         either(self._has_one_part or part == 0, lambda: store(False), lambda: store(True))
@@ -223,14 +223,22 @@ class RegisterTile(NamedTuple):
 
         return self.unit.exact() is not None and self._over_segments(at, constant(0, MASK), check)
 
-    def exact_sums(self, at: TilePart) -> Any:
-        def multiply(sums: Accumulators, segment: Segment) -> Accumulators:
-            return loop(
-                Span(0, segment.trips), sums, lambda x, i: self._multiply(unit, x, segment, i, self.tile.vectors)
-            )
+    def keep_exact(self, at: TilePart, batch: Batch) -> None:
+        """One vector of columns at a time, so that this path needs few registers."""
+        unit, tile = self.unit.exact(), self.tile
+        if unit is None:
+            return
 
-        unit: Any = self.unit.exact()
-        return self._over_segments(at, self.zeros(), multiply) if unit else self.zeros()
+        def vector(_: None, column: Index) -> None:
+            def multiply(sums: Accumulators, segment: Segment) -> Accumulators:
+                def step(sums: Accumulators, i: Index) -> Accumulators:
+                    return unit.multiply(sums, segment.rows, i, segment.weights + (i * tile.columns + column), 1)
+
+                return loop(Span(0, segment.trips * tile.unroll), sums, step)
+
+            self.keep(at, batch, self._over_segments(at, unit.zeros(tile.rows, 1, tile.width), multiply), column)
+
+        loop(Span(0, tile.columns, tile.width), None, vector)
 
 
 def register_tile(p: RegisterTile) -> None:
@@ -281,8 +289,10 @@ def register_tile(p: RegisterTile) -> None:
                                     sums = p.multiply(sums, segment, trip)
                         number += p.joined(cuts)
                     if needs_exact or (not checks_source and p.unit.is_doubtful(sums)):
-                        sums, checks_source = p.exact_sums(at), True
-                    p.keep(space, batch, job, sums, row, part)
+                        p.keep_exact(at, batch)
+                        checks_source = True
+                        continue
+                    p.keep(at, batch, sums, 0)
                     if row == 0:
                         may_skip = p.allows_skipping(sums)
 

@@ -205,7 +205,7 @@ class SplitShortDot(ShortDot):
 
     @staticmethod
     def operand_types(gemm: Gemm, device: Device) -> tuple[DataType, DataType] | None:
-        return _short_types(gemm, device)
+        return _short_types(gemm, device) if gemm.channels >= 8 else None  # with fewer, f64 is as fast
 
     @property
     def sets(self) -> int:
