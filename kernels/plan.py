@@ -29,7 +29,7 @@ class Plan:
         self.chosen: dict[str, Desc] = {}  # and what was chosen for them
         self.copies: dict[tuple[Operand, Desc], Operand] = {}  # that earlier launches have made
         self.constants = set(constants)
-        self.pick = pick
+        self.pick = pick  # which of the candidate tunings to take
         self.candidates: Sequence[Any] = ()  # the longest list of tunings that it chose from
         self.tunings: list[Any] = []
 

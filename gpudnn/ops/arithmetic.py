@@ -111,10 +111,11 @@ class Lowering:
         return _integer_type(operands, bound)
 
     def _exact_step(self, op: str, operands: Sequence[Term], bound: int) -> int:
-        """A result of more than 128 bits saturates there, so that the next product has room."""
+        """A result that outgrows 128 bits saturates there, so that the next product has room."""
         dtype = self._exact(operands, bound)
         node = self._apply(op, dtype, operands)
-        return self.builder.apply("convert", s128, node) if bound > s128.highest else node
+        saturates = bound > s128.highest >= max(x.bound or 0 for x in operands)
+        return self.builder.apply("convert", s128, node) if saturates else node
 
     def _comparison(self, op: str, a: Term, b: Term) -> int:
         """Of two terms that are not both integers."""

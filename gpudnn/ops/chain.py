@@ -13,7 +13,7 @@ from gpudnn.descriptors.expression import Builder, Built, Expression, Node
 from gpudnn.descriptors.limits import MAX_POST_OPS
 from gpudnn.descriptors.numbers import Number, integer_bits
 from gpudnn.descriptors.tags import Layout, channels_last
-from gpudnn.descriptors.types import DataType, as_type, boolean, f32, f64, promote, s64, s128
+from gpudnn.descriptors.types import DataType, as_type, boolean, f32, f64, promote, s64, s128, s256
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.math.ops import OPS
@@ -132,6 +132,9 @@ class Chain:
         rule, is_predicate, bounds = OPS[op].bound, OPS[op].is_predicate, [x.bound for x in values]
         is_exact = rule is not None and not is_fractional and None not in bounds
         bound = 1 if is_predicate else min(rule(*bounds), s128.highest) if rule and is_exact else None
+        if rule and is_exact and not is_predicate and max(x or 0 for x in bounds) > s128.highest:
+            is_exact = rule(*bounds) <= s256.highest  # a sum of 64-bit products, which must not saturate at 128 bits
+            bound = rule(*bounds) if is_exact else None
         numbers = [x for x in values if x.op == "number" and type(x.leaf) is int]
         self._has_wide_input |= is_exact and any(integer_bits(x.leaf) > _F32_BITS for x in numbers)
         dtype = self._promoted([x.dtype for x in values])

@@ -81,7 +81,7 @@ def integer_node(builder: Builder, value: Any) -> int:
 
 
 def staged(plan: Plan, source: Operand, desc: Desc, minus: Operand | int | None = None) -> Operand:
-    """A copy in scratch memory, to which `links` have been applied."""
+    """A copy in scratch memory, with `minus` taken off."""
     if minus is None and (source, desc) in plan.copies:
         return plan.copies[source, desc]
     copy = plan.temporary(desc)

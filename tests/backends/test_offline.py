@@ -69,6 +69,7 @@ PROBLEMS = {
     "conv general": lambda e: conv(e, u8, impl="general"),
     "transposed": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 8, 8)), stride=6),
     "transposed general": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 3, 3)), impl="general"),
+    "conv of wide integers": lambda e: dnn.Convolution(e, image(dnn.s32), Desc((64, 64, 3, 3), dnn.s32)),
     "weight gradient": lambda e: weight_gradient(e, bf16),
     "weight gradient depthwise": lambda e: weight_gradient(e, f32, 64, with_bias=False),
     "max pool": lambda e: dnn.MaxPool(e, image(s8), (3, 3), stride=2, padding=1, return_indices=True),

@@ -49,3 +49,8 @@ class TestSixtySizesOfOneConvolutionNeedAtMostTwelveKernels:
     @pytest.mark.parametrize("gpu", GPUS)
     def test_on_a_gpu(self, gpu, name, dtype, layout):
         assert kernels_for_sixty_sizes(GPUS[gpu], name, dtype, layout) <= 12
+
+
+def test_sizes_still_get_tiles_that_suit_them():
+    convs = (layer(hardware.HOPPER, "3x3 deep", dnn.bf16, "nhwc", batch, (28, 28)) for batch in range(1, 99))
+    assert len({conv.plan.tunings[0]._replace(splits=1) for conv in convs}) > 4

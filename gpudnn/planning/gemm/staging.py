@@ -58,17 +58,17 @@ def degenerate(gemm: Gemm) -> str | None:
 
 
 def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm:
-    """The problem on a channels-last copy of its source. One in the accumulators' type is less the zero point."""
+    """The problem on a channels-last copy of its source. One in `gemm.dtype` has the zero point taken off."""
     src, zero_point, minus = gemm.src, gemm.zero_point, None
     if dtype is gemm.dtype:
         zero_point, minus = None, gemm.factors[0].zero_point
-    pixels = range(IMAGE, src.rank)  # a CPU thread works through one group at a time, so that stays together
+    pixels = range(IMAGE, src.rank)  # on a CPU each group is contiguous, since a thread takes one at a time
     order = (*pixels, GROUP, CHANNEL) if plan.device.is_gpu else (GROUP, *pixels, CHANNEL)
     blocks = (Block(multiple, CHANNEL),) if src.shape[CHANNEL] % multiple else ()
     desc = Desc(src.shape, dtype, Layout(order, blocks))
     copy = staged(plan, src, desc, minus)
     plain = Operand.of(copy.name, Desc(desc.padded_shape, dtype, Layout(order)))
-    if gemm.windows and src.shape[IMAGE] == 1:  # any stride is right, and this one needs no kernel of its own
+    if gemm.windows and src.shape[IMAGE] == 1:  # give a lone image a batch's stride, to share its kernel
         image = (Digit(1, plain.shape[SPATIAL] * plain.stride(SPATIAL)),)
         plain = replace(plain, axes=(*plain.axes[:IMAGE], image, *plain.axes[SPATIAL:]))
     return replace(gemm, src=replace(plain, shape=src.shape), zero_point=zero_point)

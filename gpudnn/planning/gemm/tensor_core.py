@@ -55,7 +55,7 @@ def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
 
 
 def _is_stem(gemm: Gemm, device: Device) -> bool:
-    """Whether a pixel's channels fill less than a chunk, while a row of the window lies side by side."""
+    """Whether a pixel's channels fill less than a 16-byte chunk, so that a window's row is copied as one run."""
     has_row = bool(gemm.windows) and gemm.windows[-1].kernel > 1 and gemm.windows[-1].dilation == 1
     return has_row and gemm.groups == 1 and gemm.channels < _source_format(gemm, device).multiple
 

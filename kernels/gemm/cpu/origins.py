@@ -33,11 +33,11 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.descriptors.types import INDEX
 
 _ORDER, _KIND, _CUTS, _OFFSET, _POSITIONS = range(5)  # the table's fields
-_LANES = 8  # rows that are noted at once
+_LANES = 8  # rows that one vector fills in
 
 
 class Job(NamedTuple):
-    """If the product has an offset, the job's first row is not the problem's, but the one that measures it."""
+    """One work-group's block of the output. If the unit `has_offset`, its first row is an extra one of padding."""
 
     group: Index
     row: Index
@@ -71,8 +71,8 @@ class Origins(NamedTuple):
     def _start(self, field: int) -> int:
         return field * (self.tile.job_rows + _LANES)
 
-    def note(self, row: Index) -> Index:
-        """Notes the next few rows within a line of the image, so that they share one division. Returns how many."""
+    def fill(self, row: Index) -> Index:
+        """Fill in the next few rows within a line of the image, which share one division. Returns how many."""
         job, matrix, slides = self.job, self.matrix, self.matrix.slides
         real_row, lanes, count = maximum(job.row + minimum(row, job.rows - 1), 0), iota(_LANES if slides else 1), 1
         offset, positions = matrix.origin(job.group, real_row)
@@ -92,7 +92,7 @@ class Origins(NamedTuple):
         return count
 
     def _kind(self, positions: tuple[Index, ...]) -> Index:
-        """Along each axis, it tells how many taps the border cuts off, and at which end. An uncut window has 0."""
+        """The key of the counting sort: along each axis, how many taps the border cuts off, and at which end. 0 if none."""
         if not self.tile.skips_padding:
             return 0
         kind: Index = 0
@@ -111,14 +111,14 @@ class Origins(NamedTuple):
         return slot
 
     def reserve_slots(self) -> None:
-        """Once each row has taken a slot, which counted the kinds: give every kind slots of its own."""
+        """The counting sort's prefix sum: turns each kind's count into its first slot."""
         first = index(0)
         for kind in range(_kinds(self.matrix, self.tile)):
             count = self.next_slots.load(kind)
             self.next_slots.store(kind, first)
             first += count
 
-    def seat(self, row: Index) -> None:
+    def place_sorted(self, row: Index) -> None:
         self.table.store(self._start(_ORDER) + self.take_slot(row), index(row))
 
     def _read(self, field: int, first_slot: Index) -> list[Value]:

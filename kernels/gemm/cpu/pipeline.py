@@ -69,7 +69,7 @@ class RegisterTile(NamedTuple):
     taps: Index
     part_segments: Index
     sorts: Index  # whether to sort the rows by how the border cuts their windows
-    stretches: int  # of the inner loop, each after a share of the prefetches. A burst of them would stall it
+    stretches: int  # of the inner loop, with prefetches between them. A burst of those would stall it
 
     def job(self) -> Job:
         rest, row_job = divmod(group_id(), self.grid.row_jobs)
@@ -86,7 +86,7 @@ class RegisterTile(NamedTuple):
 
     @property
     def _batch_rows(self) -> Index:
-        """Of sorted rows, none is sure to be done before the last tile."""
+        """Sorted rows finish out of order, so they are all stored as one batch."""
         return select(self.sorts != 0, self.tile.job_rows, self.store.batch_rows)
 
     def batch_starts(self, job: Job) -> Span:
@@ -244,16 +244,16 @@ class RegisterTile(NamedTuple):
 def register_tile(p: RegisterTile) -> None:
     job = p.job()
     space, square = p.workspace(job), p.store.new_square()
-    origins, noted = space.origins, index(0)
-    while noted < origins.rows:
-        noted += origins.note(noted)
+    origins, filled = space.origins, index(0)
+    while filled < origins.rows:
+        filled += origins.fill(filled)
     for row in origins.rows_to_sort(p.sorts != 0):
         origins.take_slot(row)
     origins.reserve_slots()
     for row in origins.rows_to_sort(p.sorts != 0):
-        origins.seat(row)
+        origins.place_sorted(row)
 
-    # Sums large enough vouch for the source. After the first that do not, the job checks it before each tile.
+    # A flushed subnormal cannot change large sums. After a tile with small ones, each tile checks its source.
     checks_source: Truth = False
     has_extreme_weights: Truth = False
     for column in p.blocks(job):

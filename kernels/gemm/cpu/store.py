@@ -28,15 +28,15 @@ from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
 
-_MOST_UNROLLED_STEPS = 4  # of a chain that is copied for every vector of a row
-_MOST_STORE_BOUND_STEPS = 48  # of a sum that takes less time than fetching the line that it overwrites
+_MOST_UNROLLED_STEPS = 4  # of an epilogue that is unrolled across a row
+_MOST_STORE_BOUND_STEPS = 48  # a reduction this short costs less than a cache miss on its output
 
 
 class Batch(NamedTuple):
     """Finished sums: the problem's rows from `first` up to `stop`, and its columns from `column` on."""
 
     sums: Pointer  # where row 0 would be
-    offsets: Pointer | None  # a row to take off all the others
+    offsets: Pointer | None  # what the unit's offset has added to each column
     group: Index
     first: Index
     stop: Index
@@ -74,7 +74,7 @@ class AlongColumns(NamedTuple):
         return batch.group, image, position, batch.group * self.column_step + batch.column + column
 
     def prefetch(self, batch: Batch, row: Index, tile_rows: int) -> None:
-        """Ask for the lines that a tile will write, and for a residual's, so that they arrive while it multiplies."""
+        """Prefetch the cache lines that a tile will write, and a residual's, to arrive while it multiplies."""
         for view in (self.epilogue.dst, *self.epilogue.inputs):
             if len(view.axes[POSITION]) == 1 and isinstance(view.along(POSITION, 1), Value):
                 # Counted from the end: where rows start in the middle of a line, the last block has brought the first.
@@ -112,7 +112,7 @@ class AlongRows(AlongColumns):
     """Channels-first destinations take them transposed, a square at a time, so no reorder has to follow."""
 
     def prefetch(self, batch: Batch, row: Index, tile_rows: int) -> None:
-        """Ask for one line of each column whenever the tiles have moved on by that much."""
+        """Prefetch a cache line of each column, once for each line's worth of rows."""
         image, position = divmod(row, self.plane)
         first = Place(self._at(batch, image, position, 0))
 
@@ -151,7 +151,7 @@ def choose_store(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
         return AlongRows(
             epilogue, gemm.dtype, tile.columns, width, width * tile.rows, step, width, False, recheck, plane
         )
-    if block not in (4, 8) and tile.columns == 2 * width <= 16:  # two registers at a time hide a long chain's latency
+    if block not in (4, 8) and tile.columns == 2 * width <= 16:  # two registers hide a long epilogue's latency
         width = tile.columns
     is_store_bound = gemm.has_fixed_channels and gemm.depth // tile.pack <= _MOST_STORE_BOUND_STEPS
     epilogue = gemm.epilogue(gemm.vectors(device, COLUMN, width)._replace(may_bypass_cache=is_store_bound))

@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     joined: int  # taps that may share a segment
     unroll: int  # steps in a trip of the inner loop
     job_rows: int  # the most that a job can have
-    lookahead: int  # words of the source beyond the tile that each step asks for
+    lookahead: int  # words of the next tile's source that each step prefetches
     prefetches_weights: bool
     taps_together: int = 1  # if above 1, a part is one run of channels at each of this many taps
     skips_padding: bool = False
@@ -84,7 +84,7 @@ def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
         steps = block // pack
     elif gemm.has_fixed_channels:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
-        is_short_step = vectors == pack == 1  # so that a step could not hide the loop's own work
+        is_short_step = vectors == pack == 1  # too short to hide the loop's overhead
         unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_short_step else 2)
         joined = _joinable_taps(gemm, steps, pack, min(_MOST_JOINED_STEPS, unit.longest_part))
     job_rows = _JOB_ROWS // rows(vectors) * rows(vectors)
@@ -93,7 +93,7 @@ def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
 
 
 def _lookahead(gemm: Gemm) -> int:
-    """Where windows read whole pixels, the next tile's follow on in memory. Eight pixels make a word for each step."""
+    """Where windows read whole pixels, the next tile's come next in memory. Prefetch about eight pixels ahead."""
     if not (gemm.windows and gemm.has_fixed_channels and gemm.groups == 1) or gemm.channels < _FEW_CHANNELS:
         return 0
     return 8 * min(gemm.windows[-1].stride, 2)
@@ -139,8 +139,8 @@ def part_segments(gemm: Gemm, unit: MultiplyUnit, tile: Tile) -> int:
 
 
 def choose_prefetches(gemm: Gemm, tile: Tile) -> tuple[int, Index]:
-    """Into how many stretches to cut the inner loop, and whether to ask for the next tile's source by rows."""
-    if gemm.windows:  # they overlap, so most requests are for nothing, and a tile of one vector has no loads to spare
+    """Into how many stretches to cut the inner loop, and whether to prefetch the next tile's source by rows."""
+    if gemm.windows:  # they overlap, so most prefetches are wasted, and a one-vector tile is bound by loads
         can_afford = tile.vectors > 1 or any(window.stride > 1 for window in gemm.windows)
         gains = can_afford and gemm.has_fixed_channels and not tile.lookahead and tile.run // tile.pack >= tile.width
         return 1, argument(int(gemm.src.dtype.nbytes(gemm.src.size) > _CACHED_BYTES)) if gains else 0
