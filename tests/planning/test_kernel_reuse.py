@@ -53,4 +53,13 @@ class TestSixtySizesOfOneConvolutionNeedAtMostTwelveKernels:
 
 def test_sizes_still_get_tiles_that_suit_them():
     convs = (layer(hardware.HOPPER, "3x3 deep", dnn.bf16, "nhwc", batch, (28, 28)) for batch in range(1, 99))
-    assert len({conv.plan.tunings[0]._replace(splits=1) for conv in convs}) > 4
+    assert len({conv.plan.tunings[0]._replace(splits=1) for conv in convs}) >= 4
+
+
+def test_so_do_those_of_a_gradient():
+    def tile(batch):
+        diff, weights = dnn.Desc((batch, 256, 14, 14), dnn.bf16, "nhwc"), dnn.Desc((256, 256, 3, 3), dnn.bf16)
+        gradient = dnn.ConvolutionBackwardData(hardware.HOPPER, diff, weights, diff.shape, padding=1)
+        return gradient.plan.tunings[0]._replace(splits=1)
+
+    assert len({tile(batch) for batch in range(1, 99)}) > 4

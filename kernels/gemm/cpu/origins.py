@@ -92,7 +92,7 @@ class Origins(NamedTuple):
         return count
 
     def _kind(self, positions: tuple[Index, ...]) -> Index:
-        """The key of the counting sort: along each axis, how many taps the border cuts off, and at which end. 0 if none."""
+        """The counting sort's key: along each axis, how many taps the border cuts off, and at which end."""
         if not self.tile.skips_padding:
             return 0
         kind: Index = 0

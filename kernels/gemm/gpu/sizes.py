@@ -88,9 +88,10 @@ def _classes(model: Model, sizes: Sizes, device: Device) -> set[tuple[Any, bool]
             times[rung] = min(times[rung], time + _LAUNCH_CYCLES)
     kernels, table, chosen = list(cycles), np.log(list(cycles.values())), list[int]()
     count = _CHANNELS_FIRST_CLASSES if sizes.is_channels_first else _CLASSES
+    closest = (table - table.min(axis=0)).min(axis=1)  # breaks ties: a near winner may win between two rungs
     for _ in range(2 * count):  # the second round reconsiders each choice
         chosen = chosen[len(chosen) // count :]
-        scores = np.minimum(table, table[chosen].min(axis=0, initial=np.inf)).sum(axis=1) + table.sum(axis=1) * 1e-6
+        scores = np.minimum(table, table[chosen].min(axis=0, initial=np.inf)).sum(axis=1) + closest * 1e-3
         scores[chosen] = np.inf
         chosen.append(int(scores.argmin()))
     return {kernels[number] for number in chosen}
