@@ -129,10 +129,10 @@ def measure(problem: Problem, dtype: Any, engine: dnn.Engine, seconds: float) ->
     x = torch.randn(problem.shape, device=device).to(dtype, memory_format=order)
     tensors = [x, *(torch.rand(length, device=device, dtype=dtype) + 0.5 for _ in range(count))]
     arrays = [on_engine(engine, tensor) for tensor in tensors]
-    want = problem.theirs(*(tensor.double() for tensor in tensors)).cpu().numpy()
+    want, got = problem.theirs(*(tensor.double() for tensor in tensors)), problem.ours(*arrays)
+    got = got.double() if torch.is_tensor(got) else torch.from_numpy(dnn.to_numpy(got).astype(np.float64))
     tolerance = 0.01 if dtype is torch.bfloat16 else 1e-4
-    got = dnn.to_numpy(problem.ours(*arrays)).astype(np.float64)
-    if not (abs(got - want) <= tolerance * (abs(want) + abs(want).mean())).all():
+    if not ((got - want).abs() <= tolerance * (want.abs() + want.abs().double().mean())).all():
         raise ValueError(f"wrong result for {problem}")
     if device == "cuda":
         sets = [[x.clone(), *tensors[1:]] for _ in range(clocks.cuda_buffer_sets(x.nbytes))]

@@ -155,9 +155,9 @@ class View(NamedTuple):
         every_lane = partial(Lanes(lanes.width).gather, load, self.dtype)
         return either(lanes.is_whole(), every_lane, partial(lanes.gather, load, self.dtype))
 
-    def prefetch(self, place: Place, bytes_ahead: Index = 0) -> None:
+    def prefetch(self, place: Place, bytes_ahead: Index = 0, level: int = 1) -> None:
         if self.access == "vector" and self.dtype.bits > 4 and not self.bypasses_cache:
-            prefetch((self.data + self.offset(place.at)).view(u8) + bytes_ahead)
+            prefetch((self.data + self.offset(place.at)).view(u8) + bytes_ahead, level)
 
     def store(self, place: Place, value: Value) -> None:
         lanes, offset = place.lanes, self.offset(place.at)

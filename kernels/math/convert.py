@@ -157,12 +157,13 @@ def narrow_float(x: Value, dtype: DataType) -> Value:
         code = select(bits >= 3 << 21, minimum(bits + (1 << 22) >> 23, 254), 0)
         return select(x == x, select(x > 0, code, 0), 255).cast(u8).view(dtype)
     bias, ones, top = _format(dtype)
+    if dtype is bf16:  # no carry reaches the sign, so that need not be taken off
+        return select(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, ones).cast(UNSIGNED[16]).view(dtype)
     shift, size = 23 - dtype.mantissa, (bits & 0x7FFFFFFF) - (127 - bias << 23)
     code = size + ((1 << shift - 1) - 1) + (size >> shift & 1) >> shift
-    if dtype is not bf16:
-        # Adding this number makes the processor round to a multiple of the least subnormal.
-        magic = x.filled(2.0 ** (shift + 1 - bias))
-        subnormal = (abs(x) + magic).view(u32) - magic.view(u32)
-        code = minimum(select(abs(x) < 2.0 ** (1 - bias), subnormal, code), top)
+    # Adding this number makes the processor round to a multiple of the least subnormal.
+    magic = x.filled(2.0 ** (shift + 1 - bias))
+    subnormal = (abs(x) + magic).view(u32) - magic.view(u32)
+    code = minimum(select(abs(x) < 2.0 ** (1 - bias), subnormal, code), top)
     code = select(x == x, code | bits >> 31 << dtype.bits - 1, 0 if dtype.specials == "none" else ones)
     return code.cast(UNSIGNED[max(dtype.bits, 8)]).view(dtype)

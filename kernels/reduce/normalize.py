@@ -39,6 +39,7 @@ class Normalize(NamedTuple):
     count: Value  # type: ignore[assignment]
     eps: Value
     has_stash: bool = False
+    is_one_run: bool = True  # whether the source's runs follow one another, so that only the epilogue tells them apart
 
     def _load(self, spot: Spot) -> Value:
         return convert(self.src.load(spot.place), self.rule.dtype)
@@ -82,8 +83,8 @@ class Normalize(NamedTuple):
         def add_run(running: list[State], run: Index) -> list[State]:
             return list(map(reducer.accumulate, running, self.walk.fold(reducer, of_bundle, first.moved(RUN, run))))
 
-        if isinstance(self.runs, int):
-            states = self.walk.fold(reducer, of_bundle, first)
+        if self.is_one_run:
+            states = self.walk._replace(length=self.walk.length * self.runs).fold(reducer, of_bundle, first)
         else:
             states = list(map(reducer.settle, loop(Span(0, self.runs), self.walk.start(reducer, first), add_run)))
         return [self.walk.merged(reducer, state) for state in states]
@@ -92,13 +93,13 @@ class Normalize(NamedTuple):
         rule = self.rule
 
         def element(neighbour: int, spot: Spot) -> Value:
-            self.walk.prefetch([self.src], spot)
             x = self._load(spot)
             if stash:
                 self._slot(stash, neighbour, spot).store(0, x)
             return x
 
         def term(neighbour: int, spot: Spot) -> Value:
+            self.walk.prefetch([self.src], spot, level=2)  # the next line, while this pass leaves the memory idle
             if not rule.centre:
                 return element(neighbour, spot)
             if not stash:

@@ -82,8 +82,10 @@ class Stage(NamedTuple):
     reads: Elements | States
     writes: States | Results
 
-    def _partial(self, neighbour: int, spots: Sequence[Spot]) -> State:
-        for spot in spots:
+    def _partial(self, first: Place, neighbour: int, spots: Sequence[Spot]) -> State:
+        if self.walk.is_dense:
+            self.walk.prefetch_in_order(self.reads.views, first, neighbour, spots)
+        for spot in () if self.walk.is_dense else spots:
             self.walk.prefetch(self.reads.views, spot)
         return self.reads.partial(self.reducer, self.walk, spots)
 
@@ -97,13 +99,13 @@ class Stage(NamedTuple):
         return (
             running
             if self.walk.is_short
-            else self.walk.add_bundle(self.reducer, self._partial, running, first, position)
+            else self.walk.add_bundle(self.reducer, partial(self._partial, first), running, first, position)
         )
 
     def finish(self, running: list[State], first: Place) -> None:
         walk = self.walk
         for line, own in zip(
-            walk.lines(first), walk.add_rest(self.reducer, self._partial, running, first), strict=True
+            walk.lines(first), walk.add_rest(self.reducer, partial(self._partial, first), running, first), strict=True
         ):
             store = partial(self.writes.store, self.reducer, line, walk.merged(self.reducer, own))
             when(all_of([walk.team.member() == 0, self.sweep.is_live()]), store)

@@ -34,7 +34,8 @@ class Walk(NamedTuple):
     whole: int | None  # if the line is short, and so one bundle: how many of its vectors are known to be whole
     team: Team
     neighbours: int  # vectors of lines that a CPU takes at once, so that it reads longer runs of memory
-    bytes_ahead: int  # that a CPU prefetches
+    bytes_ahead: Index  # that a CPU prefetches
+    is_dense: bool = False  # whether vectors run across lines that, row after row, fill a stretch of memory
 
     @property
     def is_short(self) -> bool:
@@ -91,9 +92,21 @@ class Walk(NamedTuple):
             return Spot(self.unguarded(line, position).place._replace(lanes=lanes), lanes.mask())
         return Spot(self.unguarded(line, minimum(position, stop - self.width)).place, position < stop)
 
-    def prefetch(self, views: Sequence[View], spot: Spot) -> None:
-        for view in views if self.bytes_ahead else ():
-            view.prefetch(spot.place, self.bytes_ahead)
+    def prefetch(self, views: Sequence[View], spot: Spot, level: int = 1) -> None:
+        for view in views:
+            view.prefetch(spot.place, self.bytes_ahead, level)
+
+    def prefetch_in_order(self, views: Sequence[View], first: Place, neighbour: int, spots: Sequence[Spot]) -> None:
+        """The places of a dense segment read it column by column. Memory is faster from end to end.
+
+        So each load prefetches a vector of the next segment: the one that a straight pass would have come to by now.
+        """
+        (start, stop, _), width = self.positions(first), first.lanes.width
+        rows_done = spots[0].place.at[-1] - start
+        done = first.at[first.axis] * (stop - start) + (rows_done * self.neighbours + neighbour * len(spots)) * width
+        corner = self.unguarded(first, start).place.moved(first.axis, done - first.at[first.axis])
+        for number in range(len(spots)):
+            self.prefetch(views, Spot(corner.moved(first.axis, number * width)), level=2)
 
     def spots(self, line: Place, position: Index, count: int, is_guarded: bool) -> list[Spot]:
         spot = self.guarded if is_guarded else self.unguarded

@@ -124,7 +124,7 @@ def test_no_elements(host):
 
 @pytest.mark.parametrize(
     ("op", "shape", "axis"),
-    [("var", (9, 5, 4, 300), (0, 3)), ("argmin", (70, 6, 3), (0, 2)), ("sum", (9000, 72), 0), ("max", (500, 3), 1)],
+    [("var", (9, 5, 21, 300), (0, 3)), ("argmin", (70, 6, 3), (0, 2)), ("sum", (9000, 72), 0), ("max", (500, 3), 1)],
     ids=["axes that do not merge", "positions over two axes", "few results", "very short lines"],
 )
 def test_the_ways_of_a_reduction(every_engine, op, shape, axis):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
+from typing import cast
 
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.epilogue.output import Output
@@ -18,7 +20,8 @@ from gpudnn.planning.reduce.routes import Lines, Route, cpu_neighbours, holding_
 from gpudnn.planning.reduce.staged import plan_staged, with_weight_and_bias
 from gpudnn.planning.selection import Implementation
 
-_SHORT_SUM = 32  # bundles, whose plain sum is accurate
+_CACHED_BYTES = 4 << 20  # of a line, that a CPU may hope to read again from some cache
+_SHORT_SUM = 64  # bundles, whose plain sum is accurate
 
 
 def _not_lines(problem: Normalization) -> str | None:
@@ -58,6 +61,7 @@ def _launch(
         argument(float(problem.count), dtype),
         argument(problem.eps, dtype),
         has_stash,
+        src.arranged((src.rank - 2, src.rank - 1)).is_plain(0) or runs == 1,
     )
     plan.add(route.schedule.launch(body, record))
 
@@ -71,6 +75,14 @@ def _too_long_to_hold(problem: Normalization, device: Device) -> str | None:
     if reason := _not_lines(problem):
         return reason
     return None if _holding_route(problem, device) else f"lines of {problem.count} elements do not fit in registers"
+
+
+def _scattered_runs(problem: Normalization, device: Device) -> str | None:
+    lines = _as_lines(problem, device)[2]
+    (src,), first = lines.tensors, lines.tensors[0].axes[-1][0]
+    if lines.is_along and not src.is_plain(lines.last) and src.dtype.nbytes(first.extent) < 128:
+        return f"its lines are in runs of only {first.extent} neighbours"
+    return None
 
 
 def _plan_registers(plan: Plan, problem: Normalization) -> None:
@@ -95,11 +107,18 @@ def _passes_lose(problem: Normalization, device: Device) -> str | None:
         return f"{lines.places} lines are too few for {device.units} threads"
     if lines.shape[-2] > 1 and not (lines.is_along and lines.steps >= 2):
         return f"its lines are in runs of only {lines.shape[-1]} neighbours"
-    if lines.is_along and problem.src.dtype.nbytes(problem.count) > 4 << 20:
+    if lines.is_along and problem.src.dtype.nbytes(problem.count) > _CACHED_BYTES:
         return f"lines of {problem.count} elements would leave the cache between its passes"
     if not lines.is_along and not _stashed_vectors(lines):
         return f"lines of {problem.count} elements that lie far apart would leave the cache between its passes"
     return None
+
+
+def _bytes_to_next_line(lines: Lines, route: Route) -> int:
+    """Or further, if lines are short and follow one another. A line that would fill the cache is not fetched early."""
+    (src,), (axis, _, step) = lines.tensors, route.schedule.sweep.loops[0]
+    distance, usual = src.dtype.nbytes(src.stride(axis) * step), cast(int, route.walk.bytes_ahead)
+    return usual if src.dtype.nbytes(prod(src.shape[-2:])) > _CACHED_BYTES // 8 else max(distance, usual)
 
 
 def _plan_passes(plan: Plan, problem: Normalization) -> None:
@@ -108,12 +127,15 @@ def _plan_passes(plan: Plan, problem: Normalization) -> None:
     stashed = _stashed_vectors(lines)
     has_stash = stashed > 0 and (isinstance(problem.rule, rules.Softmax) or not lines.is_along)
     neighbours = cpu_neighbours(lines, min(plan.device.registers // 8, 1 << max(stashed.bit_length() - 1, 0)))
-    route = lines.route(max(4 // neighbours, 2), neighbours=neighbours, may_be_short=False)
-    _launch(plan, problem, route, normalize_in_passes, has_stash)
+    route = lines.route(
+        max((8 if lines.steps >= 32 else 4) // neighbours, 2), neighbours=neighbours, may_be_short=False
+    )
+    ahead = argument(_bytes_to_next_line(lines, route))
+    _launch(plan, problem, route._replace(walk=route.walk._replace(bytes_ahead=ahead)), normalize_in_passes, has_stash)
 
 
 IMPLEMENTATIONS: tuple[Implementation[Normalization], ...] = (
-    Implementation("registers", _plan_registers, _too_long_to_hold),
+    Implementation("registers", _plan_registers, _too_long_to_hold, _scattered_runs),
     Implementation("passes", _plan_passes, _not_for_passes, _passes_lose),
     Implementation("general", plan_staged),
 )

@@ -11,6 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType, s64
 from gpudnn.kernels.epilogue.output import Output
@@ -26,6 +27,7 @@ from gpudnn.kernels.reduce.reduction import Elements, Positions, Results, Stage,
 from gpudnn.planning.reduce.routes import Groups, Lines, reducing_route
 from gpudnn.planning.selection import Implementation
 
+_FEW_ELEMENTS = 1 << 18  # which a GPU gathers in less time than another launch takes
 _LONG_LINE = 256  # neighbours in memory, beside which merging the lanes of a vector costs little
 
 
@@ -78,12 +80,14 @@ def _memory_order(tensors: Sequence[Operand], axes: Sequence[int], dst: Operand)
     return sorted(axes, key=tensors[0].order().index) + [axis for axis in dst.order() if axis not in axes]
 
 
-def _line(tensors: Sequence[Operand], axes: Sequence[int], order: Sequence[int]) -> list[int]:
+def _line(tensors: Sequence[Operand], axes: Sequence[int], order: Sequence[int], device: Device) -> list[int]:
     """The axes that a stage reduces: those that are neighbours in memory, unless they are few; or else the longest."""
     shape = tensors[0].shape
     if 0 in shape:
         return [shape.index(0)]
     runs = merged_axes(tensors, [axis for axis in order if axis not in axes], order)
+    if device.is_gpu and len(runs) > 1 and prod(shape) <= _FEW_ELEMENTS:
+        return list(axes)
     lengths = [prod(shape[axis] for axis in run) for run in runs]
     if lengths[-1] >= _LONG_LINE and order[0] in runs[-1]:
         return runs[-1]
@@ -102,7 +106,7 @@ def _add_stage(
     """It writes the `problem`'s results if it can, and otherwise returns its states."""
     shape, alike = read.tensors[0].shape, [*read.tensors, *filter(None, [read.positions])]
     order = _memory_order(read.tensors, axes, problem.output.dst if problem else read.tensors[0])
-    line = _line(alike, axes, order)
+    line = _line(alike, axes, order, plan.device)
     if 0 not in shape and any(shape[axis] > 1 for axis in axes if axis not in line):
         problem = None
     if problem:

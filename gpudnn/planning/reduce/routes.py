@@ -30,6 +30,7 @@ _BUNDLE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # that a GPU compiles short 
 _HELD_BYTES = 128  # of a line, in the registers of each work-item
 _RESIDENT_ITEMS = 1024  # work-items for each multiprocessor, whose loads keep the memory busy
 _SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
+_DENSE_BYTES = 256 << 10  # of a segment, so that it and the next, which is being prefetched, fit in a core's L2
 _STRIDED_ROWS = 64  # that a CPU reads side by side before it moves on along them
 Groups = Sequence[Sequence[int]]
 
@@ -128,7 +129,7 @@ class Lines:
         return not self.is_along and any(abs(x.stride(self.last)) > 2 * run for x in self.tensors)
 
     def _bytes_ahead(self, neighbours: int) -> int:
-        return 0 if self.device.is_gpu else 512 if self.is_strided(neighbours) else 4096
+        return 0 if self.device.is_gpu else 512 if self.is_strided(neighbours) else 8192
 
 
 def _cpu_vectors(tensors: Sequence[Operand], axis: int, device: Device) -> Vectors:
@@ -156,6 +157,16 @@ def cpu_neighbours(lines: Lines, most: int) -> int:
     return min(most, 1 << max(lines.columns.bit_length() - 1, 0)) if is_plain and lines.steps > 4 else 1
 
 
+def _dense_row_bytes(lines: Lines) -> int:
+    """Of a row across the lines, if such rows follow one another and a few of them fit in the cache. Else 0."""
+    axis, first = lines.vectors.axis, lines.tensors[0]
+    is_dense = all(
+        x.is_plain(axis) and (x.stride(axis), x.stride(lines.last)) == (1, x.shape[axis]) for x in lines.tensors
+    )
+    row_bytes = first.dtype.nbytes(first.shape[axis])
+    return row_bytes if is_dense and row_bytes * _STRIDED_ROWS <= 2 * _DENSE_BYTES and not lines.is_along else 0
+
+
 def _cpu_route(lines: Lines, fields: int) -> Route:
     """Lines are cut into segments where they are too few for the threads, or where rows would be read too far apart."""
     device, unrolled = lines.device, max(1, min(16, 320 // lines.cost))
@@ -166,7 +177,14 @@ def _cpu_route(lines: Lines, fields: int) -> Route:
     longest = (
         _STRIDED_ROWS if lines.is_strided(neighbours) and lines.steps >= 2 * _STRIDED_ROWS else _MOST_BUNDLES * bundle
     )
-    return lines.route(bundle, ALONE, neighbours, max(segments, ceil_div(lines.steps, longest), 1))
+    row_bytes = _dense_row_bytes(lines)
+    if row_bytes:
+        longest = min(_MOST_BUNDLES * bundle, max(_DENSE_BYTES // row_bytes, _STRIDED_ROWS))
+    route = lines.route(bundle, ALONE, neighbours, max(segments, ceil_div(lines.steps, longest), 1))
+    if not row_bytes:
+        return route
+    ahead = max(ceil_div(lines.steps, route.segments) * row_bytes if lines.is_strided(neighbours) else 0, 8192)
+    return route._replace(walk=route.walk._replace(bytes_ahead=argument(ahead), is_dense=True))
 
 
 def _filling(lines: Lines, size: int, most: int) -> int:

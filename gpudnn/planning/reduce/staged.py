@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from gpudnn.descriptors.desc import Desc
@@ -13,6 +13,7 @@ from gpudnn.descriptors.numbers import Known
 from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import merged_axes
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce import rules
 from gpudnn.kernels.reduce.problem import Normalization
@@ -111,6 +112,18 @@ def _on_plain_channels(plan: Plan, problem: Normalization) -> Normalization:
     return replace(problem, src=src, output=Output(src), weight=weight, bias=bias).by_groups()
 
 
+def _in_whole_vectors(output: Output) -> Output:
+    """With one axis, if rows of an odd length would keep a GPU from aligned vectors. It gathers the coefficients."""
+    row, flat = merged_axes(output.tensors)[-1], output.arranged(output.dst.order()[::-1])
+    streams = [x for x, whole in zip(flat.tensors, output.tensors, strict=True) if not whole.is_broadcast]
+    is_dense = all(x.is_plain(0) and x.stride(0) == 1 for x in streams)
+    return (
+        flat
+        if is_dense and output.dst.dtype.nbytes(1) * gcd(prod(output.dst.shape[axis] for axis in row), 4) < 8
+        else output
+    )
+
+
 def plan_staged(plan: Plan, problem: Normalization) -> None:
     split = _on_plain_channels(plan, problem) if problem.groups else problem
     affine = list(filter(None, [split.weight, split.bias]))
@@ -126,4 +139,5 @@ def plan_staged(plan: Plan, problem: Normalization) -> None:
         term = f("exp", term) if isinstance(problem.rule, rules.Softmax) else term
         return f.affine(term, found.get("scale"), found.get("shift"))
 
-    elementwise.apply(plan, (problem.output if is_folded else with_weight_and_bias(problem)).starting_from(normalized))
+    output = (problem.output if is_folded else with_weight_and_bias(problem)).starting_from(normalized)
+    elementwise.apply(plan, _in_whole_vectors(output) if plan.device.is_gpu else output)
