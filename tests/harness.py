@@ -22,6 +22,10 @@ CLASSES = {
     "rms_norm": dnn.RmsNorm,
     "group_norm": dnn.GroupNorm,
     "batch_norm": dnn.BatchNorm,
+    "concat": dnn.Concat,
+    "pad": dnn.Pad,
+    "take": dnn.Take,
+    "resize": dnn.Resize,
     "conv": dnn.Convolution,
     "matmul": dnn.Matmul,
     "max_pool": dnn.MaxPool,
@@ -75,7 +79,9 @@ def bit_mask(desc):
 
 
 def owned_bits(desc):
-    """Those bits, and the padding's."""
+    """Those bits, and the padding's. A dense tensor also owns the spare half of its last byte."""
+    if desc.is_dense:
+        return np.full(desc.nbytes, 255, np.uint8)
     return bit_mask(dnn.Desc(desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides))
 
 

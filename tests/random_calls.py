@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import random_reductions
+import random_shaping
 from gpudnn.kernels.math.derivatives import DERIVATIVES
 from harness import Stored, make_call
 
@@ -79,7 +80,8 @@ class Draw:
 
     def operand(self, shape, usual, dtype=None):
         if self.chance(0.25):
-            return self.kind.choice([2, -3, 0.75])
+            # The reference sees f4_e3m0 as f32, and so cannot round a number to it for a comparison.
+            return self.kind.choice([2, -4, 0.5] if dtype is dnn.f4_e3m0 else [2, -3, 0.75])
         shape = self.broadcast(shape)
         return self.tensor(
             shape, dtype if self.chance(0.7) else None, usual if len(shape) == len(usual.order) else None
@@ -165,7 +167,7 @@ class Draw:
         return src_type if src_type.is_float else dnn.f32
 
     def padding_mode(self):
-        return self.kind.choice(["zeros"] * 9 + ["reflect", "replicate", "circular"])
+        return self.kind.choice(["zeros"] * 9 + ["reflect", "symmetric", "replicate", "circular"])
 
     def quant(self, dtype, inputs, outputs):
         if dtype not in (dnn.u8, dnn.s8) or self.chance(0.3):
@@ -319,7 +321,7 @@ def eltwise_backward(draw):
 GENERATORS = [
     binary, conv, max_pool, reorder, matmul, conv_backward_data, avg_pool, conv, eltwise, conv_backward_weights,
     softmax, max_pool_backward, binary, conv_transpose, avg_pool_backward, conv, eltwise_backward,
-    *random_reductions.GENERATORS,
+    *random_reductions.GENERATORS, *random_shaping.GENERATORS,
 ]  # fmt: skip
 
 

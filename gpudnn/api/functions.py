@@ -99,7 +99,7 @@ def conv(
 
     `weights` is (OC, IC/groups, *kernel) or (groups, OC/groups, IC/groups, *kernel). `padding` is a number, one number
     or (before, after) pair for each axis, "same" or "valid". It holds zeros, or with `padding_mode` the image itself:
-    "reflect", "replicate" or "circular". `math="fast"` allows TF32 and Winograd.
+    "reflect", "symmetric", "replicate" or "circular". `math="fast"` allows TF32 and Winograd.
     """
     return call(ops.Convolution, locals())
 

@@ -26,6 +26,22 @@ class ZeroPad(Primitive, op=ops.ZeroPad):
     """`dnn.zero_pad`. Call it with `dst=`."""
 
 
+class Concat(Primitive, op=ops.Concat):
+    """`dnn.concat`. Call it with `arrays=` and `dst=`."""
+
+
+class Pad(Primitive, op=ops.Pad):
+    """`dnn.pad`. Call it with `src=` and `dst=`."""
+
+
+class Take(Primitive, op=ops.Take):
+    """`dnn.take`. Call it with `src=`, `indices=` and `dst=`."""
+
+
+class Resize(Primitive, op=ops.Resize):
+    """`dnn.resize`. Call it with `src=` and `dst=`."""
+
+
 class Convolution(Primitive, op=ops.Convolution):
     """`dnn.conv`. Call it with `src=`, `weights=`, `dst=`, and perhaps `bias=` and `quant=`.
 

@@ -12,12 +12,14 @@ from gpudnn.ops.normalization import BatchNorm, GroupNorm, LayerNorm, LogSoftmax
 from gpudnn.ops.op import Op
 from gpudnn.ops.pooling import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
 from gpudnn.ops.reduction import Reduce
+from gpudnn.ops.shaping import Concat, Pad, Resize, Take
 
 __all__ = [
     "AvgPool",
     "AvgPoolBackward",
     "BatchNorm",
     "Binary",
+    "Concat",
     "Convolution",
     "ConvolutionBackwardData",
     "ConvolutionBackwardWeights",
@@ -32,10 +34,13 @@ __all__ = [
     "MaxPool",
     "MaxPoolBackward",
     "Op",
+    "Pad",
     "Reduce",
     "Reorder",
+    "Resize",
     "RmsNorm",
     "Softmax",
+    "Take",
     "Where",
     "ZeroPad",
 ]

@@ -137,7 +137,7 @@ class Chain:
             bound = rule(*bounds) if is_exact else None
         numbers = [x for x in values if x.op == "number" and type(x.leaf) is int]
         self._has_wide_input |= is_exact and any(integer_bits(x.leaf) > _F32_BITS for x in numbers)
-        dtype = self._promoted([x.dtype for x in values])
+        dtype = self.promoted([x.dtype for x in values])
         if dtype and not dtype.is_float and not is_exact:
             dtype = f32
         elif dtype is boolean and numbers and not is_predicate:
@@ -148,10 +148,10 @@ class Chain:
         """A product whose type is that of its tensors, until it meets the other operand of a binary op."""
         product = self.apply("mul", term, scale)
         if product.bound is None:
-            self._terms[-1] = replace(product, dtype=self._promoted([term.dtype, scale.dtype]))
+            self._terms[-1] = replace(product, dtype=self.promoted([term.dtype, scale.dtype]))
         return self._terms[-1]
 
-    def _promoted(self, dtypes: Sequence[DataType | None]) -> DataType | None:
+    def promoted(self, dtypes: Sequence[DataType | None]) -> DataType | None:
         typed = [dtype for dtype in dtypes if dtype]
         promoted = reduce(promote, typed) if typed else None
         return f32 if promoted is f64 and not self.has_f64 and f64 not in typed else promoted
@@ -186,7 +186,7 @@ class Chain:
                 return self.number(None, node.number)
             return self.apply(node.op, *operands, is_fractional=not OPS[node.op].is_predicate)
 
-        dtype = self._promoted([x.dtype for x in arguments])
+        dtype = self.promoted([x.dtype for x in arguments])
         return self._add(Term("convert", tuple(formula.evaluate(visit)), dtype if dtype and dtype.is_float else f32))
 
     # The result.

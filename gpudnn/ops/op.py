@@ -88,6 +88,11 @@ class Op:
         """The tensors whose layout a plan may choose."""
         return ()
 
+    @property
+    def index_bounds(self) -> Mapping[str, int]:
+        """The tensors whose values index an axis, with its size. A call checks them first."""
+        return {}
+
     def settled(self, chosen: Mapping[str, Desc]) -> Mapping[str, Desc]:
         """`tensors`, with the layouts that a plan chose."""
         return self.tensors

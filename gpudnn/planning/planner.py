@@ -10,7 +10,7 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.elementwise import zero_pad
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning import elementwise, gemm
+from gpudnn.planning import elementwise, gemm, shaping
 from gpudnn.planning.gemm import backward_weights, convolution, transposed
 from gpudnn.planning.reduce import normalization, reduction
 from gpudnn.planning.selection import Choice, Implementation, choose, named
@@ -24,6 +24,10 @@ IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
     ops.EltwiseBackward: elementwise.IMPLEMENTATIONS,
     ops.Reorder: elementwise.IMPLEMENTATIONS,
     ops.Where: elementwise.IMPLEMENTATIONS,
+    ops.Concat: shaping.CONCAT,
+    ops.Pad: shaping.PAD,
+    ops.Resize: shaping.RESIZE,
+    ops.Take: shaping.TAKE,
     ops.ZeroPad: (Implementation("general", lambda plan, problem: None),),
     ops.Convolution: convolution.OF_OP,
     ops.ConvolutionTranspose: transposed.OF_OP,

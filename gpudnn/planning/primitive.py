@@ -21,6 +21,7 @@ from gpudnn.planning.selection import Implementation
 from gpudnn.planning.tuning import fastest_plan
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event
+from gpudnn.runtime.index_check import IndexCheck
 from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call
 from gpudnn.runtime.runner import Runner
 from gpudnn.runtime.toolchain import Recent
@@ -86,6 +87,7 @@ class Primitive:
         self.plan, self.impl, self._declined, self.descs = planned(pick)
         self.op, self.engine, self.forced_impl = op, engine, impl
         self.run = Runner(engine, self.plan, self.descs, op.outputs, op.pointwise, op.reads_dst)
+        self.checks = [IndexCheck(engine, name, self.descs[name], size) for name, size in op.index_bounds.items()]
         self._operand_names = [name for name in self.descs if name.startswith("post")]
         self._siblings, self.compile_seconds = Recent(64), perf_counter() - start
 
@@ -156,6 +158,8 @@ class Primitive:
     ) -> Event:
         """Run on arrays that are known to match. `is_fresh` promises that the outputs were allocated for this call."""
         observers, recorder = OBSERVERS.get(), RECORDER.get()
+        for check in self.checks if recorder is None else ():
+            check(arrays[check.name], depends)
         run: Callable[[], Any] = partial(self.run, arrays, numbers, depends, is_fresh)
         if recorder is not None:  # observers see a fused function's work when it runs
             run, observers = partial(recorder.record, self, arrays, numbers, depends), observers * recorder.is_frozen

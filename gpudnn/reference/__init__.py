@@ -15,12 +15,14 @@ from gpudnn.reference.layouts import offsets, pack, unpack
 from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from gpudnn.reference.products import conv, conv_backward_data, conv_backward_weights, conv_transpose, matmul
 from gpudnn.reference.reductions import batch_norm, group_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
+from gpudnn.reference.shaping import concat, pad, resize, take
 
 __all__ = [
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
     "binary",
+    "concat",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
@@ -37,10 +39,13 @@ __all__ = [
     "max_pool_backward",
     "offsets",
     "pack",
+    "pad",
     "reduce",
     "reorder",
+    "resize",
     "rms_norm",
     "softmax",
+    "take",
     "tolerance",
     "unpack",
 ]

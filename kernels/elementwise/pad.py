@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
+from gpudnn.kernels.elementwise.gather import Repeats, Walk, arrangement, gather, walk
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.evaluation import scalar_argument
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -16,89 +21,129 @@ from gpudnn.kernels.language import (
     constant,
     either,
     index,
+    iota,
     maximum,
     minimum,
-    vector,
+    select,
     within,
 )
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Sweep, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.sweep import Sweep, ceil_div, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.window.sliding import Slide
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.numbers import Scalar
+from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 
-MODES = ("zeros", "reflect", "replicate", "circular")
+MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
+
+
+class Padding(NamedTuple):
+    """`src` lands at index `before` of the destination, which may be negative. "zeros" fills with `fill`."""
+
+    src: Operand
+    before: tuple[int, ...]
+    mode: str
+    fill: Scalar
+    output: Output
 
 
 class Border(NamedTuple):
+    """Sizes and positions count elements. Where the axis has taken in faster ones, a pixel has several."""
+
     axis: int
     size: Index  # of the source
     before: Index
+    pixel: int
     slide: Slide | None  # if the copy holds just the taps of each window, one window after another
+    # If the padding is longer than the source: the period of its images, and a multiple of that beyond `before`.
+    period: tuple[Index, Index] | None
+
+    @staticmethod
+    def of(axis: int, size: int, length: int, start: int | Window, mode: str, pixel: int = 1) -> Border:
+        """`length` is that of the destination."""
+        before = start.before if isinstance(start, Window) else start
+        slide = Slide.of(start) if isinstance(start, Window) and _is_sparse(start) else None
+        period = {"reflect": max(2 * (size - pixel), pixel), "symmetric": 2 * size, "circular": size}.get(mode)
+        is_far = slide or max(before, length - before - size) >= size
+        periods = (argument(period), argument(ceil_div(max(before, 0), period) * period)) if period and is_far else None
+        pixel = 1 if mode == "zeros" else pixel
+        return Border(axis, argument(size), argument(before) if before else 0, pixel, slide, periods)
 
     def source(self, position: Index) -> Index:
         """Where a position of the copy lies, counted from the start of the source."""
         return self.slide.position(*divmod(position, self.slide.kernel)) if self.slide else position - self.before
 
     def mapped(self, position: Index, mode: str) -> Index:
-        """The source position that shows at this one."""
-        if mode == "zeros":
-            return position
-        if mode == "replicate":
-            return minimum(maximum(position, 0), self.size - 1)
-        period = self.size if mode == "circular" else maximum(2 * self.size - 2, 1)
-        phase = (position + period - self.before % period + self.before) % period
-        return phase if mode == "circular" else minimum(phase, period - phase)
+        """The source position that shows at this one of the copy. It always exists."""
+        channel = position % self.pixel if self.pixel > 1 else 0
+        at, last = self.source(position) - channel, self.size - self.pixel
+        if self.period:
+            at = (at + self.period[1]) % self.period[0]
+        if mode == "circular":
+            at = select(at < 0, at + self.size, select(at > last, at - self.size, at))
+        elif mode in ("reflect", "symmetric"):
+            edge = self.pixel * (mode == "symmetric")
+            at = select(at < 0, -edge - at, select(at > last, 2 * last + edge - at, at))
+        return minimum(maximum(at, 0), last) + channel
 
 
 class Pad(NamedTuple):
     sweep: Sweep
+    repeats: Repeats
     src: View
-    dst: View
     borders: tuple[Border, ...]
     mode: str
     fill: Any  # a number, or a view of one
+    dtype: DataType  # that holds both the source's values and the fill
+    epilogue: Epilogue
 
-    def _fill(self) -> Value:
+    def _fill(self, width: int) -> Value:
         fill = self.fill.load(Place((0,))) if isinstance(self.fill, View) else self.fill
-        return convert(fill, self.dst.dtype) if isinstance(fill, Value) else constant(0, self.dst.dtype)
+        return (convert(fill, self.dtype) if isinstance(fill, Value) else constant(0, self.dtype)).spread(width)
 
-    def _load(self, place: Place, borders: Sequence[Border]) -> Value:
-        at = list(place.at)
-        is_inside = self.mode != "zeros" or all_of(within(at[border.axis], border.size) for border in borders)
-        for border in borders:
-            at[border.axis] = border.mapped(at[border.axis], self.mode)
-
-        def load() -> Value:
-            return convert(self.src.load(place._replace(at=tuple(at))), self.dst.dtype)
-
-        return either(is_inside, load, lambda: self._fill().spread(place.lanes.width))
-
-    def _in_source(self, place: Place) -> Place:
-        at = list(place.at)
+    def _value(self, place: Place) -> Value:
+        along, is_inside = None, []
         for border in self.borders:
-            at[border.axis] = border.source(at[border.axis])
-        return place._replace(at=tuple(at))
+            position = place.at[border.axis]
+            if border.axis == place.axis and place.lanes.width > 1:
+                along = border
+            elif self.mode == "zeros":
+                is_inside.append(within(source := border.source(position), border.size))
+                place = place.at_position(border.axis, source)
+            else:
+                place = place.at_position(border.axis, border.mapped(position, self.mode))
+        load = partial(self._across, along, place) if along else partial(self._load, place)
+        return either(all_of(is_inside), load, partial(self._fill, place.lanes.width))
+
+    def _load(self, place: Place) -> Value:
+        return convert(self.src.load(place), self.dtype)
+
+    def _across(self, border: Border, place: Place) -> Value:
+        """A vector along an axis that has a border."""
+        width, is_vector = place.lanes.width, self.src.access == "vector" and border.slide is None
+        first = index(border.source(place.at[place.axis]))
+        start = place.at_position(place.axis, first)
+
+        def masked() -> Value:
+            lanes = Lanes(width, border.size - first, -first)
+            return select(lanes.mask(), self._load(start._replace(lanes=lanes)), self._fill(width))
+
+        def gathered() -> Value:
+            positions = iota(width) + place.at[place.axis]
+            value = convert(gather(self.src, place, index(border.mapped(positions, self.mode))), self.dtype)
+            is_inside = self.mode != "zeros" or within(border.source(positions), border.size)
+            return select(is_inside, value, self._fill(width))
+
+        is_whole = is_vector and (first >= 0) & (first + width <= border.size)
+        whole = partial(self._load, start._replace(lanes=Lanes(width)))
+        return either(is_whole, whole, masked if is_vector and self.mode == "zeros" else gathered)
 
     def copy(self, place: Place) -> None:
-        source, width = self._in_source(place), place.lanes.width
-        along = next((border for border in self.borders if border.axis == place.axis and width > 1), None)
-        if along is None:
-            self.dst.store(place, self._load(source, self.borders))
-            return
-        one = self._replace(src=self.src._replace(access="scattered"))
-
-        def lane_by_lane() -> Value:
-            places = (self._in_source(place.moved(place.axis, i))._replace(lanes=Lanes()) for i in range(width))
-            return vector([one._load(each, self.borders) for each in places])
-
-        first, others = index(source.at[place.axis]), [border for border in self.borders if border is not along]
-        whole = partial(self._load, source._replace(lanes=Lanes(width)), others)
-        is_whole = along.slide is None and (first >= 0) & (first + width <= along.size)
-        self.dst.store(place, either(is_whole, whole, lane_by_lane))
+        self.repeats.store(self.epilogue, place, self._value)
 
 
 def pad(p: Pad) -> None:
@@ -126,18 +171,38 @@ def launch(
     mode: str = "zeros",
     fill: Operand | int = 0,
 ) -> Launch:
-    """`src` lands at index `starts` of `dst`, and is cut off where it does not fit. A window asks for `over_copy`."""
-    before = [start.before if isinstance(start, Window) else start for start in starts]
-    slides = [Slide.of(x) if isinstance(x, Window) and _is_sparse(x) else None for x in starts]
-    borders = tuple(
-        Border(axis, argument(src.shape[axis]), argument(before[axis]) if before[axis] else 0, slides[axis])
-        for axis in range(dst.rank)
-        if before[axis] or slides[axis] or src.shape[axis] != dst.shape[axis]
-    )
+    """A copy for another kernel to read. `src` lands at index `starts` of `dst`, and is cut off where it does not fit.
+
+    A window asks for `over_copy`.
+    """
+    borders = [Border.of(axis, *row, mode) for axis, row in enumerate(zip(src.shape, dst.shape, starts, strict=True))]
+    moved = [x for x in borders if x.slide or isinstance(x.before, Value) or src.shape[x.axis] != dst.shape[x.axis]]
     axis = dst.order()[0]
     vectors = widest(device, axis, [dst], min(16, power_of_two_above(dst.shape[axis])))
-    is_merged = not (src.is_plain(axis) or src.block(axis))  # so that a vector may straddle two of its axes
-    reading = vectors._replace(multiple=1) if before[axis] or is_merged else vectors
-    value = reading._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
-    grid = schedule(dst, vectors, work=2)
-    return grid.launch(pad, Pad(grid.sweep, reading.view(src), vectors.target(dst), borders, mode, value))
+    value = vectors._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
+    route = Walk(vectors, schedule(dst, vectors, work=2), Repeats())
+    return _launch(src, Output(dst), moved, mode, value, dst.dtype, route)
+
+
+def launch_padding(problem: Padding, device: Device) -> Launch:
+    src, before, mode, fill, output = problem
+    moved = [axis for axis in range(src.rank) if before[axis] or src.shape[axis] != output.dst.shape[axis]]
+    groups = arrangement([*output.tensors, src], moved, device, src.size if mode == "zeros" else None)
+    pixels = [prod(src.shape[axis] for axis in group[1:]) for group in groups]
+    src, output = src.arranged(*groups), output.arranged(*groups)
+    borders = [
+        Border.of(axis, src.shape[axis], output.dst.shape[axis], before[old] * pixels[axis], mode, pixels[axis])
+        for axis, old in enumerate(moved)
+    ]
+    route = walk(output.dst, src, range(len(moved)), device)
+    return _launch(src, output, borders, mode, scalar_argument(fill), src.dtype, route)
+
+
+def _launch(
+    src: Operand, output: Output, borders: Sequence[Border], mode: str, fill: Any, dtype: DataType, route: Walk
+) -> Launch:
+    vectors, grid, repeats = route
+    is_shifted = any(border.axis == vectors.axis and isinstance(border.before, Value) for border in borders)
+    is_merged = not (src.is_plain(vectors.axis) or src.block(vectors.axis))  # so a vector may straddle two of its axes
+    view = (vectors._replace(multiple=1) if is_shifted or is_merged else vectors).view(src)
+    return grid.launch(pad, Pad(grid.sweep, repeats, view, tuple(borders), mode, fill, dtype, output.epilogue(vectors)))

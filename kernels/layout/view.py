@@ -45,7 +45,10 @@ class Place(NamedTuple):
     lanes: Lanes = Lanes()
 
     def moved(self, axis: int, by: Index) -> Place:
-        return self._replace(at=(*self.at[:axis], self.at[axis] + by, *self.at[axis + 1 :]))
+        return self.at_position(axis, self.at[axis] + by)
+
+    def at_position(self, axis: int, position: Index) -> Place:
+        return self._replace(at=(*self.at[:axis], position, *self.at[axis + 1 :]))
 
 
 class Vectors(NamedTuple):

@@ -79,6 +79,10 @@ PROBLEMS = {
     "pooling gradient": lambda e: pooling_gradient(e, "vector"),
     "pooling gradient general": lambda e: pooling_gradient(e, "general"),
     "softmax": lambda e: dnn.Softmax(e, Desc((64, 1000), f16), 1),
+    "resize": lambda e: dnn.Resize(e, image(bf16, "nchw"), scale=1.5, mode="cubic"),
+    "antialiased resize": lambda e: dnn.Resize(e, image(u8), 10, mode="linear", antialias=True, dtype=u8),
+    "pad": lambda e: dnn.Pad(e, image(f32, "nchw"), [(0, 0), (0, 0), (1, 2), (40, 0)], mode="symmetric"),
+    "take": lambda e: dnn.Take(e, image(f16), Desc((100,), dnn.s64), 1),
     "variance": lambda e: dnn.Reduce(e, "var", image(bf16), (0, 2, 3)),
     "argmax": lambda e: dnn.Reduce(e, "argmax", Desc((3, 100000), s8), 1),
     "exact product": lambda e: dnn.Reduce(e, "prod", Desc((100, 64), dnn.s64), 1),
@@ -97,7 +101,8 @@ TENSOR_CORE_TYPES = {"f16": (f16, "f16"), "bf16": (bf16, "bf16"), "f32": (f32, "
 
 
 def kernels_of(primitive):
-    return list(dict.fromkeys(launch.kernel for launch in primitive.plan.launches))
+    plans = primitive.plan, *(check.plan for check in primitive.checks)
+    return list(dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches))
 
 
 def tool(*command, folder=None):

@@ -1,0 +1,47 @@
+"""Checks on the device that a tensor's values are valid indices, before the kernel that uses them starts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.kernels.elementwise import take
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.plan import Plan
+from gpudnn.runtime.arrays import Tensor, inspect, read_bytes
+from gpudnn.runtime.engine import Data, Engine
+from gpudnn.runtime.runner import Runner
+
+_FLAG = Desc((1,), "u4")
+
+
+class IndexCheck:
+    """Only a flag comes back from the device, unless an index is out of range."""
+
+    def __init__(self, engine: Engine, name: str, desc: Desc, size: int) -> None:
+        self.engine, self.name, self.size = engine, name, size
+        self.plan = Plan(engine.device)
+        self.plan.add(take.launch_check(Operand.of(name, desc), size, "flag", engine.device))
+        self._run = Runner(engine, self.plan, {name: desc, "flag": _FLAG}, ("flag",))
+
+    @cached_property
+    def _flag(self) -> Data:
+        """Calls share it. Once set it is replaced, never cleared, so no thread can hide another's finding."""
+        return inspect(self.engine.array(np.zeros(1, np.uint32)))
+
+    def __call__(self, indices: Data, depends: Sequence[Any] = ()) -> None:
+        flag = self._flag
+        self._run({self.name: indices, "flag": flag}, {}, depends, is_fresh=True).wait()
+        if not read_bytes(flag).any():
+            return
+        vars(self).pop("_flag", None)
+        values = Tensor(indices.desc, read_bytes(indices)).numpy().astype(object)
+        strays = np.argwhere((values < -self.size) | (values >= self.size))
+        if len(strays):
+            at = tuple(strays[0].tolist())
+            where = f"{self.name}{list(at) if at else ''}"
+            raise IndexError(f"{where} is {values[at]}, which is out of range for an axis of size {self.size}")

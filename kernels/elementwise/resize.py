@@ -1,0 +1,145 @@
+"""Resizes some axes in one pass: each output is a weighted sum of the source positions that tables list."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import ceil, prod
+from typing import Any, NamedTuple
+
+from gpudnn.kernels.elementwise.gather import Repeats, arrangement, gather, permute, walk
+from gpudnn.kernels.elementwise.resize_table import Table, add_tables
+from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.language import Index, Lanes, Span, Value, argument, constant, fma, index, loop, maximum, select
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.sweep import Sweep, ceil_div
+from gpudnn.kernels.layout.view import Place, Vectors, View
+from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.plan import Plan
+
+from gpudnn.descriptors.resampling import Resampling
+from gpudnn.descriptors.types import DataType
+
+_WINDOWS = (1, 2, 3, 5)  # how many vectors a CPU may load and permute, before loading lane by lane is faster
+
+
+class Resizing(NamedTuple):
+    src: Operand
+    axes: dict[int, Resampling]  # those that change
+    dtype: DataType  # of the sums
+    output: Output
+
+
+class Taps(NamedTuple):
+    axis: int
+    table: Table
+    count: Index  # type: ignore[assignment]  # the taps are unrolled if it is a constant
+
+    def total(self, output: Index, width: int, value_at: Callable[[Value], Value], result_width: int) -> Value:
+        """For `width` neighbouring outputs. An antialiasing filter's spare taps must not bring in a NaN."""
+        positions, weights, pitch = self.table
+        if weights is None:
+            return value_at(positions.load(output, width))
+
+        def add(total: Any, tap: Index) -> Any:
+            weight, value = (
+                weights.load(tap * pitch + output, width),
+                value_at(positions.load(tap * pitch + output, width)),
+            )
+            if isinstance(self.count, Value):
+                return select(weight == 0, total, fma(weight, value, total))
+            return weight * value if total is None else fma(weight, value, total)
+
+        if isinstance(self.count, Value):
+            return loop(Span(0, self.count), constant(0, weights.dtype, result_width), add)
+        total = None
+        for tap in range(self.count):
+            total = add(total, tap)
+        return total  # type: ignore[return-value]
+
+
+class Window(NamedTuple):
+    """The vectors of the source that hold all the taps of a vector of outputs."""
+
+    vectors: int
+    lead: Index  # how far before the first lane's first tap another lane's may lie
+    size: Index  # of the source
+
+
+class Resize(NamedTuple):
+    sweep: Sweep
+    repeats: Repeats
+    src: View
+    across: tuple[Taps, ...]  # the axes along which all lanes of a vector have one position
+    along: Taps | None  # and the vector's own
+    window: Window | None
+    dtype: DataType
+    epilogue: Epilogue
+
+    def _blend(self, place: Place, load: Callable[[Place], Value], axes: Sequence[Taps]) -> Value:
+        if not axes:
+            return convert(load(place), self.dtype)
+        taps, *rest = axes
+
+        def value_at(position: Value) -> Value:
+            return self._blend(place.at_position(taps.axis, index(position)), load, rest)
+
+        return taps.total(place.at[taps.axis], 1, value_at, place.lanes.width)
+
+    def _value(self, place: Place) -> Value:
+        if self.along is None:
+            return self._blend(place, self.src.load, self.across)
+        output, width = place.at[place.axis], place.lanes.width
+
+        def gathered(positions: Value) -> Value:
+            return self._blend(place, partial(gather, self.src, positions=positions), self.across)
+
+        return self.along.total(output, width, self._from_window(place) if self.window else gathered, width)
+
+    def _from_window(self, place: Place) -> Callable[[Value], Value]:
+        """Blends whole vectors of the source across the other axes, and then only permutes for each tap."""
+        assert self.along and self.window
+        (count, lead, size), width, positions = self.window, place.lanes.width, self.along.table.positions
+        start = maximum(index(positions.load(place.at[place.axis])) - lead, 0)
+        parts = (
+            place.at_position(place.axis, start + k * width)._replace(lanes=Lanes(width, size - start - k * width))
+            for k in range(count)
+        )
+        window = [self._blend(part, self.src.load, self.across) for part in parts]
+        return lambda wanted: permute(window, wanted - start.cast(wanted.dtype))
+
+    def compute(self, place: Place) -> None:
+        self.repeats.store(self.epilogue, place, self._value)
+
+
+def resize(p: Resize) -> None:
+    for place in p.sweep.places():
+        p.compute(place)
+
+
+def _window(axis: Resampling, pixel: int, src: Operand, vectors: Vectors) -> Window | None:
+    if vectors.device.is_gpu or vectors.width < 4 or src.dtype.bits == 4 or vectors.access(src) != "vector":
+        return None
+    distance = ceil(ceil_div(vectors.width - 1, pixel) * axis.step) + 2 * axis.has_rounding_errors
+    span = (distance + axis.taps) * pixel + pixel - 1
+    count = next((count for count in _WINDOWS if count * vectors.width >= span), None)
+    return Window(count, argument(pixel - 1), argument(axis.size * pixel)) if count else None
+
+
+def add_pass(plan: Plan, problem: Resizing) -> None:
+    src, changes, dtype, output = problem
+    groups, axes = arrangement([*output.tensors, src], list(changes), plan.device), list(changes.values())
+    pixels = [prod(src.shape[axis] for axis in group[1:]) for group in groups[: len(axes)]]
+    src, output = src.arranged(*groups), output.arranged(*groups)
+    loads = prod(axis.taps for axis in axes)
+    vectors, grid, repeats = walk(output.dst, src, range(len(axes)), plan.device, loads)
+
+    counts = (argument(axis.taps) if axis.is_antialiased else axis.taps for axis in axes)
+    taps = list(map(Taps, range(len(axes)), add_tables(plan, axes, pixels, dtype), counts))
+    along, window, reading = None, None, vectors
+    if vectors.axis < len(axes):
+        reading = vectors._replace(multiple=1)
+        along, window = taps.pop(vectors.axis), _window(axes[vectors.axis], pixels[vectors.axis], src, reading)
+    record = Resize(grid.sweep, repeats, reading.view(src), tuple(taps), along, window, dtype, output.epilogue(vectors))
+    plan.add(grid.launch(resize, record))
