@@ -99,11 +99,7 @@ class Captured:
         """Run again on what `inputs` hold now, and overwrite `outputs`."""
         if (recorder := RECORDER.get()) is not None:
             return _outside(recorder, self.replay)  # type: ignore[no-any-return]
-        if not IS_COMPARING.get():
-            return self._replay()
-        replay = self._replay
-        replay.prepare()
-        return replay.schedule.run_in_steps(replay.homes, replay.numbers, inspect(self.inputs[0])) or replay()
+        return self._replay.in_steps() if IS_COMPARING.get() else self._replay()
 
     @untraced
     def __call__(self, *arrays: Array) -> Any:
@@ -124,7 +120,7 @@ class Captured:
             sources = [reorder(x) if moved else x for x, moved in zip(arrays, is_moved, strict=True)]
             for source, own in zip(sources, self.inputs, strict=True):
                 reorder(source, out=own)
-            self.replay()
+            self._replay.in_steps() if IS_COMPARING.get() else self._replay.checked()
             results = reorder(self.outputs) if self._is_single else tuple(map(reorder, self.outputs))
             written = [n for n, is_written in enumerate(self._is_written) if is_written]
             for n, source in [(n, reorder(self.inputs[n]) if any(is_moved) else self.inputs[n]) for n in written]:

@@ -201,6 +201,8 @@ class Fusing(Trace):
                 x.library is self for name, x in arrays.items() if name not in primitive.op.outputs
             ):
                 raise NotLazy("it is a primitive, or has no lazy input")
+            if primitive.checks:
+                raise NotLazy("an index out of range must raise its error here")
             for output in outputs:
                 self.writable(output)
             lazy = {name: self.own(x.owner) if x.library is self else self.foreign(x) for name, x in arrays.items()}

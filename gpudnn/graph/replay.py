@@ -42,6 +42,13 @@ class Replay:
         self._replay = schedule.engine.replayer(self._plan, self._arrays)
         self._written = sorted({n for linked in always for n in linked.writes if n in homes})
         self._users = [n for n in homes if schedule.graph.buffers[n].role != "constant"]
+        known = self.homes | self._folded
+        self._checks = []  # of indices that change from call to call
+        for check, data in ((x, step.arrays[x.name]) for step in schedule.steps for x in step.primitive.checks):
+            if data.owner in constants and data.owner in known:
+                check(schedule.in_home(data, known))
+            else:
+                self._checks.append((check, data))
 
     def _allocate(self, size: int) -> Data:
         block = inspect(self._leader.library.empty(self.schedule.engine, bytes_desc(size + ALIGNMENT)))
@@ -63,6 +70,20 @@ class Replay:
                 self._replay = self.schedule.engine.replayer(self._plan, dict(self._arrays))
         for number in self._written:
             self.homes[number].library.mark_written(self.homes[number])
+
+    def in_steps(self) -> Event:
+        """With Python between the primitives, each of which checks its indices and is shown to the observers."""
+        self.prepare()
+        return self.schedule.run_in_steps(self.homes, self.numbers, self._leader) or self()
+
+    def checked(self) -> Event:
+        """As a call, but an index that is out of range raises. Only those that it computes make it go in steps."""
+        if any(data.owner not in self.homes or data.owner in self._written for _, data in self._checks):
+            return self.in_steps()
+        for check, data in self._checks:
+            self.prepare()
+            check(self.schedule.in_home(data, self.homes))
+        return self()
 
     def __call__(self) -> Event:
         self.prepare()

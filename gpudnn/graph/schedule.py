@@ -149,18 +149,22 @@ class Schedule:
         self.compile()
         return self.engine.program(plan)
 
+    def in_home(self, data: Data, homes: Mapping[int, Data]) -> Data:
+        """One of a step's arrays, in the real memory of its buffer."""
+        home = homes[data.owner]
+        return home._replace(desc=data.desc, address=home.address + data.address - self._base(data.owner))
+
     def run_in_steps(self, homes: Mapping[int, Data], numbers: Mapping[str, Number], like: Data) -> Any:
         """One primitive at a time, so that observers see each. Returns the last event."""
         homes, event = dict(homes), None
         uses = Counter(data.owner for step in self.steps for data in step.arrays.values())
         for primitive, arrays, names, may_overlap in self.steps:
             found = {}
-            for name, (desc, address, buffer, *_) in arrays.items():
-                if buffer not in homes:
+            for name, data in arrays.items():
+                if (buffer := data.owner) not in homes:
                     size = extent(self.graph.buffers[buffer].desc)[1]
                     homes[buffer] = inspect(like.library.empty(self.engine, bytes_desc(size), like))
-                home, uses[buffer] = homes[buffer], uses[buffer] - 1
-                found[name] = home._replace(desc=desc, address=home.address + address - self._base(buffer))
+                found[name], uses[buffer] = self.in_home(data, homes), uses[buffer] - 1
                 if not uses[buffer]:
                     del homes[buffer]
             event = primitive.execute(found, {own: numbers[name] for own, name in names.items()}, (), not may_overlap)

@@ -99,6 +99,27 @@ def test_a_captured_take_never_reads_astray(host):
     assert captured.outputs.tolist() == [10, 30, 30]
 
 
+def test_a_capture_and_a_fused_function_raise_as_the_function_does(engine):
+    x, valid, stray = (engine.array(np.int32(values)) for values in ([10, 20, 30], [0, 1], [0, 7]))
+    for function in (lambda i: dnn.take(x, i, 0), lambda i: dnn.take(x, dnn.binary("add", i, 1), 0)):
+        for faster in (dnn.capture(function, valid), dnn.fuse(function)):
+            assert_array_equal(dnn.to_numpy(faster(valid)), dnn.to_numpy(function(valid)))
+            with pytest.raises(IndexError, match="out of range"):
+                faster(stray)
+    with pytest.raises(IndexError, match="is 7"):
+        dnn.capture(lambda src: dnn.take(src, stray, 0), x)
+
+
+def test_they_take_part_in_a_fused_function(engine):
+    def function(x):
+        large = dnn.resize(x + 1, scale=2, mode="linear") * 2
+        return dnn.concat([dnn.pad(x, [(0, 0), (0, 0), (2, 1), (0, 4)], value=3) - 1, dnn.take(large, [1], 1)], 1) * 3
+
+    x = engine.array(np.arange(24, dtype=np.float32).reshape(IMAGE.shape))
+    for faster in (dnn.fuse(function), dnn.capture(function, x)):
+        assert_array_equal(dnn.to_numpy(faster(x)), dnn.to_numpy(function(x)))
+
+
 def test_indices_may_be_python_integers(engine):
     x = np.arange(6, dtype=np.int32).reshape(2, 3)
     for indices, axis in ((1, 0), ([[2, 0]], 1), ([], 1), (range(5), None)):
