@@ -27,10 +27,13 @@ import numpy as np
 
 import gpudnn as dnn
 from gpudnn.tools import cli
-from gpudnn.tools.cli.cases import Case
-from gpudnn.tools.cli.problem_files import read_problems
+from gpudnn.tools.cli import peers
+from gpudnn.tools.cli.bench import BUSY, Result
+from gpudnn.tools.cli.cases import read_cases
+from gpudnn.tools.cli.lines import read_problems
+from gpudnn.tools.cli.options import parse
 from gpudnn.tools.cli.report import summaries
-from gpudnn.tools.cli.runner import BUSY, Result
+from gpudnn.tools.entries import function_call
 
 
 class Figure(NamedTuple):
@@ -66,11 +69,11 @@ def versus(words: str, floor: float | None = None, **means: float) -> Row:
     """The geometric mean of the ratios to each peer or to the copy. With a `floor`, also the worst ratio."""
 
     def row(engine: str) -> Iterator[Figure]:
-        peers = [name for name in means if name != "dpnp" or engine.startswith("sycl")]
+        rivals = [name for name in means if name != "dpnp" or engine.startswith("sycl")]
         found = summaries(
-            bench(f"{words} --peers {','.join(name for name in peers if name != 'copy') or 'none'}", engine)
+            bench(f"{words} --peers {','.join(name for name in rivals if name != 'copy') or 'none'}", engine)
         )
-        for name in peers:
+        for name in rivals:
             yield Figure(
                 f"times {name}, geometric mean", found[name].geometric_mean if name in found else None, means[name]
             )
@@ -102,15 +105,29 @@ def scratch_memory(engine: str) -> Iterator[Figure]:
 
 
 def call_time(name: str) -> Iterator[Figure]:
-    """The time that the calling thread spends, with no wait for the device."""
+    """The time that the calling thread spends on a tiny array, with no wait for the device."""
     engine = dnn.Engine(name)
     x, y = (engine.array(np.random.default_rng().random(16, np.float32)) for _ in range(2))
-    add = dnn.Binary(engine, "add", dnn.describe(x), dnn.describe(x))
-    calls = {"function": partial(dnn.binary, "add", x, x), "primitive": partial(add, a=x, b=x, dst=y)}
+    add, numbers = dnn.Binary(engine, "add", dnn.describe(x), dnn.describe(x)), itertools.count(0.5)
+    calls = {
+        "function": partial(dnn.binary, "add", x, x),
+        "primitive": partial(add, a=x, b=x, dst=y),
+        "a repeated number": lambda: (next(numbers), dnn.binary("add", x, 0.5)),
+        "a new number": lambda: dnn.binary("add", x, next(numbers)),
+    }
+    ratios = [("a new number", "a repeated number", 1.2)]
     if name.startswith("sycl"):
         import dpnp
 
         calls["dpnp.add"] = partial(dpnp.add, x, x)
+        ratios.append(("function", "dpnp.add", 0.5))
+    elif "torch" in peers.installed(["torch"], engine):
+        import torch
+
+        tensor = torch.rand(16, device="cuda" if name == "cuda" else "cpu")
+        calls["function on tensors"] = partial(dnn.binary, "add", tensor, tensor)
+        calls["torch.add"] = partial(torch.add, tensor, tensor)
+        ratios.append(("function on tensors", "torch.add", 1.5 if name == "cuda" else None))
 
     def microseconds(call: Callable[[], Any]) -> float:
         start = time.perf_counter()
@@ -127,6 +144,8 @@ def call_time(name: str) -> Iterator[Figure]:
         yield Figure(
             f"{what}, us", value, most=limits.get(name, {"function": round(times.get("dpnp.add", 0))}).get(what)
         )
+    for what, other, most in ratios:
+        yield Figure(f"{what} over {other}", times[what] / times[other], most=most)
 
 
 def thread_scaling(engine: str) -> Iterator[Figure]:
@@ -151,16 +170,18 @@ def tenfold(engine: str) -> Iterator[Figure]:
         if engine == "host":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 yield Figure(
-                    f"{kind}: peak MB of one call, arrays included", fresh.submit(peak_bytes, large.case).result() / 1e6
+                    f"{kind}: peak MB of one call, arrays included",
+                    fresh.submit(peak_bytes, large.case.words).result() / 1e6,
                 )
 
 
-def peak_bytes(case: Case) -> int:
+def peak_bytes(words: Sequence[str]) -> int:
     """It needs a process of its own, whose pool has no memory to lend yet."""
-    case.primitive(dnn.Engine("host"))  # the compiler's memory does not count
+    (case,) = read_cases(parse(["bench", *words]))
+    case.primitive(dnn.Engine("host")).compile()  # the compiler's memory does not count
     tracemalloc.start()
     arrays = {name: dnn.Engine("host").empty(desc) for name, desc in case.inputs.items()}
-    getattr(dnn, case.function)(**case.keywords(arrays), **case.settings)
+    function_call(case.op, arrays)()
     return tracemalloc.get_traced_memory()[1]
 
 
@@ -187,6 +208,36 @@ def blocked(batch: int) -> dict[str, Row]:
     }
 
 
+def memory_bound(batch: int, types: Sequence[str]) -> dict[str, Row]:
+    """The reductions, the norms and the data movers on large tensors, in both layouts where they take images."""
+
+    def row(*commands: str) -> Row:
+        def figures(engine: str) -> Iterator[Figure]:
+            runs = [bench(f"{words} --dtype {','.join(types)} --peers torch", engine) for words in commands]
+            found = summaries([result for results in runs for result in results]).get("torch")
+            yield Figure("times torch, geometric mean", found and found.geometric_mean, 1.2)
+            yield Figure("times torch, worst", found and found.worst, 0.9)
+
+        return figures
+
+    image, both = f"{batch}x64x112x112", "--layout abx,axb"
+    rows = f"{batch * 1024}x768 {batch * 192}x4096 {batch * 24}x32000 {batch * 16384}x50"
+    planes = f"mb{batch}ic64ih112 mb{batch * 4}ic320ih32"
+    reduced = " ".join(f"{image}:{dst}" for dst in (f"{batch}x1x112x112", f"{batch}x64x1x1", "1x64x1x1", "1x1x1x1"))
+    return {
+        **{
+            name: row(f"softmax {rows} --alg {name}", f"softmax {image} --alg {name} {both}")
+            for name in ("softmax", "logsoftmax")
+        },
+        **{f"reduce-{op}": row(f"reduction {reduced} --alg {op} {both}") for op in ("sum", "max", "var")},
+        "layer-norm": row(f"lnorm {rows}", f"lnorm {image} --axis 1 {both}"),
+        "rms-norm": row(f"lnorm {rows} --flags CM"),
+        "group-norm": row(f"gnorm {planes.replace('mb', 'g32mb')} {both}"),
+        "batch-norm": row(f"bnorm {planes} --flags GCH,CH {both}"),
+        "where": row(f"{image}:{image} {image}:1x64 --alg select"),
+    }
+
+
 CPU: dict[str, Row] = {
     "resnet50-out": versus("resnet50 --call out", torch=0.7),
     **{f"resnet50-nhwc-{n}": versus(f"resnet50 --mb {n}", floor=0.75, torch=1) for n in (1, 8)},
@@ -204,6 +255,7 @@ CPU: dict[str, Row] = {
     **{f"reorder-{name}": versus(f"reorder {IMAGE} {words} --call out", copy=0.7) for name, words in REORDERS.items()},
     **blocked(8),
     **{f"backward-{name}": versus(f"resnet50 --dir {word}", torch=0.9) for name, word in PASSES.items()},
+    **memory_bound(8, ["f32"]),
     "scratch-memory": scratch_memory,
     "call-time": call_time,
     "thread-scaling": thread_scaling,
@@ -232,17 +284,18 @@ GPU: dict[str, Row] = {
         for name, word in PASSES.items()
     },
     **{f"backward-pool-{alg}": versus(f"{POOL} --mb 64 --dir BWD_D --alg {alg}", copy=0.7) for alg in ("max", "avg_p")},
+    **memory_bound(64, TYPES),
     "call-time": call_time,
 }
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("hardware", choices=["cpu", "gpu"])
     parser.add_argument("names", nargs="*", metavar="NAME", help="rows to run; * matches anything")
     parser.add_argument("--engine", action="append", help="in place of all of that hardware's")
     parser.add_argument("--list", action="store_true", help="print the names of the rows")
-    options = parser.parse_intermixed_args()
+    options = parser.parse_intermixed_args(arguments)
     rows = GPU if options.hardware == "gpu" else CPU
     if unknown := [pattern for pattern in options.names if not any(fnmatch(name, pattern) for name in rows)]:
         parser.error(f"no row is called {unknown[0]}; see --list")

@@ -10,7 +10,7 @@ quantization. `convert` stores such values in a type, and `error` measures a sto
 
 from gpudnn.reference.comparison import error, tolerance
 from gpudnn.reference.conversion import convert
-from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder
+from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder, where, zero_pad
 from gpudnn.reference.layouts import offsets, pack, unpack
 from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from gpudnn.reference.products import conv, conv_backward_data, conv_backward_weights, conv_transpose, matmul
@@ -48,4 +48,6 @@ __all__ = [
     "take",
     "tolerance",
     "unpack",
+    "where",
+    "zero_pad",
 ]

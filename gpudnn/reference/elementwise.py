@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.reference.epilogue import apply_post, compared_with, per_channel, quantize, running_type
 from gpudnn.reference.formulas import COMPARISONS, derivative, evaluate
-from gpudnn.reference.values import Array, load, real, settle
+from gpudnn.reference.values import Array, exactly, load, real, settle
 
 
 def binary(
@@ -32,6 +33,15 @@ def binary(
     if op in COMPARISONS:
         a, b = (compared_with(x, running_type(load(other), *inputs)) for x, other in ((a, b), (b, a)))
     return apply_post(evaluate(op, a, b), post, out, inputs=inputs)
+
+
+def where(condition: Any, a: Any, b: Any, *, post: Sequence[PostOp] = (), dtype: Any = None, out: Any = None) -> Array:
+    return apply_post(exactly(partial(np.where, load(condition) != 0), a, b), post, out, inputs=(a, b))
+
+
+def zero_pad(out: Any) -> Array:
+    """Its values stay as they are."""
+    return settle(out)
 
 
 def eltwise(src: Any, post: Sequence[PostOp], *, dtype: Any = None, out: Any = None) -> Array:

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from gpudnn.runtime.engine import Event
 from gpudnn.runtime.observers import IN_EVERY_THREAD, RECORDER, Call
 from gpudnn.runtime.runner import Runner
-from gpudnn.tools.spelling import spell
+from gpudnn.tools.kinds import spell
 
 LOGGER = logging.getLogger("gpudnn")
 _seen: WeakSet[Runner] = WeakSet()

@@ -13,12 +13,12 @@ from surroundings import PYTHON, python
 
 import gpudnn as dnn
 from gpudnn.planning.primitive import Primitive
-from gpudnn.tools.cli import main, measure, workload
-from gpudnn.tools.cli.attributes import parse_post
+from gpudnn.tools.cli import main, measure, trial
 from gpudnn.tools.cli.cases import read_cases
+from gpudnn.tools.cli.lines import read_problems
 from gpudnn.tools.cli.options import parse
-from gpudnn.tools.cli.problem_files import read_problems
 from gpudnn.tools.cli.suites import SUITES
+from gpudnn.tools.notation.attributes import parse_post
 
 CONV, POOL, BINARY = "mb5ic4oc6_ih7kh3sh2ph1", "mb5ic4_ih7kh3sh2ph1", "5x4x3x3:1x4"
 PROBLEMS = [
@@ -32,6 +32,23 @@ PROBLEMS = [
     f"{BINARY} --alg mul --post sum+clip:0:1",
     "eltwise 5x4x3x3 --alg swish",
     "reorder 5x4x3x3 --layout abx:axb --dtype f32:bf16",
+]
+MORE_PROBLEMS = [
+    "deconv g2mb5ic4oc6_ih4oh8kh3sh2ph1 --post relu",
+    "matmul 5x7:7x6 --bia-dt f32 --post add:f32:per_oc+gelu_erf",
+    "matmul 5x2x3x7:5x1x7x6",
+    f"{BINARY} --alg select",
+    "eltwise 5x4x3x3 --alg tanh --dir BWD_D",
+    "pool mb5ic4_iw7kw3sw2pw1 --dir BWD_D",
+    "reduction 5x4x3x3:5x1x3x3 --alg argmax",
+    "reduction 5x4x3x3:1x4x1x1 --alg l2",
+    "softmax 5x4x3x3 --layout axb",
+    "softmax 5x4 --alg logsoftmax --axis 0",
+    "lnorm 5x4x3x3 --axis 1",
+    "lnorm 5x9 --flags CM",
+    "gnorm g2mb5ic4ih3",
+    "bnorm mb5ic4ih3 --flags GCHR",
+    "bnorm mb5ic4ih3 --flags CH",
 ]
 
 
@@ -77,7 +94,7 @@ def test_cache_counts_and_clears_only_kernels(gpudnn, tmp_path, monkeypatch):
         *PROBLEMS,
         f"{CONV} --dtype u8 --layout aBx8b:any:axb",
         f"{BINARY} --alg eq --dtype s8:bf16 --layout aBx8b:abx",
-        "eltwise 5x4x3x3 --alg tanh --dir BWD_D",
+        "zeropad 5x3x2",
         "reorder 3x5 --dtype f32:s4",
         "0x4:1x4",
     ],
@@ -98,9 +115,9 @@ def test_a_primitive_that_writes_nothing_is_wrong_and_not_timed(gpudnn, monkeypa
 
 @pytest.mark.parametrize("image", [0, 2, 4])
 def test_sampling_sees_the_first_middle_and_last_image(monkeypatch, image):
-    monkeypatch.setattr(workload, "_SAMPLED_FROM", 0)
+    monkeypatch.setattr(trial, "_SAMPLED_FROM", 0)
     case, engine = case_of(BINARY), dnn.Engine("host")
-    work = workload.Workload(case, case.primitive(engine), may_sample=True)
+    work = trial.Trial(case, case.primitive(engine), may_sample=True)
     a, b = work.inputs(engine, engine.library).values()
     assert np.array_equal(a[1], a[3])
     result = a + b
@@ -111,11 +128,11 @@ def test_sampling_sees_the_first_middle_and_last_image(monkeypatch, image):
 
 @pytest.mark.parametrize(
     ("words", "call"),
-    [*((words, "function") for words in PROBLEMS), (PROBLEMS[0], "primitive"), (PROBLEMS[-2], "out")],
+    [*((words, "function") for words in PROBLEMS + MORE_PROBLEMS), (PROBLEMS[0], "primitive"), (PROBLEMS[-2], "out")],
 )
 def test_bench_checks_and_times_torch_too(monkeypatch, words, call):
     pytest.importorskip("torch")
-    monkeypatch.setattr(workload, "_SAMPLED_FROM", 0)
+    monkeypatch.setattr(trial, "_SAMPLED_FROM", 0)
     (result,) = measure(f"bench {words} --call {call} --engine host --peers torch --seconds 0".split())
     assert (result.status, result.notes, set(result.ratios)) == ("ok", [], {"copy", "torch"})
 
@@ -204,7 +221,9 @@ def test_bad_input_gets_one_line(gpudnn, words, cause):
 
 def test_post_ops_follow_benchdnn():
     shape = (2, 3, 4, 5)
-    assert parse_post("sum:0.5+pow:2:3+relu:0.1+add:s8:per_oc+mul:f32:15+prelu+div:-4", shape, "nhwc") == (
+    assert parse_post(
+        "sum:0.5+pow:2:3+relu:0.1+add:s8:per_oc+mul:f32:15+prelu+div:-4", dnn.Desc(shape, layout="nhwc")
+    ) == (
         dnn.post.sum(0.5),
         dnn.post.pow(3, scale=2),
         dnn.post.relu(negative_slope=0.1),

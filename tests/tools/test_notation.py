@@ -5,10 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpudnn.descriptors.window import make_windows
-from gpudnn.tools.cli.problem_files import MAX_FILE, read_problems
-from gpudnn.tools.notation import BinaryProblem, ConvProblem, PoolProblem, parse_problem
+from gpudnn.tools.cli.files import MAX_FILE
+from gpudnn.tools.cli.lines import Line, read_problems
+from gpudnn.tools.notation import BinaryProblem, ConvProblem, PoolProblem
 
 quick = settings(max_examples=200, derandomize=True, database=None, deadline=None)
+
+
+def parse_problem(text, kind=None):
+    return Line(text, kind or ("conv" if "oc" in text.partition("n")[0] else "")).parsed()[1]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +165,7 @@ def test_files_and_descriptors_mix(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"1:1\n\n--dir=FWD_B", "list:3: option '--dir=FWD_B' is not supported"),
+        (b"1:1\n\n--dir FWD_B", "list:3: expected --reset, a kind or --NAME=VALUE, got '--dir'"),
         (b"#\nic1\\\nih3", "list:2: descriptor 'ic1ih3': axis h needs"),
         (b"\n1:1_n\xff", "list:2: descriptor .* printable"),
         ("\ufeff1:1\r\n".encode("utf-16-le"), "list:1: .* UTF-16"),
@@ -180,7 +185,7 @@ def test_a_fault_names_its_file_and_line(tmp_path, content, message):
         read_problems([str(tmp_path / "list")])
 
 
-@pytest.mark.parametrize(("levels", "message"), [(30, "more than 100000 problems"), (40, "nested more than")])
+@pytest.mark.parametrize(("levels", "message"), [(30, "more than 10000000 problems"), (40, "nested more than")])
 def test_includes_that_multiply_are_refused(tmp_path, levels, message):
     (tmp_path / "0").write_text("1:1")
     for level in range(levels):

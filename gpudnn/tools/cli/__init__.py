@@ -1,6 +1,7 @@
 """The `gpudnn` command.
 
-`options` reads the words, `cases` joins each problem to them, `runner` checks and times, and `report` shows it.
+`options` reads the words, `lines` follows them through files and logs, `cases` makes an op of each problem, `bench`
+checks and times it, and `report` shows the results.
 """
 
 from gpudnn.tools.cli.commands import main, measure

@@ -1,238 +1,185 @@
-"""`Case`: a problem joined to the options, which makes it one call of one of gpudnn's functions."""
+"""`Case`: a problem joined to one value of each option, which makes it an op."""
 
 from __future__ import annotations
 
+import random
+import shlex
 from argparse import Namespace
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-import gpudnn as dnn
-from gpudnn.descriptors.attributes import PostOp
-from gpudnn.descriptors.desc import Desc, Shape
-from gpudnn.descriptors.tags import Layout, channels_first, channels_last, parse_tag
-from gpudnn.descriptors.types import DataType, f32, s8, s32, s64, u8
-from gpudnn.descriptors.window import Window
+from gpudnn.descriptors.desc import Desc
 from gpudnn.kernels.math.ops import BINARY
+from gpudnn.ops import Op
 from gpudnn.planning.primitive import Primitive
-from gpudnn.tools.cli.attributes import parse_post, parse_type
-from gpudnn.tools.cli.problem_files import Problem, ShapeProblem, read_problems
-from gpudnn.tools.cli.suites import DEFAULTS
-from gpudnn.tools.notation import BinaryProblem, ConvProblem, PoolProblem
+from gpudnn.runtime.engine import Engine
+from gpudnn.tools.cli.files import BATCH
+from gpudnn.tools.cli.lines import Line, read_lines
+from gpudnn.tools.cli.onednn_log import LoggedCall
+from gpudnn.tools.kinds import KINDS
+from gpudnn.tools.kinds.kind import Kind
+from gpudnn.tools.kinds.pooling import POOLINGS
+from gpudnn.tools.kinds.settings import Settings
+from gpudnn.tools.notation import CannotRun, Problem
+from gpudnn.tools.notation.attributes import parse_integers
 
-_FORWARD = ("FWD_I", "FWD_D", "FWD_B")
-DIRECTIONS = {
-    "conv": (*_FORWARD, "BWD_D", "BWD_W", "BWD_WB"),
-    "pool": (*_FORWARD, "BWD_D"),
-    "binary": _FORWARD,
-    "eltwise": (*_FORWARD, "BWD_D"),
-    "reorder": _FORWARD,
-}
-_POOLINGS = {"max": {}, "avg_p": {"count_include_pad": True}, "avg_np": {"count_include_pad": False}}
-_KINDS = {ConvProblem: "conv", PoolProblem: "pool", BinaryProblem: "binary"}
+_MOST_COMBINATIONS = 10**9  # of one descriptor's options
 
 
 @dataclass(frozen=True)
 class Case:
+    kind: Kind
     problem: Problem
-    function: str  # its name in gpudnn, and in gpudnn.reference
-    inputs: dict[str, Desc]
-    arguments: dict[str, Any]  # what else defines the result, but for `post`
-    post: tuple[PostOp, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)  # the keywords that the reference has no use for
-    flops: int = 0  # of a convolution; the others are judged by the bytes that they move
+    op: Op
+    words: tuple[str, ...]  # that name just this problem
+    impl: str | None = None
+    is_in_place: bool = False  # its result overwrites its first input
+    may_skip: bool = False  # it is one of many in a file, so a failure to plan it is no fault of the command
+    logged: LoggedCall | None = None
 
     @property
     def label(self) -> str:
         return self.problem.name or str(self.problem)
 
+    @cached_property
+    def inputs(self) -> dict[str, Desc]:
+        """By name, as they were asked for: their layout may be "any"."""
+        found: dict[str, Any] = {}
+        self.op.map_operands(found.setdefault)
+        return {name: operand for name, operand in found.items() if isinstance(operand, Desc)}
+
     @property
-    def operands(self) -> dict[str, Desc]:
-        """The arrays of the post-ops."""
-        return {f"post[{i}]": x for i, op in enumerate(self.post) for x in op.operands if isinstance(x, Desc)}
+    def flops(self) -> int:
+        return self.kind.flops(self.op)
 
-    def chain(self, arrays: Mapping[str, Any]) -> list[PostOp]:
-        """The post-ops, each with its array in place of a `Desc`."""
-        found = {name: (arrays[name],) for name in self.operands}
-        return [op._replace(operands=found.get(f"post[{i}]", op.operands)) for i, op in enumerate(self.post)]
-
-    def keywords(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        """What the function and the reference both take, or the primitive if `arrays` holds descriptors."""
-        post = {"post": self.chain(arrays)} if self.post else {}
-        return {**{name: arrays[name] for name in self.inputs}, **self.arguments, **post}
-
-    def primitive(self, engine: dnn.Engine) -> Primitive:
-        kind = getattr(dnn, self.function.title().replace("_", "").replace("Conv", "Convolution"))
-        return kind(engine, **self.keywords(self.inputs | self.operands), **self.settings)  # type: ignore[no-any-return]
+    def primitive(self, engine: Engine) -> Primitive:
+        """Planned, and not compiled yet."""
+        return Primitive.of(replace(self.op, has_f64=engine.device.has_f64), engine, self.impl)
 
 
-def read_cases(options: Namespace) -> list[Case]:
-    """The problems that the command names, or else the built-in ones that its options suit."""
+class Skip(NamedTuple):
+    """A problem that gpudnn cannot run."""
+
+    words: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"skipped {shlex.join(self.words)}: {self.reason}"
+
+
+def read_cases(options: Namespace) -> Iterator[Case | Skip]:
+    """Lazily, the problems that the command names, or else the built-in ones that its options suit."""
     words = list(options.problems)
-    kind: Any = words.pop(0) if words and words[0] in DIRECTIONS else None
-    if not words:
-        kinds = [kind] if kind else _suited_kinds(options)
-        words = [word for each in kinds for word in DEFAULTS[options.command][each]]
-    problems = read_problems(words, kind)
-    if not problems:
+    kind = words.pop(0) if words and words[0] in KINDS else ""
+    if all(word.startswith(("--", "-v")) and not word.startswith(BATCH) for word in words):
+        drivers = [word[2:] for word in words if word[2:] in KINDS]
+        names = drivers[-1:] or ([kind] if kind else _suited_kinds(options.settings))
+        built_in = {name: KINDS[name].small if options.command == "compare" else KINDS[name].typical for name in names}
+        lines: Iterable[Line] = (line for name in names for line in read_lines([*words, *built_in[name]], name))
+    else:
+        lines = read_lines(words, kind)
+
+    choices = (_Choices.of(line, options.settings) for line in lines)
+    chosen = (
+        _sample(list(choices), options.sample) if options.sample else ((x, i) for x in choices for i in range(x.count))
+    )
+    is_empty = True
+    for each, index in chosen:
+        yield make_case(each.line, each.combination(index), options)
+        is_empty = False
+    if is_empty:
         raise ValueError(f"there are no problems in {', '.join(words)}")
-    return [_case(_resized(problem, options), kind or _KINDS[type(problem)], options) for problem in problems]
 
 
-def _suited_kinds(options: Namespace) -> list[str]:
-    if options.alg:
-        return ["pool" if options.alg in _POOLINGS else "binary" if options.alg in BINARY else "eltwise"]
-    return [kind for kind in _KINDS.values() if options.dir in DIRECTIONS[kind]]
+def _suited_kinds(settings: Mapping[str, str]) -> list[str]:
+    if algorithm := settings.get("alg"):
+        return ["pool" if algorithm in POOLINGS else "binary" if algorithm in (*BINARY, "select") else "eltwise"]
+    direction = settings.get("dir", "FWD")
+    return ["conv", *["pool"] * ("BWD_W" not in direction), *["binary"] * ("BWD" not in direction)]
 
 
-def _resized(problem: Problem, options: Namespace) -> Problem:
-    most = options.max_size
+class _Choices(NamedTuple):
+    """A line's options with their lists split, and the command's own in place of those that it gives."""
 
-    def window(old: Window) -> Window:
-        """It loses whole strides, and so keeps its padding."""
-        strides = min(-((most - old.size) // old.stride), old.outputs - 1, (old.size - 1) // old.stride) if most else 0
-        return replace(old, size=old.size - max(strides, 0) * old.stride)
+    line: Line
+    values: dict[str, list[str]]
+    count: int  # type: ignore[assignment]
 
-    def shape(old: Shape, batch: int) -> Shape:
-        first = options.mb if options.mb and old[0] == batch else old[0]
-        return (first, *old[1:2], *(min(size, most or size) for size in old[2:]))
+    @classmethod
+    def of(cls, line: Line, overrides: Mapping[str, str]) -> _Choices:
+        values = {name: text.split(",") for name, text in {**line.options, **overrides}.items() if name != "match"}
+        if (count := prod(map(len, values.values()))) > _MOST_COMBINATIONS:
+            raise ValueError(f"{line.path and line.place}the options multiply out to more than {_MOST_COMBINATIONS:,}")
+        return cls(line, values, count)
 
-    if isinstance(problem, ShapeProblem):
-        return ShapeProblem(shape(problem.shape, problem.shape[0]))
-    if isinstance(problem, BinaryProblem):
-        return replace(problem, a=shape(problem.a, problem.dst[0]), b=shape(problem.b, problem.dst[0]))
-    return replace(problem, batch=options.mb or problem.batch, windows=tuple(map(window, problem.windows)))
+    def combination(self, index: int) -> dict[str, str]:
+        """The last option varies fastest. An empty value is the default."""
+        found = []
+        for name, values in reversed(self.values.items()):
+            index, position = divmod(index, len(values))
+            found.append((name, values[position]))
+        return {name: value for name, value in reversed(found) if value}
 
 
-def _case(problem: Problem, kind: str, options: Namespace) -> Case:
+def _sample(choices: list[_Choices], count: int) -> Iterator[tuple[_Choices, int]]:
+    """Evenly over all combinations, without listing them. The same command draws the same ones."""
+    total, start = sum(each.count for each in choices), 0
+    drawn = sorted(random.Random(0).sample(range(total), min(count, total)), reverse=True)
+    for each in choices:
+        while drawn and drawn[-1] < start + each.count:
+            yield each, drawn.pop() - start
+        start += each.count
+
+
+def make_case(line: Line, values: Mapping[str, str], options: Namespace) -> Case | Skip:
+    """A malformed descriptor is an error anywhere. What cannot be run is one too, unless it is in benchdnn's words."""
+    may_skip, name = line.is_benchdnn or bool(line.path), line.kind
     try:
-        if options.dir not in DIRECTIONS[kind]:
-            raise ValueError(f"{kind} has no direction {options.dir}")
-        if options.alg and kind in ("conv", "reorder"):
-            raise ValueError(f"{kind} takes no --alg")
-        if options.post and (kind == "reorder" or (kind != "eltwise" and options.dir not in _FORWARD)):
-            raise ValueError("reorder and the backward passes take no --post")
-        case: Case = _BUILDERS[kind](problem, options)
+        kind, problem = line.parsed()
     except ValueError as error:
+        if line.logged or (may_skip and isinstance(error, CannotRun)):
+            return Skip(_words(line, name, line.descriptor, values), str(error))
+        raise ValueError(f"{line.place}{error}") from None
+
+    is_packed = options.command == "bench" and options.call == "primitive"
+    settings = Settings(values, line.is_benchdnn, is_packed)
+    try:
+        settings.check_all_known()
+        batch = parse_integers(settings.get("mb", "0"), ",")[0]
+        problem = kind.resized(problem, batch, options.max_size) if batch or options.max_size else problem
+        op = kind.read(problem, settings)
+        is_in_place = _is_in_place(op, settings)
+        _check_arithmetic(settings)
+        settings.check_all_read(kind.name)
+    except (ValueError, TypeError, OverflowError) as error:
+        if line.is_benchdnn or (may_skip and isinstance(error, CannotRun)):
+            return Skip(_words(line, kind.name, str(problem), values), str(error))
         raise ValueError(f"{problem}: {error}") from None
-    settings = {**case.settings, "impl": options.impl}
-    return replace(case, settings={name: value for name, value in settings.items() if value is not None})
+    words = _words(line, kind.name, str(problem), values)
+    return Case(kind, problem, op, words, options.impl, is_in_place, may_skip, line.logged)
 
 
-class _Format(NamedTuple):
-    """A tensor's type and layout. A result has no type until one is asked for."""
-
-    dtype: DataType | None
-    layout: str
-
-    def desc(self, shape: Shape, dtype: DataType | None = f32) -> Desc:
-        return Desc(shape, self.dtype or dtype, self.layout)
+def _is_in_place(op: Op, settings: Settings) -> bool:
+    if settings.get("inplace", "false").lower() in ("false", "0"):
+        return False
+    if next(iter(op.tensors.values())) != op.tensors["dst"] or op.reads_dst:
+        raise CannotRun("in place, the result must have the first input's shape, type and layout, and no sum post-op")
+    return True
 
 
-def _is_mixed(option: str | None) -> bool:
-    """Whether `--dtype` or `--layout` has a value for each tensor."""
-    return ":" in (option or "")
+def _check_arithmetic(settings: Settings) -> None:
+    """These allow less exact arithmetic, which a kind may have no use for."""
+    settings.get("math"), settings.get("attr-fpmath")
+    if (mode := settings.get("attr-acc-mode", "strict")) not in ("strict", "relaxed", "any"):
+        raise CannotRun(f"gpudnn chooses its accumulators itself, and cannot be told to use {mode[:20]}")
 
 
-def _formats(options: Namespace, inputs: int, usual: Layout) -> list[_Format]:
-    """For each input, and then for the result."""
-
-    def spread(option: str, text: str) -> list[str]:
-        values = text.split(":")
-        if len(values) > inputs + 1:
-            raise ValueError(
-                f"--{option} {text} has {len(values)} parts; expected one for each of {inputs + 1} tensors"
-            )
-        return values * inputs if len(values) == 1 else values
-
-    types = [*map(parse_type, spread("dtype", options.dtype or "f32")), None]
-    layouts = spread("layout", options.layout or str(usual))
-    return [_Format(*pair) for pair in zip(types[: inputs + 1], [*layouts, layouts[0]], strict=False)]
-
-
-def _conv(problem: ConvProblem, options: Namespace) -> Case:
-    rank = len(problem.src)
-    src, weights, dst = _formats(options, 2, channels_last(rank))
-    if src.dtype is u8 and not _is_mixed(options.dtype):
-        weights = weights._replace(dtype=s8)
-    if not _is_mixed(options.layout):
-        is_packed = options.command == "bench" and options.call == "primitive" and not options.dir.startswith("BWD_W")
-        weights = weights._replace(layout="any" if is_packed else _plain_weights(problem, src.layout))
-    x, w, dy = src.desc(problem.src), weights.desc(problem.weights), dst.desc(problem.dst, src.dtype)
-    arguments = {**_geometry(problem), "groups": problem.groups}
-    flops = 2 * dy.size * prod(problem.weights[1 - rank :])
-
-    def case(function: str, inputs: dict[str, Desc], result: _Format, post: str = "", **shape: Shape) -> Case:
-        chain, settings = parse_post(post, problem.dst, dst.layout), {**result._asdict(), "math": options.math}
-        return Case(problem, function, inputs, arguments | shape, chain, settings, flops)
-
-    if options.dir == "BWD_D":
-        return case("conv_backward_data", {"diff_dst": dy, "weights": w}, src, src_shape=x.shape)
-    if options.dir in ("BWD_W", "BWD_WB"):
-        found = case("conv_backward_weights", {"src": x, "diff_dst": dy}, weights, weights_shape=w.shape)
-        return replace(found, settings={**found.settings, "with_bias": options.dir == "BWD_WB"})
-    bias = Desc(problem.dst[1:2], s32 if not x.dtype.is_float else x.dtype if x.dtype.bits > 8 else f32)
-    return case(
-        "conv", {"src": x, "weights": w} | ({"bias": bias} if options.dir == "FWD_B" else {}), dst, options.post
-    )
-
-
-def _plain_weights(problem: ConvProblem, src_layout: str) -> str:
-    """As in torch, the weights have their input channels last if the source has."""
-    order, rank = list(range(len(problem.weights))), len(problem.src)
-    if parse_tag(src_layout, rank) == channels_last(rank):
-        order.append(order.pop(1 - rank))
-    return str(Layout(tuple(order)))
-
-
-def _pool(problem: PoolProblem, options: Namespace) -> Case:
-    algorithm = options.alg or "max"
-    if algorithm not in _POOLINGS:
-        raise ValueError(f"--alg {algorithm} is not a pooling; expected one of {', '.join(_POOLINGS)}")
-    src, dst = _formats(options, 1, channels_last(len(problem.src)))
-    function, arguments = (
-        f"{algorithm[:3]}_pool",
-        {"kernel": problem.kernel, **_geometry(problem), **_POOLINGS[algorithm]},
-    )
-    if options.dir == "BWD_D":
-        dy = dst.desc(problem.dst, src.dtype)
-        inputs = {"diff_dst": dy} | ({"indices": dy.dense(s64)} if algorithm == "max" else {})
-        return Case(problem, f"{function}_backward", inputs, {**arguments, "src_shape": problem.src}, (), src._asdict())
-    if (options.dir, algorithm) == ("FWD_D", "max"):
-        arguments["return_indices"] = True
-    post = parse_post(options.post, problem.dst, dst.layout)
-    return Case(problem, function, {"src": src.desc(problem.src)}, arguments, post, dst._asdict())
-
-
-def _geometry(problem: ConvProblem | PoolProblem) -> dict[str, Any]:
-    return {"stride": problem.stride, "padding": problem.padding, "dilation": problem.dilation}
-
-
-def _binary(problem: BinaryProblem, options: Namespace) -> Case:
-    a, b, dst = _formats(options, 2, channels_first(len(problem.a)))
-    inputs, post = {"a": a.desc(problem.a), "b": b.desc(problem.b)}, parse_post(options.post, problem.dst, dst.layout)
-    return Case(problem, "binary", inputs, {"op": options.alg or "add"}, post, dst._asdict())
-
-
-def _eltwise(problem: ShapeProblem, options: Namespace) -> Case:
-    src, dst = _formats(options, 1, channels_first(len(problem.shape)))
-    chain = "+".join(filter(None, [options.alg, options.post])) or "gelu_erf"
-    x, post = src.desc(problem.shape), parse_post(chain, problem.shape, dst.layout)
-    if options.dir != "BWD_D":
-        return Case(problem, "eltwise", {"src": x}, {}, post, dst._asdict())
-    if len(post) > 1:
-        raise ValueError(f"the backward pass takes one op, got {chain}")
-    inputs = {"diff_dst": dst.desc(problem.shape, src.dtype), "src": x}
-    return Case(problem, "eltwise_backward", inputs, {"op": post[0]}, (), src._asdict())
-
-
-def _reorder(problem: ShapeProblem, options: Namespace) -> Case:
-    rank = len(problem.shape)
-    src, dst = _formats(options, 1, channels_first(rank))
-    if not options.layout and not options.dtype:
-        dst = dst._replace(layout=str(channels_last(rank)))
-    return Case(problem, "reorder", {"src": src.desc(problem.shape)}, {}, (), dst._asdict())
-
-
-_BUILDERS: dict[str, Any] = {"conv": _conv, "pool": _pool, "binary": _binary, "eltwise": _eltwise, "reorder": _reorder}
+def _words(line: Line, kind: str, descriptor: str, values: Mapping[str, str]) -> tuple[str, ...]:
+    values = {name: value for name, value in values.items() if name != "mb"}  # which is in the descriptor
+    if line.is_benchdnn:
+        return (*[f"--{kind}"] * bool(kind), *(f"--{name}={value}" for name, value in values.items()), descriptor)
+    pairs = ([f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value] for name, value in values.items())
+    return (*filter(None, [kind]), descriptor, *(word for pair in pairs for word in pair))

@@ -8,10 +8,10 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from gpudnn.tools.cli.bench import Result
 from gpudnn.tools.cli.report import summaries
-from gpudnn.tools.cli.runner import Result
 
-_COLOURS = {"torch": "#0072b2", "onnx": "#e69f00", "dpnp": "#009e73", "copy": "#777777"}
+_COLOURS = {"torch": "#0072b2", "onnx": "#e69f00", "dpnp": "#009e73", "log": "#cc79a7", "copy": "#777777"}
 _STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 9}  # a name with a $ in it is still text
 
 

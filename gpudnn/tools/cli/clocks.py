@@ -18,27 +18,39 @@ Key = TypeVar("Key")
 
 _ROUNDS = 5
 _REST = 0.02  # seconds, for the spinning threads of OpenMP, TBB or our own team to fall asleep
+_ROW, _MOST_IN_A_ROW = 4e-3, 50  # the seconds and the calls that share one wait
 _MOST_BUFFER_SETS = 64
 _CALLS_IN_GRAPH = 12
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's mallopt
 
 
-def wall_times(contenders: Mapping[Key, Run], wait: Run, seconds: float) -> dict[Key, float]:
-    """The median seconds of a call and a `wait` for it. Each contender is timed for about `seconds` in all."""
+def wall_times(
+    contenders: Mapping[Key, Run], wait: Run, seconds: float, is_queued: bool = False, has_threads: bool = True
+) -> dict[Key, float]:
+    """The median seconds of a call and a `wait` for it. Each contender is timed for about `seconds` in all.
+
+    With `is_queued`, short calls are made in a row and share one wait, as they would in a program.
+    """
     if seconds:
         _keep_freed_memory()
     samples: dict[Key, list[float]] = {key: [] for key in contenders}
-    for _ in range(_ROUNDS if seconds else 1):
+    rounds = _ROUNDS if seconds >= 0.1 else 2 if seconds else 1
+    for _ in range(rounds):
         for key, run in contenders.items():
-            time.sleep(_REST if seconds else 0)
-            _timed(run, wait)  # wakes its threads, and fills the caches
+            time.sleep(_REST if seconds and has_threads else 0)
+            first = _timed(run, wait)  # wakes its threads, and fills the caches
+            calls = _calls_in_a_row(min(first, _timed(run, wait)) if first < _ROW * 4 else first) if is_queued else 1
             block: list[float] = []
             spent = 0.0
-            while len(block) < 3 or spent < seconds / _ROUNDS:
-                block.append(_timed(run, wait))
-                spent += block[-1]
+            while len(block) < (1 if is_queued and spent > seconds else 3) or spent < seconds / rounds:
+                block.append(_timed(run, wait, calls))
+                spent += block[-1] * calls
             samples[key] += block
     return {key: median(times) for key, times in samples.items()}
+
+
+def _calls_in_a_row(seconds: float) -> int:
+    return min(max(int(_ROW / max(seconds, 1e-9)), 1), _MOST_IN_A_ROW)
 
 
 def _keep_freed_memory() -> None:
@@ -48,11 +60,12 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _timed(run: Run, wait: Run) -> float:
+def _timed(run: Run, wait: Run, calls: int = 1) -> float:
     start = time.perf_counter()
-    run()
+    for _ in range(calls):
+        run()
     wait()
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / calls
 
 
 class Bystanders:

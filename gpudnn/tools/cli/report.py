@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from gpudnn.tools.cli.cases import Case
-from gpudnn.tools.cli.runner import Result, Runner
+from gpudnn.tools.cli.bench import Bench, Result
+from gpudnn.tools.cli.cases import Case, Skip
+
+_WIDEST_LABEL = 60
 
 
 class Summary(NamedTuple):
@@ -29,10 +32,12 @@ def summaries(results: Sequence[Result]) -> dict[str, Summary]:
 class Table:
     """One engine's results. Its widths are settled first, so that each row can be shown as soon as it is known."""
 
-    def __init__(self, runner: Runner, cases: Sequence[Case], is_bench: bool) -> None:
-        self._engine = runner.engine
-        self._ratios = ["copy", *runner.peers] if is_bench else []
-        self._width = max(len("geometric mean"), *(len(case.label) for case in cases))
+    def __init__(self, bench: Bench, cases: Sequence[Case], is_bench: bool) -> None:
+        self._engine = bench.engine
+        self._ratios = ["copy", *bench.peers, *["log"] * any(case.logged for case in cases)] if is_bench else []
+        self._width = min(max([len("geometric mean"), *(len(case.label) for case in cases)]), _WIDEST_LABEL)
+        are_alike = len({case.label for case in cases}) < len(cases)
+        self._shows_options = are_alike or any(case.words[0].startswith("--") for case in cases)
 
     def heading(self) -> str:
         ratios = [f"{'of' if name == 'copy' else 'vs'} {name}" for name in self._ratios]
@@ -44,6 +49,7 @@ class Table:
         ratios = [_ratio(name, result.ratios.get(name)) for name in self._ratios]
         error = f"{result.error:.1e}" if result.impl else ""
         status = f"WRONG, above {result.tolerance:.1e}" if result.status == "wrong" else result.status
+        status += f"  {shlex.join(_options(result.case))}" * self._shows_options
         return self._line(result.case.label, result.impl, error, time, _rate(result), ratios, status)
 
     def footing(self, results: Sequence[Result]) -> str:
@@ -60,6 +66,10 @@ class Table:
     def _line(self, label: str, impl: str, error: str, time: str, rate: str, ratios: Sequence[str], end: str) -> str:
         rest = f"{rate:>16}{''.join(f'{ratio:>10}' for ratio in ratios)}" if ratios else ""
         return f"  {label:<{self._width}}  {impl:<14}{error:>8}{time:>11}{rest}  {end}".rstrip()
+
+
+def _options(case: Case) -> list[str]:
+    return [word for word in case.words if word != str(case.problem)]
 
 
 def duration(seconds: float) -> str:
@@ -79,10 +89,11 @@ def _ratio(name: str, ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.0%}" if name == "copy" else f"{ratio:.2f}x"
 
 
-def as_json(results: Sequence[Result]) -> dict[str, Any]:
+def as_json(results: Sequence[Result], skips: Sequence[Skip]) -> dict[str, Any]:
     engines = {result.engine.name: summaries([x for x in results if x.engine is result.engine]) for result in results}
     return {
         "results": [_record(result) for result in results],
+        "skipped": [{"words": skip.words, "reason": skip.reason} for skip in skips],
         "summary": {engine: {name: x._asdict() for name, x in found.items()} for engine, found in engines.items()},
     }
 
@@ -92,9 +103,11 @@ def _record(result: Result) -> dict[str, Any]:
     return {
         "problem": str(case.problem),
         "name": case.problem.name,
-        "function": case.function,
-        "inputs": {name: repr(desc) for name, desc in (case.inputs | case.operands).items()},
-        "post": [op.name for op in case.post],
+        "kind": case.kind.name,
+        "words": case.words,
+        "function": case.op.name,
+        "inputs": {name: repr(desc) for name, desc in case.inputs.items()},
+        "post": [op.name for op in case.op.arguments.get("post", ())],
         "engine": result.engine.name,
         "hardware": result.engine.hardware,
         "impl": result.impl,
@@ -106,6 +119,7 @@ def _record(result: Result) -> dict[str, Any]:
         "bytes": result.traffic,
         "scratch_bytes": result.scratch,
         "copy_bytes_per_second": result.copy_bandwidth,
+        "share_of_limit": result.share_of_limit,
         "peers": {name: rival._asdict() for name, rival in result.rivals.items()},
         "ratios": result.ratios,
         "notes": result.notes,

@@ -1,4 +1,4 @@
-"""Built-in problems: the layers of well-known networks at batch 8, and what the commands run when given none."""
+"""Built-in problems: the layers of well-known networks at batch 8."""
 
 from __future__ import annotations
 
@@ -82,27 +82,4 @@ SUITES = {
         "mb8ic288_ih35kh3ph1_ninception3:3x3",
         "mb8ic2048_ih7kh7_nresnet50:global",
     ],
-}
-
-# By command and kind. Those of compare are small and awkward, and those of bench are typical.
-DEFAULTS = {
-    "compare": {
-        "conv": [
-            "mb2ic32oc64_ih28kh3ph1",
-            "mb2ic67oc35_ih15kh1",
-            "mb2ic3oc32_ih45kh7sh2ph3",
-            "g48mb2ic48oc48_ih19kh3ph1",
-        ],
-        "pool": ["mb2ic35_ih29kh3sh2ph1", "mb2ic64_ih7kh7"],
-        "binary": ["2x35x17x19:2x35x17x19", "2x35x17x19:1x35"],
-        "eltwise": ["2x35x17x19"],
-        "reorder": ["2x35x17x19"],
-    },
-    "bench": {
-        "conv": ["resnet50-3x3"],
-        "pool": SUITES["pool"][:1],
-        "binary": ["8x64x112x112:8x64x112x112", "8x64x112x112:1x64"],
-        "eltwise": ["8x64x112x112"],
-        "reorder": ["8x64x112x112"],
-    },
 }

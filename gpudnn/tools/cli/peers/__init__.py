@@ -51,17 +51,23 @@ class Task:
     call: str  # as `--call` gives it
 
     @property
+    def op(self) -> Any:
+        return self.case.op
+
+    @property
     def is_common(self) -> bool:
-        """Whether other libraries have such a thing: strided arrays of one float type, or a conversion between two."""
-        descs = [desc for name, desc in (self.case.inputs | self.case.operands).items() if name != "indices"]
-        descs.append(self.dst)
-        if not all(desc.size and desc.is_native and desc.dtype.is_float and desc.dtype.bits >= 16 for desc in descs):
+        """Whether other libraries have such a thing: strided arrays of one type, or a conversion between two floats."""
+        descs = [desc for name, desc in self.case.inputs.items() if name not in ("indices", "condition")]
+        descs += [self.dst] * (not str(self.op.arguments.get("op")).startswith(("arg", "any", "all")))
+        is_scaled = any(self.op.arguments.get(name) is not None for name in ("quant", "scales"))
+        if is_scaled or not all(x.size and x.is_native and (x.dtype.bits >= 16 or not x.dtype.is_float) for x in descs):
             return False
-        return self.case.function == "reorder" or all(desc.dtype is self.dst.dtype for desc in descs)
+        is_conversion = self.op.name == "reorder" and self.dst.dtype.is_float
+        return is_conversion or all(desc.dtype is descs[0].dtype for desc in descs)
 
     @property
     def windows(self) -> tuple[Window, ...]:
-        return getattr(self.case.problem, "windows", ())
+        return getattr(self.op, "windows", ())
 
     @property
     def even_padding(self) -> list[int] | None:
@@ -71,6 +77,6 @@ class Task:
 
     def steps(self, arrays: Mapping[str, Any]) -> list[PostOp]:
         """The post-ops on a peer's own arrays, after a binary problem's op. A plain sum is an add."""
-        first = [PostOp(self.case.arguments["op"], (arrays["b"],))] if self.case.function == "binary" else []
-        chain = self.case.chain(arrays)
+        first = [PostOp(self.op.op, (arrays["b"],))] if self.op.name == "binary" else []
+        chain = self.op.map_operands(arrays.get).get("post", ())
         return first + [PostOp("add", (arrays["dst"],)) if op[:2] == ("sum", (1, 0)) else op for op in chain]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dpnp
@@ -24,20 +25,35 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "swish": lambda x, beta, out: dpnp.divide(x, 1 + dpnp.exp(-beta * x), out=out),
     "gelu_erf": lambda x, out: dpnp.multiply(0.5 * x, 1 + dpnp.scipy.special.erf(x * 0.5**0.5), out=out),
 }
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(dpnp, name) for name in ("sum", "mean", "prod", "max", "min", "logsumexp", "any", "all")},
+    "argmax": lambda x, axes, keepdims: dpnp.argmax(x, *axes, keepdims=keepdims),
+    "argmin": lambda x, axes, keepdims: dpnp.argmin(x, *axes, keepdims=keepdims),
+    "var": partial(dpnp.var, ddof=1),
+}
+# Each takes the op and the arrays. The post-ops follow.
+_FIRST: dict[str, Callable[[Any, Any], Any]] = {
+    "binary": lambda op, x: x["a"],
+    "eltwise": lambda op, x: x["src"],
+    "where": lambda op, x: dpnp.where(x["condition"], x["a"], x["b"]),
+    "matmul": lambda op, x: x["a"] @ x["b"] + x["bias"] if op.bias else x["a"] @ x["b"],
+    "reduce": lambda op, x: _REDUCTIONS[op.op](x["src"], op.axis, keepdims=True),
+}
 
 
 def variants(task: Task) -> dict[str, Run]:
-    steps = task.steps(task.arrays)
-    is_elementwise = task.case.function in ("binary", "eltwise") and all(op.name in _STEPS for op in steps)
-    if not is_elementwise or not task.dst.dtype.is_native:
+    op, steps = task.op, task.steps(task.arrays)
+    is_known = op.name in _FIRST and (op.name != "reduce" or op.op in _REDUCTIONS)
+    if not is_known or any(step.name not in _STEPS for step in steps) or not task.dst.dtype.is_native:
         return {}
-    first = task.arrays[next(iter(task.case.inputs))]
     given = None if task.call == "function" else task.engine.empty(task.dst)
+    first, is_fresh = partial(_FIRST[op.name], op, task.arrays), op.name not in ("binary", "eltwise")
 
     def run() -> Any:
-        x, out = first, given
-        for op in steps:
-            x = out = _STEPS[op.name](x, *op.operands, out=out)
+        x = first()
+        out = x if is_fresh else given
+        for step in steps:
+            x = out = _STEPS[step.name](x, *step.operands, out=out)
         return x
 
     return {"eager": run}

@@ -23,10 +23,10 @@ def variants(task: Task) -> dict[str, Run]:
     case, steps = task.case, task.steps({name: name for name in task.arrays})
     is_plain = all(op.name in _STEPS and all(isinstance(x, str) for x in op.operands) for op in steps)
     if (
-        case.function not in _OPERATORS
+        task.op.name not in _OPERATORS
         or task.dst.dtype is not f32
         or not is_plain
-        or "return_indices" in case.arguments
+        or task.op.arguments.get("return_indices")
     ):
         return {}
 
@@ -41,7 +41,14 @@ def variants(task: Task) -> dict[str, Run]:
             order = inspect(array).desc.layout.order
             feeds[f"stored {name}"] = np.ascontiguousarray(to_numpy(array).transpose(order))
             nodes.append(helper.make_node("Transpose", [f"stored {name}"], [name], perm=np.argsort(order).tolist()))
-    nodes.append(helper.make_node(_OPERATORS[case.function], list(case.inputs), ["0"], **_attributes(task)))
+    nodes.append(
+        helper.make_node(
+            _OPERATORS[task.op.name],
+            [name for name in case.inputs if not name.startswith("post")],
+            ["0"],
+            **_attributes(task),
+        )
+    )
     nodes += [helper.make_node(_STEPS[op.name], [f"{i}", *op.operands], [f"{i + 1}"]) for i, op in enumerate(steps)]
     nodes.append(helper.make_node("Transpose", [f"{len(steps)}"], ["result"], perm=task.dst.layout.order))
 
@@ -53,7 +60,7 @@ def variants(task: Task) -> dict[str, Run]:
 
 
 def _attributes(task: Task) -> dict[str, Any]:
-    arguments, windows = task.case.arguments, task.windows
+    arguments, windows = task.op.arguments, task.windows
     pads = [window.before for window in windows] + [window.after for window in windows]
     found = {"kernel_shape": [window.kernel for window in windows], "pads": 2 * (task.even_padding or []) or pads}
     found |= {"strides": arguments["stride"], "dilations": arguments["dilation"]}

@@ -1,0 +1,34 @@
+"""torch, which is oneDNN on a CPU and cuDNN on CUDA. It gets our layouts, and must return ours."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from gpudnn.backends.torch_arrays import TORCH_TYPES
+from gpudnn.tools.cli.clocks import Run
+from gpudnn.tools.cli.peers import Task
+from gpudnn.tools.cli.peers.torch_peer import others, products
+from gpudnn.tools.cli.peers.torch_peer.steps import STEPS, as_tensor
+
+FUNCTIONS = products.FUNCTIONS | others.FUNCTIONS
+
+
+def variants(task: Task) -> dict[str, Run]:
+    torch.set_num_threads(torch.get_num_threads() if task.engine.device.is_gpu else task.engine.device.units)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = task.op.arguments.get("math") == "fast"
+
+    if any(desc.dtype not in TORCH_TYPES for desc in task.op.tensors.values()):
+        return {}
+    tensors = {name: as_tensor(array) for name, array in task.arrays.items()}
+    steps = task.steps(tensors)
+    if task.op.name not in FUNCTIONS or task.even_padding is None or any(op.name not in STEPS for op in steps):
+        return {}
+    return FUNCTIONS[task.op.name](task, tensors, steps)
+
+
+def copy(values: Any) -> Run:
+    return partial(as_tensor(values).copy_, as_tensor(values))
