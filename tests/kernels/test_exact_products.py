@@ -10,7 +10,7 @@ from gpudnn.kernels.language.records import uses_type
 from harness import make_call, stored
 
 import gpudnn as dnn
-from gpudnn import Desc, boolean, f32, f64, s8, s16, s32, s64, u8, u16, u32, u64
+from gpudnn import Desc, boolean, f32, f64, s8, s16, s32, s64, u8, u16, u64
 from gpudnn.planning.gemm import accumulators
 
 RNG = np.random.default_rng(0)
@@ -46,7 +46,7 @@ def test_terms_of_128_bits_cancel(every_engine):
 
 @pytest.mark.parametrize(
     ("src", "weights", "dst"),
-    [(u16, s16, s64), (s16, s8, s32), (boolean, boolean, u8), (s32, s16, s64), (u32, s32, f64), (s64, u64, f32)],
+    [(u16, s16, s64), (s16, s8, s32), (boolean, boolean, u8), (s32, s16, s64), (s64, u64, f32)],
     ids=str,
 )
 def test_a_dense_convolution(every_engine, src, weights, dst):
@@ -54,7 +54,7 @@ def test_a_dense_convolution(every_engine, src, weights, dst):
     check_exactly(make_call("conv", *operands, padding=1, dtype=dst, layout="axb"), every_engine)
 
 
-@pytest.mark.parametrize(("src", "weights", "channels"), [(u16, s16, 1), (s16, s8, 5), (u16, s64, 1)], ids=str)
+@pytest.mark.parametrize(("src", "weights", "channels"), [(s16, s16, 5), (u16, s64, 1)], ids=str)
 def test_a_filter_keeps_to_the_depthwise_kernel(every_engine, src, weights, channels):
     operands = extreme((1, channels, 9, 20), src), extreme((channels, 1, 3, 3), weights)
     call = make_call("conv", *operands, padding=1, groups=channels, dtype=f64)

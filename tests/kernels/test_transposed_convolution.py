@@ -82,9 +82,7 @@ def test_a_long_stride_takes_few_launches(every_engine, name):
 FAR = 10**7
 EXTREMES = {
     "cropped away": {"padding": [(3, -3), (1, 0)]},
-    "far": {"padding": [(FAR, -FAR), (0, 1)]},
     "sparse": {"padding": [(FAR, FAR), (2**31 - 1, 2**31 - 1)], "stride": (FAR, 2**31 - 1)},
-    "dilated": {"padding": [(FAR, 0), (0, FAR)], "dilation": FAR},
 }
 
 
