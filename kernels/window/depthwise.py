@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, used_taps
-from gpudnn.kernels.gemm.transposed.recheck import Recheck, rechecked
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Lanes, Launch, fma, select, shuffle, when
 from gpudnn.kernels.layout.operand import Operand
@@ -33,7 +32,7 @@ class Depthwise(NamedTuple):
     weights: View  # (batch, channel, *spatial, channel within the group, tap), so that a place of the output indexes it
     group_size: int
     epilogue: Epilogue
-    recheck: Recheck | None
+    skips_padding: bool  # in a transposed convolution, where a weight that is not finite must not meet it
 
     def states(self, sliding: Sliding, place: Place, is_interior: bool, number: driver.TapNumber) -> list[State]:
         sums, size, weights = self.reducer.empty(place.lanes.width) * len(sliding.block), self.group_size, {}
@@ -46,14 +45,14 @@ class Depthwise(NamedTuple):
                     at = *place.at, member, number(tap)
                     weights[member, tap] = convert(self.weights.load(channels._replace(at=at)), sliding.dtype)
                 spread = x if size == 1 else shuffle([x], (lane - lane % size + member for lane in range(x.width)))
-                sums[output] = fma(spread, weights[member, tap], sums[output])
+                total = fma(spread, weights[member, tap], sums[output])
+                sums[output] = select(not self.skips_padding or read.exists, total, sums[output])
         return [[total] for total in sums]
 
     def store(self, sliding: Sliding, place: Place, states: list[State]) -> None:
         outputs = list(sliding.outputs(place))
-        sums = rechecked(self.recheck, [output for output, _ in outputs], [total for (total,) in states])
         inputs = [self.epilogue.load(output) for output, _ in outputs]
-        for (output, exists), total, loaded in zip(outputs, sums, inputs, strict=True):
+        for (output, exists), (total,), loaded in zip(outputs, states, inputs, strict=True):
             when(exists, partial(self.epilogue.store, output, total, loaded))
 
 
@@ -112,7 +111,7 @@ def launch(conv: Conv, blocking: Blocking, device: Device) -> Launch:
         vectors.view(weights, range(weights.rank)),
         weights.shape[-2],
         conv.output.epilogue(vectors._replace(may_bypass_cache=blocking.axis == 1)),
-        Recheck.of(conv, device),
+        conv.phase is not None,
     )
     schedule = blocking.schedule(conv.src, conv.output.dst, device, weights.shape[-2] * weights.shape[-1])
     sliding = blocking.sliding(_for_each_output(conv.src, conv), conv.windows, device, conv.dtype)
