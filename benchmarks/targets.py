@@ -235,6 +235,13 @@ def memory_bound(batch: int, types: Sequence[str]) -> dict[str, Row]:
         "group-norm": row(f"gnorm {planes.replace('mb', 'g32mb')} {both}"),
         "batch-norm": row(f"bnorm {planes} --flags GCH,CH {both}"),
         "where": row(f"{image}:{image} {image}:1x64 --alg select"),
+        "concat": row(f"concat {image}:{image} {image}:{batch}x3x112x112 {both}", f"concat {image}:{image} --axis 0,3"),
+        "pad": row(f"pad {image}:0x0x1x1:0x0x1x1 {batch}x3x512x512:0x0x3x3:0x0x3x3 --alg constant,reflect {both}"),
+        "take": row(f"take 30000x768:{batch * 1024} 100000x16:{batch * 40000}", f"take {image}:64 --axis 1 {both}"),
+        "resize": row(
+            f"resampling mb{batch}ic64ih56oh112 mb{batch}ic3ih720oh400iw1280ow700 --alg nearest,linear,cubic {both}",
+            f"resampling mb{batch}ic3ih720oh224iw1280ow224 --alg linear,cubic --flags S {both}",
+        ),
     }
 
 

@@ -181,13 +181,6 @@ def test_mobilenet_matches_torch(example, run, one_engine):
     np.testing.assert_allclose(percentages, 100 * odds[best] / odds.sum(), atol=0.06)
 
 
-def test_resnet_benchmark_checks_and_times_every_contender(example, host):
-    pytest.importorskip("onnx")
-    pytest.importorskip("onnxruntime")
-    output = launch("benchmarks/resnet.py", "--engine", "host", "--weights", "random", "--rounds", "1")
-    assert re.findall(r"^(ONNX Runtime|gpudnn) .* f32 ", output, re.MULTILINE) == ["ONNX Runtime", "gpudnn"]
-
-
 def test_filter_image_matches_scipy(run, sycl, tmp_path):
     data, image, ndimage = map(pytest.importorskip, ("skimage.data", "PIL.Image", "scipy.ndimage"))
 

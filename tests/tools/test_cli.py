@@ -49,6 +49,10 @@ MORE_PROBLEMS = [
     "gnorm g2mb5ic4ih3",
     "bnorm mb5ic4ih3 --flags GCHR",
     "bnorm mb5ic4ih3 --flags CH",
+    "concat 5x4x3:5x2x3 --layout axb",
+    "pad 5x4x3x3:0x0x1x2:0x0x2x0 --alg reflect",
+    "take 5x7x3:9 --axis 1",
+    "resampling mb5ic4_ih6oh4 --alg linear --flags S",
 ]
 
 

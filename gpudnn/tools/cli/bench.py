@@ -133,7 +133,7 @@ class Bench:
             else:
                 contenders[key] = run
 
-        if self._uses_graphs:
+        if self._uses_graphs and not trial.case.op.index_bounds:  # checking indices waits, which a graph cannot
             sets = [contenders]
             for _ in range(1, clocks.cuda_buffer_sets(trial.traffic)):
                 others = trial.inputs(self.engine, self._library)

@@ -24,7 +24,6 @@ from gpudnn.tools.kinds.kind import Kind
 from gpudnn.tools.kinds.pooling import POOLINGS
 from gpudnn.tools.kinds.settings import Settings
 from gpudnn.tools.notation import CannotRun, Problem
-from gpudnn.tools.notation.attributes import parse_integers
 
 _MOST_COMBINATIONS = 10**9  # of one descriptor's options
 
@@ -148,7 +147,7 @@ def make_case(line: Line, values: Mapping[str, str], options: Namespace) -> Case
     settings = Settings(values, line.is_benchdnn, is_packed)
     try:
         settings.check_all_known()
-        batch = parse_integers(settings.get("mb", "0"), ",")[0]
+        batch = settings.integer("mb", 0)
         problem = kind.resized(problem, batch, options.max_size) if batch or options.max_size else problem
         op = kind.read(problem, settings)
         is_in_place = _is_in_place(op, settings)

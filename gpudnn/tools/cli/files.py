@@ -22,16 +22,19 @@ _UTF_16_MARKS = "\udcff\udcfe", "\udcfe\udcff"  # its byte order marks, as they 
 class Word(NamedTuple):
     text: str
     place: str  # how a message about it begins
-    path: str = ""  # of its file
+    path: str = ""  # of the file that the command named, which may have included its own
 
 
 class File(NamedTuple):
     items: list[Word | File | onednn_log.LoggedCall]
     size: int  # its words, with those of the files that it includes
 
-    def flattened(self) -> Iterator[Word | onednn_log.LoggedCall]:
+    def flattened(self, path: str) -> Iterator[Word | onednn_log.LoggedCall]:
         for item in self.items:
-            yield from item.flattened() if isinstance(item, File) else [item]
+            if isinstance(item, File):
+                yield from item.flattened(path)
+            else:
+                yield Word(item.text, item.place, path) if isinstance(item, Word) else item
 
 
 def names_a_file(word: str) -> bool:
@@ -99,11 +102,11 @@ def _words(path: str, text: str) -> Iterator[Word]:
             if piece.startswith("#"):
                 break
             if piece != "\\" and not (pieces and _joins(pieces, joint, piece)):
-                yield from [Word("".join(pieces), place, path)] if pieces else []
+                yield from [Word("".join(pieces), place)] if pieces else []
                 pieces, place = [], f"{path}:{number}: "
             pieces += filter(None, [piece.removesuffix("\\")])
             joint = piece if piece.endswith("\\") else ""
-    yield from [Word("".join(pieces), place, path)] if pieces else []
+    yield from [Word("".join(pieces), place)] if pieces else []
 
 
 def _joins(pieces: list[str], joint: str, following: str) -> bool:

@@ -19,45 +19,13 @@ from gpudnn.tools.kinds.kind import Kind
 from gpudnn.tools.notation import CannotRun, ConvProblem, Problem, excerpt
 
 # benchdnn's options that choose how oneDNN runs a problem, or how that is checked, timed and reported.
-IGNORED = frozenset(
-    [
-        "allow-enum-tags-only",
-        "attr-deterministic",
-        "attr-scratchpad",
-        "canonical",
-        "check-ref-impl",
-        "cold-cache",
-        "cpu-isa-hints",
-        "cross-engine",
-        "ctx-exe",
-        "ctx-init",
-        "debug-check-ws",
-        "engine",
-        "execution-mode",
-        "fast-ref",
-        "fast-ref-gpu",
-        "fix-times-per-prb",
-        "global-impl",
-        "global-skip-impl",
-        "impl",
-        "max-ms-per-prb",
-        "mem-check",
-        "memory-kind",
-        "mode",
-        "mode-modifier",
-        "num-streams",
-        "perf-template",
-        "repeats-per-prb",
-        "runtime-dim-mask",
-        "runtime_dims_masks",
-        "skip-impl",
-        "start",
-        "stat_tag",
-        "stream-kind",
-        "summary",
-        "verbose",
-    ]
-)
+IGNORED = {
+    *("impl", "skip-impl", "global-impl", "global-skip-impl", "check-ref-impl", "engine", "cross-engine"),
+    *("attr-deterministic", "attr-scratchpad", "cpu-isa-hints", "ctx-exe", "ctx-init", "num-streams", "stream-kind"),
+    *("runtime-dim-mask", "runtime_dims_masks", "stat_tag", "execution-mode", "allow-enum-tags-only", "mem-check"),
+    *("mode", "mode-modifier", "start", "debug-check-ws", "fast-ref", "fast-ref-gpu", "cold-cache", "max-ms-per-prb"),
+    *("fix-times-per-prb", "repeats-per-prb", "canonical", "perf-template", "summary", "verbose", "memory-kind"),
+}
 VERBOSITY = re.compile("-v[0-9]*")
 _RESET = "--reset"
 _ALIASES = {"bia_dt": "bia-dt"}
@@ -71,7 +39,7 @@ class Line(NamedTuple):
     options: Mapping[str, str] = {}
     is_benchdnn: bool = False  # so what is not given has benchdnn's default
     place: str = ""  # how a message about it begins
-    path: str = ""  # of its file
+    path: str = ""  # of the file that the command named
     logged: LoggedCall | None = None
 
     def parsed(self) -> tuple[Kind, Problem]:
@@ -150,6 +118,6 @@ def _expanded(words: Iterable[str]) -> Iterator[Word | LoggedCall]:
         if word in SUITES and not os.path.isfile(word):
             yield from (Word(text, f"suite {word}: ") for text in SUITES[word])
         elif names_a_file(word):
-            yield from files.read(word.removeprefix(BATCH)).flattened()
+            yield from files.read(path := word.removeprefix(BATCH)).flattened(path)
         else:
             yield Word(word, "" if word.startswith("--") else "neither a file nor a valid ")

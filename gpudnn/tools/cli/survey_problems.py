@@ -243,6 +243,42 @@ def _batch_norm(random: Random, elements: int) -> Drawn:
     return str(ImageProblem(_image(random, elements, 2))), options
 
 
+def _concat(random: Random, elements: int) -> Drawn:
+    count = random.choice((2, 2, 2, 3, 4, 8))
+    shape, layout = _either(random, elements // count)
+    axis = random.choice((0, len(shape) - 1, 1, 1, 1))
+    sizes = [shape[axis], *(max(shape[axis] // random.choice((1, 1, 2, 4)), 1) for _ in range(count - 1))]
+    shapes = ((*shape[:axis], size, *shape[axis + 1 :]) for size in sizes)
+    return _spelt(*shapes), {"dtype": random.choice(_NUMBERS), "layout": layout, "axis": str(axis)}
+
+
+def _pad(random: Random, elements: int) -> Drawn:
+    shape, mode = (
+        _image(random, elements, 4),
+        random.choice(("constant", "constant", "reflect", "replicate", "circular")),
+    )
+    amounts = [0, 0, *[min(random.choice((1, 1, 2, 3, 16)), min(shape[2:]) - 1)] * (len(shape) - 2)]
+    return _spelt(shape, amounts, amounts), {"dtype": random.choice(_NUMBERS), "layout": _layout(random), "alg": mode}
+
+
+def _take(random: Random, elements: int) -> Drawn:
+    (shape, layout), style = _either(random, elements), random.choice(("rows", "rows", "channels", "elements"))
+    shape, layout = ((elements,), "") if style == "elements" else (shape, layout)
+    axis = int(style == "channels")
+    count = max(round(shape[axis] * random.choice((0.1, 0.5, 1, 2))), 1)
+    return _spelt(shape, [count]), {"dtype": random.choice(_NUMBERS), "layout": layout, "axis": str(axis)}
+
+
+def _resampling(random: Random, elements: int) -> Drawn:
+    scale = random.choice((2, 2, 2, 4, 0.5, random.uniform(0.2, 1), random.uniform(1, 3)))
+    shape = _image(random, round(elements / max(scale, 1) ** 2), 2)
+    mode = random.choice(("nearest", "linear", "linear", *["cubic"] * (len(shape) == 4)))
+    flags = "" if mode == "nearest" else random.choice(("", "", "A", "S" * (scale < 1 and len(shape) == 4)))
+    problem = ImageProblem(shape, tuple(max(round(size * scale), 1) for size in shape[2:]))
+    dtype = random.choice((*_FLOATS, *["u8"] * (mode == "nearest")))
+    return str(problem), {"dtype": dtype, "layout": _layout(random), "alg": mode, "flags": flags}
+
+
 # By kind, how to draw one, and how many of them each round of a survey has.
 DRAWS: dict[str, tuple[Callable[[Random, int], Drawn], int]] = {
     "conv": (_conv, 6),
@@ -258,4 +294,8 @@ DRAWS: dict[str, tuple[Callable[[Random, int], Drawn], int]] = {
     "lnorm": (_layer_norm, 2),
     "gnorm": (_group_norm, 2),
     "bnorm": (_batch_norm, 2),
+    "concat": (_concat, 2),
+    "pad": (_pad, 2),
+    "take": (_take, 2),
+    "resampling": (_resampling, 2),
 }

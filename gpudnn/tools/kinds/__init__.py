@@ -9,9 +9,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.types import s64
 from gpudnn.ops import Op
 from gpudnn.planning.primitive import Primitive
-from gpudnn.tools.kinds import elementwise, pooling, products, reductions
+from gpudnn.tools.kinds import elementwise, pooling, products, reductions, shaping
 from gpudnn.tools.kinds.kind import Kind
 from gpudnn.tools.notation.attributes import spell_step
 
@@ -27,6 +28,7 @@ KINDS: dict[str, Kind] = {
             reductions.GroupNormKind,
             reductions.BatchNormKind,
         ),
+        *(shaping.ConcatKind, shaping.PadKind, shaping.TakeKind, shaping.ResamplingKind),
     )
 }
 KIND_OF_OP = {op: kind for kind in KINDS.values() for op in kind.ops}
@@ -72,4 +74,6 @@ def _omissions(op: Op, descs: Mapping[str, Desc]) -> Iterator[str]:
         yield "the divisor of ceil_mode"
     if any(step.formula for step in given.get("post", ())):
         yield "custom post-ops"
+    if op.name == "take" and descs["indices"].dtype is not s64:
+        yield "the type of indices"
     yield from (f"the strides of {name}" for name, desc in descs.items() if not desc.is_dense)

@@ -83,8 +83,7 @@ class SoftmaxKind(Kind):
         kinds = {"softmax": ops.Softmax, "accurate": ops.Softmax, "logsoftmax": ops.LogSoftmax, "log": ops.LogSoftmax}
         if algorithm not in kinds:
             raise CannotRun(f"--alg {algorithm[:40]} is not a softmax; expected softmax or logsoftmax")
-        axis = parse_integers(settings.get("axis", "1"), ":")
-        op = kinds[algorithm](src.desc(shape), axis[0] if len(axis) == 1 else axis)  # type: ignore[arg-type]
+        op = kinds[algorithm](src.desc(shape), settings.integer("axis", 1))
         return with_post(op, dst, settings, *scaling_steps(settings, shape, "src"))
 
     def spell(self, op: Any, tensors: Mapping[str, Desc]) -> Spelling:

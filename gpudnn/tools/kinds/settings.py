@@ -14,7 +14,7 @@ from gpudnn.tools.notation.attributes import parse_integers, parse_type
 
 # The options that bear on a problem. gpudnn's own come first.
 OPTIONS = (
-    *("dtype", "layout", "post", "math", "dir", "alg", "axis", "flags", "mb"),
+    *("dtype", "layout", "post", "math", "dir", "alg", "axis", "flags", "value", "mb"),
     *("dt", "sdt", "ddt", "tag", "stag", "wtag", "dtag", "strides", "bia-dt", "bia_mask", "ss_dt", "mask", "inplace"),
     *("alpha", "beta", "p", "eps", "attr-post-ops", "attr-scales", "attr-zero-points", "attr-fpmath", "attr-acc-mode"),
 )
@@ -56,6 +56,12 @@ class Settings:
     def check_all_read(self, kind: str) -> None:
         for name in self._unread:
             raise CannotRun(f"{kind} takes no --{name} here, but it is {excerpt(self.values[name])}")
+
+    def integer(self, name: str, default: int) -> int:
+        first, *more = parse_integers(self.get(name, str(default)), ":")
+        if more:
+            raise ValueError(f"--{name} takes one number here, got {excerpt(self.values[name])}")
+        return first
 
     def direction(self, kind: str, *backward: str, benchdnn: str = "FWD_D") -> str:
         """One of the forward ones, or of `backward`."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.limits import MAX_ELEMENTS
 
-MAX_DESCRIPTOR = 1000  # characters, without the name
+MAX_DESCRIPTOR = 1000  # characters, without the name; or of each shape
 AXES = "dhw"
 
 AnyProblem = TypeVar("AnyProblem", bound="Problem")
@@ -35,8 +35,8 @@ class Problem:
     def parse(cls: type[AnyProblem], text: str) -> AnyProblem:
         sizes, has_name, label = text.partition("n")  # no key has this letter
         try:
-            if len(sizes) > MAX_DESCRIPTOR:
-                raise ValueError(f"a descriptor has at most {MAX_DESCRIPTOR} characters, got {len(sizes)}")
+            if (length := max(map(len, sizes.split(":")))) > MAX_DESCRIPTOR:
+                raise ValueError(f"a descriptor has at most {MAX_DESCRIPTOR} characters, got {length}")
             problem: AnyProblem = cls.read(sizes.removesuffix("_") if has_name else sizes)
             label = label.replace('"', "")
             repeated = _REPEATED.fullmatch(label)

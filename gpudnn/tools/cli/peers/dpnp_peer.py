@@ -8,6 +8,7 @@ from typing import Any
 
 import dpnp
 
+from gpudnn.reference.taps import NUMPY_MODES
 from gpudnn.tools.cli.clocks import Run
 from gpudnn.tools.cli.peers import Task
 
@@ -37,6 +38,9 @@ _FIRST: dict[str, Callable[[Any, Any], Any]] = {
     "eltwise": lambda op, x: x["src"],
     "where": lambda op, x: dpnp.where(x["condition"], x["a"], x["b"]),
     "matmul": lambda op, x: x["a"] @ x["b"] + x["bias"] if op.bias else x["a"] @ x["b"],
+    "concat": lambda op, x: dpnp.concatenate(op.map_operands(x.get)["arrays"], axis=op.axis),
+    "take": lambda op, x: dpnp.take(x["src"], x["indices"], axis=op.axis),
+    "pad": lambda op, x: dpnp.pad(x["src"], op.padding, NUMPY_MODES.get(op.mode, "constant")),
     "reduce": lambda op, x: _REDUCTIONS[op.op](x["src"], op.axis, keepdims=True),
 }
 

@@ -10,10 +10,10 @@ import torch
 from gpudnn.backends.torch_arrays import TORCH_TYPES
 from gpudnn.tools.cli.clocks import Run
 from gpudnn.tools.cli.peers import Task
-from gpudnn.tools.cli.peers.torch_peer import others, products
+from gpudnn.tools.cli.peers.torch_peer import memory_bound, products, shaping
 from gpudnn.tools.cli.peers.torch_peer.steps import STEPS, as_tensor
 
-FUNCTIONS = products.FUNCTIONS | others.FUNCTIONS
+FUNCTIONS = products.FUNCTIONS | memory_bound.FUNCTIONS | shaping.FUNCTIONS
 
 
 def variants(task: Task) -> dict[str, Run]:

@@ -1,4 +1,4 @@
-"""The operations that memory bounds, in torch."""
+"""Elementwise operations, pooling, reductions and norms in torch."""
 
 from __future__ import annotations
 
