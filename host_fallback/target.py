@@ -9,9 +9,16 @@ from gpudnn.kernels.language import Pointer, Target, Value
 from gpudnn.kernels.language.target import builder, suffix
 from llvmlite import ir
 
-from gpudnn.descriptors.types import DataType, f16, f32, f64, s16, u8, u16
+from gpudnn.descriptors.types import UNSIGNED, DataType, f16, f32, f64, s16, u8, u16
 
 _NEEDS = {"fma": {"fma", "neon"}, "rint": {"sse4.1", "avx2", "neon"}}  # one of these features, to be an instruction
+
+# By the bits and the number of the lanes.
+_PERMUTES = {
+    (32, 16): ("avx512f", "avx512.permvar.si.512"),
+    (64, 8): ("avx512f", "avx512.permvar.di.512"),
+    (32, 8): ("avx2", "avx2.permd"),
+}
 
 
 class CpuInstructions(Target):
@@ -41,6 +48,16 @@ class CpuInstructions(Target):
 
     def minimum(self, a: Any, b: Any) -> Value | None:
         return self._extreme("min", a, b)
+
+    def permute_lanes(self, x: Value, picks: Value) -> Value | None:
+        """Elements of less than 32 bits are widened for it."""
+        word = UNSIGNED[max(x.dtype.bits, 32)]
+        feature, name = _PERMUTES.get((word.bits, x.width), (None, ""))
+        if feature not in self.device.features:
+            return None
+        bits = x.view(UNSIGNED[max(x.dtype.bits, 8)])
+        words = bits.cast(word)
+        return self._instruction(name, words, words, picks.cast(word)).cast(bits.dtype).view(x.dtype)
 
     def widen_float(self, x: Value) -> Value | None:
         if x.dtype is not f16 or not self._converts_f16():

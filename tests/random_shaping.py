@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import gpudnn as dnn
-from gpudnn.descriptors.tags import Layout
+from gpudnn.descriptors.tags import Layout, channels_first
 
 
 def _shape(draw):
@@ -12,11 +12,14 @@ def _shape(draw):
 
 def concat(draw):
     shape = _shape(draw)
-    axis, first = draw.kind.randrange(-len(shape), len(shape)), draw.tensor(shape, specials=True)
+    axis = draw.kind.randrange(-len(shape), len(shape))
+    if is_narrow := draw.chance(0.3):
+        shape, axis = (*shape[:-1], draw.kind.choice([1, 2, 3])), -1
+    first = draw.tensor(shape, usual=channels_first(len(shape)) if is_narrow else None, specials=True)
     arrays = [first]
     for _ in range(draw.kind.choice([0, 1, 1, 2, 3])):
         sizes, is_alike = list(shape), draw.chance(0.7)
-        sizes[axis] = draw.kind.choice([0, 1, 3, 16, shape[axis]])
+        sizes[axis] = draw.kind.choice([0, 1, 3, shape[axis], 2 if is_narrow else 16])
         arrays.append(draw.tensor(sizes, *[first.desc.dtype, Layout(first.desc.layout.order)] * is_alike))
     return draw.finish("concat", arrays, axis, like=first)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 from gpudnn.descriptors import resampling
 from gpudnn.descriptors.attributes import PostOp
@@ -17,9 +17,9 @@ from gpudnn.descriptors.resampling import Resampling
 from gpudnn.descriptors.types import DataType, boolean, f32, s64, u64
 from gpudnn.descriptors.window import PerAxis, is_sequence, per_axis
 from gpudnn.kernels.elementwise import pad
+from gpudnn.kernels.elementwise.interleave import Concatenation
 from gpudnn.kernels.elementwise.resize import Resizing
 from gpudnn.kernels.elementwise.take import Taking
-from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.reduce.problem import fractional_type
 from gpudnn.ops.chain import Chain
@@ -31,13 +31,6 @@ def _one_axis(axis: Any, shape: Shape) -> int:
     if not isinstance(axis, SupportsIndex):
         raise TypeError(f"axis must be an integer, got {axis!r}")
     return checked_axes(axis, shape)[0]
-
-
-class Concatenation(NamedTuple):
-    parts: tuple[Operand, ...]
-    axis: int
-    dtype: DataType  # that holds the values of all parts
-    output: Output
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,11 +6,11 @@ from math import prod
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.resampling import Resampling
-from gpudnn.kernels.elementwise import pad, resize, take
+from gpudnn.kernels.elementwise import interleave, pad, resize, take
+from gpudnn.kernels.elementwise.interleave import Concatenation
 from gpudnn.kernels.elementwise.resize import Resizing
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.plan import Plan
-from gpudnn.ops.shaping import Concatenation
 from gpudnn.planning import elementwise
 from gpudnn.planning.selection import Implementation
 
@@ -67,7 +67,10 @@ def _plan_resize(plan: Plan, problem: Resizing) -> None:
         src = output.dst
 
 
-CONCAT = (Implementation("general", _plan_concat),)
+CONCAT = (
+    Implementation("interleave", lambda plan, x: plan.add(interleave.launch(x, plan.device)), interleave.objection),
+    Implementation("general", _plan_concat),
+)
 PAD = (Implementation("general", _plan_pad),)
 TAKE: tuple[Implementation[take.Taking]] = (
     Implementation("general", lambda plan, problem: plan.add(take.launch(problem, plan.device))),

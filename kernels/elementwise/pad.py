@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.elementwise.gather import Repeats, Walk, arrangement, gather, walk
+from gpudnn.kernels.elementwise.gather import FEW_CHANNELS, Repeats, Walk, arrangement, gather, permute, streamed, walk
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.evaluation import scalar_argument
 from gpudnn.kernels.epilogue.output import Output
@@ -15,13 +15,16 @@ from gpudnn.kernels.language import (
     Index,
     Lanes,
     Launch,
+    Span,
     Value,
     all_of,
     argument,
     constant,
+    current_target,
     either,
     index,
     iota,
+    loop,
     maximum,
     minimum,
     select,
@@ -29,16 +32,17 @@ from gpudnn.kernels.language import (
 )
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, ceil_div, power_of_two_above, schedule, widest
-from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.window.sliding import Slide
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.numbers import Scalar
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, s32
 from gpudnn.descriptors.window import Window
 
 MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
+_THIN_BORDERS, _LONGEST_ROW = 8, 4096  # elements
 
 
 class Padding(NamedTuple):
@@ -105,7 +109,7 @@ class Pad(NamedTuple):
         fill = self.fill.load(Place((0,))) if isinstance(self.fill, View) else self.fill
         return (convert(fill, self.dtype) if isinstance(fill, Value) else constant(0, self.dtype)).spread(width)
 
-    def _value(self, place: Place) -> Value:
+    def value(self, place: Place) -> Value:
         along, is_inside = None, []
         for border in self.borders:
             position = place.at[border.axis]
@@ -120,7 +124,7 @@ class Pad(NamedTuple):
         return either(all_of(is_inside), load, partial(self._fill, place.lanes.width))
 
     def _load(self, place: Place) -> Value:
-        return convert(self.src.load(place), self.dtype)
+        return convert(streamed(self.src, place), self.dtype)
 
     def _across(self, border: Border, place: Place) -> Value:
         """A vector along an axis that has a border."""
@@ -132,6 +136,14 @@ class Pad(NamedTuple):
             lanes = Lanes(width, border.size - first, -first)
             return select(lanes.mask(), self._load(start._replace(lanes=lanes)), self._fill(width))
 
+        def mirrored() -> Value:
+            """All that the lanes show lies within one vector of the source, whose lowest position is at an end."""
+            ends = (border.mapped(place.at[place.axis] + lane, self.mode) for lane in (0, width - 1))
+            lowest = select(within(-first, width), 0, minimum(*ends))
+            window = place.at_position(place.axis, lowest)._replace(lanes=Lanes(width, border.size - lowest))
+            picks = index(border.mapped(iota(width) + place.at[place.axis], self.mode) - lowest)
+            return permute([self._load(window)], picks.cast(s32))
+
         def gathered() -> Value:
             positions = iota(width) + place.at[place.axis]
             value = convert(gather(self.src, place, index(border.mapped(positions, self.mode))), self.dtype)
@@ -140,15 +152,49 @@ class Pad(NamedTuple):
 
         is_whole = is_vector and (first >= 0) & (first + width <= border.size)
         whole = partial(self._load, start._replace(lanes=Lanes(width)))
-        return either(is_whole, whole, masked if is_vector and self.mode == "zeros" else gathered)
+        if is_vector and self.mode == "zeros":
+            return either(is_whole, whole, masked)
+        is_near = is_vector and border.pixel == 1 and not border.period and not current_target().device.is_gpu
+        return either(is_whole, whole, mirrored if is_near and self.mode != "circular" else gathered)
 
     def copy(self, place: Place) -> None:
-        self.repeats.store(self.epilogue, place, self._value)
+        self.repeats.store(self.epilogue, place, self.value)
 
 
 def pad(p: Pad) -> None:
     for place in p.sweep.places():
         p.copy(place)
+
+
+class PadRows(NamedTuple):
+    """For a CPU and thin borders: a place is a whole row, whose ends are cheaper one by one than as vectors."""
+
+    pad: Pad
+    border: Border  # of the rows
+    length: Index
+    width: int
+
+    def copy(self, row: Place) -> None:
+        pad, (axis, size, before, *_) = self.pad, self.border
+        across = pad._replace(borders=tuple(x for x in pad.borders if x.axis != axis))
+
+        def end(_: None, position: Index) -> None:
+            place = row.at_position(axis, position)._replace(lanes=Lanes())
+            pad.epilogue.store(place, across.value(place.at_position(axis, self.border.mapped(position, pad.mode))))
+
+        def middle(_: None, position: Index) -> None:
+            source = row.at_position(axis, position)._replace(lanes=Lanes(self.width, size - position))
+            pad.epilogue.prefetch(place := source.moved(axis, before))
+            pad.epilogue.store(place, across.value(source))
+
+        loop(Span(0, before), None, end)
+        loop(Span(0, size, self.width), None, middle)
+        loop(Span(before + size, self.length), None, end)
+
+
+def pad_rows(p: PadRows) -> None:
+    for row in p.pad.sweep.places():
+        p.copy(row)
 
 
 def _is_sparse(window: Window) -> bool:
@@ -181,13 +227,15 @@ def launch(
     vectors = widest(device, axis, [dst], min(16, power_of_two_above(dst.shape[axis])))
     value = vectors._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
     route = Walk(vectors, schedule(dst, vectors, work=2), Repeats())
-    return _launch(src, Output(dst), moved, mode, value, dst.dtype, route)
+    return route.grid.launch(pad, _record(src, Output(dst), moved, mode, value, dst.dtype, route))
 
 
 def launch_padding(problem: Padding, device: Device) -> Launch:
     src, before, mode, fill, output = problem
     moved = [axis for axis in range(src.rank) if before[axis] or src.shape[axis] != output.dst.shape[axis]]
-    groups = arrangement([*output.tensors, src], moved, device, src.size if mode == "zeros" else None)
+    groups = arrangement(
+        [*output.tensors, src], moved, 0 if device.is_gpu else src.size if mode == "zeros" else FEW_CHANNELS
+    )
     pixels = [prod(src.shape[axis] for axis in group[1:]) for group in groups]
     src, output = src.arranged(*groups), output.arranged(*groups)
     borders = [
@@ -195,14 +243,23 @@ def launch_padding(problem: Padding, device: Device) -> Launch:
         for axis, old in enumerate(moved)
     ]
     route = walk(output.dst, src, range(len(moved)), device)
-    return _launch(src, output, borders, mode, scalar_argument(fill), src.dtype, route)
+    axis, width = route.vectors.axis, route.vectors.width
+    size, length = src.shape[axis], output.dst.shape[axis]
+    is_thin = axis < len(moved) and 0 <= before[moved[axis]] * pixels[axis] <= length - size <= _THIN_BORDERS
+    is_flat = all(x.is_plain(axis) and x.dtype.bits > 4 for x in (src, *output.tensors))
+    if device.is_gpu or mode == "zeros" or not (is_thin and is_flat and length <= _LONGEST_ROW):
+        return route.grid.launch(pad, _record(src, output, borders, mode, scalar_argument(fill), src.dtype, route))
+    vectors, rows = route.vectors._replace(may_bypass_cache=False), output.dst.sliced(axis, 0, 1)
+    grid = schedule(rows, Vectors(device, axis), work=2 * ceil_div(length, width) + length - size)
+    record = _record(src, output, borders, mode, 0, src.dtype, Walk(vectors, grid, Repeats()))
+    return grid.launch(pad_rows, PadRows(record, borders[axis], argument(length), width))
 
 
-def _launch(
+def _record(
     src: Operand, output: Output, borders: Sequence[Border], mode: str, fill: Any, dtype: DataType, route: Walk
-) -> Launch:
+) -> Pad:
     vectors, grid, repeats = route
     is_shifted = any(border.axis == vectors.axis and isinstance(border.before, Value) for border in borders)
     is_merged = not (src.is_plain(vectors.axis) or src.block(vectors.axis))  # so a vector may straddle two of its axes
     view = (vectors._replace(multiple=1) if is_shifted or is_merged else vectors).view(src)
-    return grid.launch(pad, Pad(grid.sweep, repeats, view, tuple(borders), mode, fill, dtype, output.epilogue(vectors)))
+    return Pad(grid.sweep, repeats, view, tuple(borders), mode, fill, dtype, output.epilogue(vectors))

@@ -7,7 +7,7 @@ from functools import partial
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.elementwise.gather import Repeats, arrangement, gather, permute, walk
+from gpudnn.kernels.elementwise.gather import FEW_CHANNELS, Repeats, arrangement, gather, permute, streamed, walk
 from gpudnn.kernels.elementwise.resize_table import Table, add_tables
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
@@ -89,7 +89,7 @@ class Resize(NamedTuple):
 
     def _value(self, place: Place) -> Value:
         if self.along is None:
-            return self._blend(place, self.src.load, self.across)
+            return self._blend(place, partial(streamed, self.src), self.across)
         output, width = place.at[place.axis], place.lanes.width
 
         def gathered(positions: Value) -> Value:
@@ -106,7 +106,7 @@ class Resize(NamedTuple):
             place.at_position(place.axis, start + k * width)._replace(lanes=Lanes(width, size - start - k * width))
             for k in range(count)
         )
-        window = [self._blend(part, self.src.load, self.across) for part in parts]
+        window = [self._blend(part, partial(streamed, self.src), self.across) for part in parts]
         return lambda wanted: permute(window, wanted - start.cast(wanted.dtype))
 
     def compute(self, place: Place) -> None:
@@ -129,7 +129,8 @@ def _window(axis: Resampling, pixel: int, src: Operand, vectors: Vectors) -> Win
 
 def add_pass(plan: Plan, problem: Resizing) -> None:
     src, changes, dtype, output = problem
-    groups, axes = arrangement([*output.tensors, src], list(changes), plan.device), list(changes.values())
+    groups = arrangement([*output.tensors, src], list(changes), 0 if plan.device.is_gpu else FEW_CHANNELS)
+    axes = list(changes.values())
     pixels = [prod(src.shape[axis] for axis in group[1:]) for group in groups[: len(axes)]]
     src, output = src.arranged(*groups), output.arranged(*groups)
     loads = prod(axis.taps for axis in axes)

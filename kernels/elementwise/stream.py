@@ -10,26 +10,18 @@ from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.layout.operand import Digit
 from gpudnn.kernels.layout.sweep import Sweep, merged_axes, schedule, widest
-from gpudnn.kernels.layout.view import Place
 
 from gpudnn.descriptors.device import Device
-
-_BYTES_AHEAD = 2048
 
 
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
 
-    def prefetch(self, place: Place) -> None:
-        """A processor's own prefetcher stops at the end of every page."""
-        for view in (self.epilogue.dst, *self.epilogue.inputs):
-            view.prefetch(place, _BYTES_AHEAD)
-
 
 def stream(p: Stream) -> None:
     for place in p.sweep.places():
-        p.prefetch(place)
+        p.epilogue.prefetch(place)
         p.epilogue.store(place)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.evaluation import evaluate
 from gpudnn.kernels.language import Value
-from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, View
 from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.expression import Expression, Node
@@ -24,6 +24,10 @@ class Epilogue(NamedTuple):
     @property
     def steps(self) -> tuple[Node, ...]:
         return self.expression.steps
+
+    def prefetch(self, place: Place) -> None:
+        for view in (self.dst, *self.inputs):
+            view.prefetch(place, BYTES_AHEAD)
 
     def load(self, place: Place, known: Sequence[Value | None] = ()) -> list[Value]:
         """The tensor operands, but for those `known` already.

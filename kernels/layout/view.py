@@ -33,6 +33,7 @@ from gpudnn.descriptors.types import DataType, s8, u8
 # How the lanes of a vector lie in memory: side by side, all on one element, evenly spaced, or anyhow.
 Access = Literal["vector", "splat", "strided", "scattered"]
 _UNCACHED_BYTES = 12 << 20  # a result this large, beside its inputs, would not stay in a CPU's cache anyway
+BYTES_AHEAD = 2048  # that a stream prefetches: a processor's own prefetcher stops at the end of every page
 MOST_INTERLEAVED = 4  # the longest stride at which a CPU picks elements from whole vectors, rather than one by one
 Digits = tuple[tuple[Any, Any], ...]
 
@@ -91,7 +92,8 @@ class Vectors(NamedTuple):
         view = self.view(operand, constant_axes, is_written=True)
         if operand.dtype.bits == 4:
             return view if view.access == "vector" else view._replace(parity=argument(EachParity()))
-        is_huge = operand.dtype.nbytes(operand.size) >= _UNCACHED_BYTES and not self.device.is_gpu
+        size = operand.size if operand.start is None else operand.reach  # other launches write the rest of a slice
+        is_huge = operand.dtype.nbytes(size) >= _UNCACHED_BYTES and not self.device.is_gpu
         is_wide = view.access == "vector" and self.width * operand.dtype.bits >= 256
         # Only aligned vectors can bypass the cache, and a line that takes both kinds of store is several times slower.
         is_aligned = is_wide and operand.alignment(self.axis) % self.width == 0

@@ -29,6 +29,7 @@ NOT_FOR_INTEL_GPUS = (
     "winograd",
     "tensor_core",
     "depthwise_via_reorder",
+    "pad_rows",
     "passes",
     "normalize_in_passes",
 )
@@ -82,6 +83,7 @@ PROBLEMS = {
     "resize": lambda e: dnn.Resize(e, image(bf16, "nchw"), scale=1.5, mode="cubic"),
     "antialiased resize": lambda e: dnn.Resize(e, image(u8), 10, mode="linear", antialias=True, dtype=u8),
     "pad": lambda e: dnn.Pad(e, image(f32, "nchw"), [(0, 0), (0, 0), (1, 2), (40, 0)], mode="symmetric"),
+    "concat": lambda e: dnn.Concat(e, [Desc((1000, 3)), Desc((1000, 1))], 1),
     "take": lambda e: dnn.Take(e, image(f16), Desc((100,), dnn.s64), 1),
     "variance": lambda e: dnn.Reduce(e, "var", image(bf16), (0, 2, 3)),
     "argmax": lambda e: dnn.Reduce(e, "argmax", Desc((3, 100000), s8), 1),
