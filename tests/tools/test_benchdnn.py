@@ -45,6 +45,13 @@ def test_the_command_s_own_options_outlast_a_reset(tmp_path):
     assert op_of(f"conv {tmp_path}/file --mb 1 --dtype f16").src == Desc((1, 4, 5, 5), dnn.f16, "nhwc")
 
 
+def test_an_option_that_is_set_twice_holds_in_order():
+    assert [case.op.name for case in cases("pool --alg=max ic1iw2kw1 --alg=avg_p ic1iw2kw1")] == [
+        "max_pool",
+        "avg_pool",
+    ]
+
+
 def test_a_quantized_convolution():
     attributes = "--attr-scales=src:common:0.25+wei:per_oc+dst:common:2 --attr-zero-points=src:per_dim_1+dst:common:-3"
     op = op_of(f"--conv --dt=u8:s8:s8 --stag=abx --dtag=aBx8b --wtag=xba {attributes} {CONV}")

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import gpudnn as dnn
 from gpudnn.kernels.language import Kernel
 from gpudnn.runtime.offline import OfflineEngine
@@ -159,15 +157,16 @@ class Bench:
 
     def _copies(self, size: int) -> dict[tuple[str, str], Run]:
         """Ways to copy `size` bytes, of which the fastest counts. They meet the same caches as the problem does."""
-        values = np.random.default_rng().random(max(size // 4, 1), np.float32)
-        src, dst = (self._library.upload(self.engine, values) for _ in range(2))
-        reorder = dnn.Reorder(self.engine, dnn.describe(src))
+        desc = dnn.Desc((max(size // 4, 1),))
+        src, dst = (self._library.empty(self.engine, desc) for _ in range(2))
+        src[...] = 1
+        reorder = dnn.Reorder(self.engine, desc)
         copies: dict[str, Run] = {
             "native": partial(dst.__setitem__, ..., src),
             "ours": partial(reorder, src=src, dst=dst),
         }
         if "torch" in self.peers and not self.engine.device.is_gpu:
-            copies["torch"] = self.peers["torch"].copy(values)
+            copies["torch"] = self.peers["torch"].copy(desc.size)
         return {("copy", name): run for name, run in copies.items()}
 
 

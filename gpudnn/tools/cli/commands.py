@@ -150,7 +150,9 @@ def _run(bench: Bench, cases: Iterator[Case | Skip], options: Namespace) -> list
     while some := list(islice(cases, _COMPILED_TOGETHER)):
         running = _outcomes(bench, some)
         if table is None:
-            table = report.Table(bench, [case for case in some if isinstance(case, Case)], options.command == "bench")
+            table = report.ResultTable(
+                bench, [case for case in some if isinstance(case, Case)], options.command == "bench"
+            )
             show(table.heading())
         for outcome in running:
             outcomes.append(outcome)

@@ -70,7 +70,9 @@ def _parse_problems(parser: argparse.ArgumentParser, command: str, words: Sequen
     """benchdnn's options hold for the problems after them, so they keep their places among those."""
     drivers = {"--reset", *(f"--{name}" for name in KINDS)}
     theirs = {*OPTIONS, *IGNORED, "match", "bia_dt"} - {*_SETTINGS, "engine", "impl"}
-    if drivers.intersection(words) or any(_name(word) in theirs for word in words):
+    names = [name for name in map(_name, words) if name]
+    is_set_twice = any(names.count(name) > 1 for name in OPTIONS)
+    if drivers.intersection(words) or theirs.intersection(names) or is_set_twice:
         own = {name.replace("_", "-") for name in vars(parser.parse_args([]))} - {*theirs, *_SETTINGS, "impl"}
         own |= {"dtype", "layout", "post", "math"}
         in_place = [

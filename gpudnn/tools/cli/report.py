@@ -29,7 +29,7 @@ def summaries(results: Sequence[Result]) -> dict[str, Summary]:
     return {name: Summary(geometric_mean(each), min(each), len(each)) for name, each in ratios.items()}
 
 
-class Table:
+class ResultTable:
     """One engine's results. Its widths are settled first, so that each row can be shown as soon as it is known."""
 
     def __init__(self, bench: Bench, cases: Sequence[Case], is_bench: bool) -> None:

@@ -13,7 +13,7 @@ _KEYS = "mb|ic|oc|g|[iokspd][dhw]"
 
 
 @dataclass(frozen=True)
-class _Windowed(Problem):
+class _SlidingProblem(Problem):
     """The notation fixes the number of outputs, so each window keeps just the padding that its last output needs."""
 
     batch: int
@@ -52,7 +52,7 @@ class _Windowed(Problem):
     def padding(self) -> tuple[tuple[int, int], ...]:
         return tuple((window.before, window.after) for window in self.windows)
 
-    def resized(self, batch: int | None, most: int | None) -> _Windowed:
+    def resized(self, batch: int | None, most: int | None) -> _SlidingProblem:
         def window(old: Window) -> Window:
             """It loses whole strides, and so keeps its padding."""
             excess = -(((most or old.size) - old.size) // old.stride)
@@ -67,7 +67,7 @@ class _Windowed(Problem):
 
 
 @dataclass(frozen=True)
-class PoolProblem(_Windowed):
+class PoolProblem(_SlidingProblem):
     @classmethod
     def read(cls, text: str) -> PoolProblem:
         keys = read_keys(text, _KEYS, "ic")
@@ -84,7 +84,7 @@ class PoolProblem(_Windowed):
 
 
 @dataclass(frozen=True)
-class ConvProblem(_Windowed):
+class ConvProblem(_SlidingProblem):
     out_channels: int
     groups: int = 1
     has_group_axis: bool = False  # in the weights; more than one group implies it

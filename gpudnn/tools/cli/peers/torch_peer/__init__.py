@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -30,5 +29,5 @@ def variants(task: Task) -> dict[str, Run]:
     return FUNCTIONS[task.op.name](task, tensors, steps)
 
 
-def copy(values: Any) -> Run:
-    return partial(as_tensor(values).copy_, as_tensor(values))
+def copy(count: int) -> Run:
+    return partial(torch.ones(count).copy_, torch.ones(count))
