@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from gpudnn.kernels.language import barrier, current_target, exchange, lane_id, shared_memory, shuffle
 from gpudnn.kernels.layout.sweep import Team
-from gpudnn.kernels.reduce.reducers import State, pairwise
+from gpudnn.kernels.reduce.reducers import Merge, State, pairwise
 
-Merge = Callable[[State, State], State]
 _RADIX = 8  # states that a work-item reads in one round through work-group memory
 
 

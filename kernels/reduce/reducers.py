@@ -20,6 +20,7 @@ from gpudnn.kernels.math.wide import Wide
 from gpudnn.descriptors.types import DataType, f32, s64, s128, u32, u64
 
 State = list[Value]
+Merge = Callable[[State, State], State]
 Thing = TypeVar("Thing")
 
 
@@ -73,6 +74,10 @@ class Reducer:
     def append(self, state: State, element: Element) -> State:
         """Add a later element. One that does not exist must hold the value that the first field starts from."""
         return self.merge(state, self.lift(element))
+
+    def combined(self, state: State, across: Callable[[State, Merge], State]) -> State:
+        """The state of many workers together. `across` merges what they each give it, and gives all the result."""
+        return across(state, self.merge)
 
     # A long loop carries a *running* state, which may have more fields so as to stay accurate.
 

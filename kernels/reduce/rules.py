@@ -5,13 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from gpudnn.kernels.language import Value, maximum, sqrt
+from gpudnn.kernels.language import Value, maximum, shortcut, sqrt
 from gpudnn.kernels.math.elementary import exp_of_nonpositive, log
 from gpudnn.kernels.reduce.reducers import Element, Extreme, Mean, Reducer, State, Sum, SumOfSquares
 
 from gpudnn.descriptors.types import DataType
 
 Coefficients = tuple[Any, Any]  # a scale and a shift, or None for one that is left out
+
+
+@shortcut
+def either_maximum(a: Value, b: Value) -> Value:
+    """The greater, or either one if there is a NaN."""
+    return b.where(b > a, a)
+
+
+class _Top(Extreme):
+    """It may miss a NaN, which reaches the sum anyway."""
+
+    def merge(self, a: State, b: State) -> State:
+        return [either_maximum(a[0], b[0])]
 
 
 class _SumOfExponentials(Sum):
@@ -57,7 +70,7 @@ class LogSoftmax(Rule):
 
     @property
     def centre(self) -> Reducer:
-        return Extreme(self.dtype)
+        return _Top(self.dtype)
 
     @property
     def spread(self) -> Reducer:

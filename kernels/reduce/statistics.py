@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gpudnn.kernels.language import Value, constant, fma, maximum, select
 from gpudnn.kernels.math.elementary import exp_of_nonpositive, log
 from gpudnn.kernels.math.floats import fast_two_sum
-from gpudnn.kernels.reduce.reducers import Element, Reducer, State, pairwise
+from gpudnn.kernels.reduce.reducers import Element, Extreme, Merge, Reducer, State, Sum, pairwise
 
 from gpudnn.descriptors.types import DataType
 
@@ -85,6 +85,11 @@ class LogSumExp(Reducer):
         decay, is_ahead = exp_of_nonpositive(-abs(top - other_top)), top > other_top
         leading, trailing = select(is_ahead, total, other_total), select(is_ahead, other_total, total)
         return [maximum(top, other_top), fma(trailing, decay, leading)]
+
+    def combined(self, state: State, across: Callable[[State, Merge], State]) -> State:
+        """One exponential, where each step of a merge would take one."""
+        (top,) = across(state[:1], Extreme(self.dtype).merge)
+        return [top, *across([state[1] * exp_of_nonpositive(state[0] - top)], Sum(self.dtype).merge)]
 
     def result(self, state: State, divisor: Any) -> Value:
         top, total = state

@@ -13,7 +13,7 @@ from gpudnn.kernels.language import Index, Lanes, Span, Truth, current_target, l
 from gpudnn.kernels.layout.sweep import Team, ceil_div
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.reduce.merging import merge_lanes, merge_team
-from gpudnn.kernels.reduce.reducers import Element, Reducer, State
+from gpudnn.kernels.reduce.reducers import Element, Merge, Reducer, State
 
 
 class Spot(NamedTuple):
@@ -34,7 +34,7 @@ class Walk(NamedTuple):
     whole: int | None  # if the line is short, and so one bundle: how many of its vectors are known to be whole
     team: Team
     neighbours: int  # vectors of lines that a CPU takes at once, so that it reads longer runs of memory
-    bytes_ahead: Index  # that a CPU prefetches
+    bytes_ahead: Index | None  # that a CPU prefetches
     is_dense: bool = False  # whether vectors run across lines that, row after row, fill a stretch of memory
 
     @property
@@ -93,8 +93,9 @@ class Walk(NamedTuple):
         return Spot(self.unguarded(line, minimum(position, stop - self.width)).place, position < stop)
 
     def prefetch(self, views: Sequence[View], spot: Spot, level: int = 1) -> None:
-        for view in views:
-            view.prefetch(spot.place, self.bytes_ahead, level)
+        if self.bytes_ahead is not None:
+            for view in views:
+                view.prefetch(spot.place, self.bytes_ahead, level)
 
     def prefetch_in_order(self, views: Sequence[View], first: Place, neighbour: int, spots: Sequence[Spot]) -> None:
         """The places of a dense segment read it column by column. Memory is faster from end to end.
@@ -164,4 +165,8 @@ class Walk(NamedTuple):
 
     def merged(self, reducer: Reducer, state: State) -> State:
         """The state of a line, from those of the lanes and the work-items that walked it."""
-        return merge_team(self.team, merge_lanes(state, reducer.merge) if self.width > 1 else state, reducer.merge)
+
+        def across(own: State, merge: Merge) -> State:
+            return merge_team(self.team, merge_lanes(own, merge) if self.width > 1 else own, merge)
+
+        return reducer.combined(state, across) if self.step > 1 else state

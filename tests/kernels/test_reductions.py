@@ -159,4 +159,4 @@ def test_a_graph_s_reduction_computes_its_source_and_may_wrap(every_engine):
     arrays["dst"] = every_engine.empty(primitive.dst)
     primitive.execute({name: inspect(x) for name, x in arrays.items()}, {}).wait()
     np.testing.assert_array_equal(dnn.to_numpy(arrays["dst"]), (a * b).sum(2))
-    assert not primitive.plan.scratch
+    assert sum(primitive.plan.scratch.values()) == b.nbytes

@@ -82,6 +82,8 @@ class PtxTarget(Target):
     def maximum(self, a: Any, b: Any) -> Value | None:
         return self._extreme("max", a, b)
 
+    either_maximum = maximum
+
     def minimum(self, a: Any, b: Any) -> Value | None:
         return self._extreme("min", a, b)
 

@@ -117,7 +117,7 @@ def _passes_lose(problem: Normalization, device: Device) -> str | None:
 def _bytes_to_next_line(lines: Lines, route: Route) -> int:
     """Or further, if lines are short and follow one another. A line that would fill the cache is not fetched early."""
     (src,), (axis, _, step) = lines.tensors, route.schedule.sweep.loops[0]
-    distance, usual = src.dtype.nbytes(src.stride(axis) * step), cast(int, route.walk.bytes_ahead)
+    distance, usual = src.dtype.nbytes(src.stride(axis) * step), cast(int, route.walk.bytes_ahead or 0)
     return usual if src.dtype.nbytes(prod(src.shape[-2:])) > _CACHED_BYTES // 8 else max(distance, usual)
 
 

@@ -24,10 +24,12 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce.problem import Reduction
 from gpudnn.kernels.reduce.reducers import Reducer, Sum
 from gpudnn.kernels.reduce.reduction import Elements, Positions, Results, Stage, States, reduce_lines
+from gpudnn.planning.elementwise import staged
 from gpudnn.planning.reduce.routes import Groups, Lines, reducing_route
 from gpudnn.planning.selection import Implementation
 
 _FEW_ELEMENTS = 1 << 18  # which a GPU gathers in less time than another launch takes
+_REUSES = 8  # of each element, which pay for a copy
 _LONG_LINE = 256  # neighbours in memory, beside which merging the lanes of a vector costs little
 
 
@@ -130,8 +132,29 @@ def _add_stage(
     return states
 
 
+def _along_results(plan: Plan, problem: Reduction) -> Source:
+    """The source, with its tensors laid out along the result's fastest axis, if all are read many times over.
+
+    That is the case of pairwise distances. Vectors then need no gathering, and their lanes no merging.
+    """
+    source, dst = problem.source, problem.output.dst
+    if not dst.rank or dst.shape[axis := dst.order()[0]] < _REUSES:
+        return source
+    own = {x: x.arranged(*([a] if x.stride(a) else [] for a in range(x.rank))) for x in source.tensors}
+    if any(x.size * _REUSES > prod(source.shape) for x in own.values()) or not problem.count:
+        return source
+
+    def laid_out(x: Operand) -> Operand:
+        if x.stride(axis) in (0, 1):
+            return x
+        layout = Layout((*(a for a in x.layout.order if a != axis), axis))
+        return staged(plan, own[x], Desc(own[x].shape, x.dtype, layout)).broadcast(source.shape)
+
+    return source.map(laid_out)
+
+
 def plan_reduction(plan: Plan, problem: Reduction) -> None:
-    read: _Elements | _States | None = _Elements.of(problem.source, problem.axes, problem.reducer)
+    read: _Elements | _States | None = _Elements.of(_along_results(plan, problem), problem.axes, problem.reducer)
     while read:
         read = _add_stage(plan, read, problem.axes, problem.reducer, problem)
 

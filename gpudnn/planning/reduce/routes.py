@@ -29,6 +29,8 @@ _MOST_BUNDLES = 256  # that one worker adds in turn, which bounds the error of t
 _BUNDLE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # that a GPU compiles short lines for
 _HELD_BYTES = 128  # of a line, in the registers of each work-item
 _RESIDENT_ITEMS = 1024  # work-items for each multiprocessor, whose loads keep the memory busy
+_COSTLY = 7  # operations for each vector, from which on a reducer keeps many values in registers
+_GATHERED_LINE = 24  # elements, which a CPU gathers in less time than it merges the lanes of a costly reducer
 _SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
 _DENSE_BYTES = 256 << 10  # of a segment, so that it and the next, which is being prefetched, fit in a core's L2
 _STRIDED_ROWS = 64  # that a CPU reads side by side before it moves on along them
@@ -52,6 +54,8 @@ class Lines:
     device: Device
     dtype: DataType  # of the arithmetic
     cost: int  # in vector operations for each vector
+    widest: int = 16
+    short: int = MOST_INTERLEAVED  # the longest line that a CPU takes across, to fill its lanes
 
     @staticmethod
     def of(
@@ -70,14 +74,20 @@ class Lines:
     def last(self) -> int:
         return len(self.shape) - 1
 
+    @property
+    def streams(self) -> list[Operand]:
+        """The tensors that come from memory. A broadcast one is read many times, and so from the cache."""
+        return [x for x in self.tensors if not x.is_broadcast]
+
     @cached_property
     def vectors(self) -> Vectors:
-        """Along the axis where neighbours lie closest. A CPU takes very short lines across, to fill its lanes."""
-        least = 2 if self.device.is_gpu else MOST_INTERLEAVED + 1
+        """Along the axis where neighbours lie closest."""
+        least = 2 if self.device.is_gpu else self.short + 1
         axes = [axis for axis in self.order if self.shape[axis] >= (least if axis == self.last else 2)]
         gaps = {axis: sum(min(max(abs(x.stride(axis)), 1), 64) for x in self.tensors) for axis in axes}
         axis = min(gaps, key=gaps.__getitem__, default=self.last)
-        return (_gpu_vectors if self.device.is_gpu else _cpu_vectors)(self.tensors, axis, self.device)
+        found = (_gpu_vectors if self.device.is_gpu else _cpu_vectors)(self.tensors, axis, self.device)
+        return found._replace(width=min(found.width, self.widest))
 
     @property
     def is_along(self) -> bool:
@@ -126,17 +136,17 @@ class Lines:
     def is_strided(self, neighbours: int) -> bool:
         """Whether a place reads short runs that lie far apart."""
         run = neighbours * self.vectors.width
-        return not self.is_along and any(abs(x.stride(self.last)) > 2 * run for x in self.tensors)
+        return not self.is_along and any(abs(x.stride(self.last)) > 2 * run for x in self.streams)
 
-    def _bytes_ahead(self, neighbours: int) -> int:
-        return 0 if self.device.is_gpu else 512 if self.is_strided(neighbours) else 8192
+    def _bytes_ahead(self, neighbours: int) -> int | None:
+        return None if self.device.is_gpu or not self.streams else 512 if self.is_strided(neighbours) else 8192
 
 
 def _cpu_vectors(tensors: Sequence[Operand], axis: int, device: Device) -> Vectors:
     width = min(
         device.vector_bytes * 8 // max(32, *(x.dtype.bits for x in tensors)), power_of_two_above(tensors[0].shape[axis])
     )
-    if not any(0 < x.stride(axis) <= MOST_INTERLEAVED for x in tensors):
+    if not any(0 < x.stride(axis) <= _GATHERED_LINE for x in tensors):
         width = min(width, 4)
     return Vectors(device, axis, min(width, *(x.block(axis) if x.block(axis) in (4, 8) else width for x in tensors)))  # type: ignore[type-var, arg-type]
 
@@ -153,7 +163,7 @@ def _gpu_vectors(tensors: Sequence[Operand], axis: int, device: Device) -> Vecto
 
 
 def cpu_neighbours(lines: Lines, most: int) -> int:
-    is_plain = all(x.is_plain(lines.vectors.axis) for x in lines.tensors)
+    is_plain = all(x.is_plain(lines.vectors.axis) and x.stride(lines.vectors.axis) in (0, 1) for x in lines.tensors)
     return min(most, 1 << max(lines.columns.bit_length() - 1, 0)) if is_plain and lines.steps > 4 else 1
 
 
@@ -197,8 +207,10 @@ def _gpu_route(lines: Lines) -> Route:
     device, steps, group = lines.device, lines.steps, min(GROUP_LANES, lines.device.group_lanes)
     bundle = max(1, min(4 if lines.vectors.width * lines.tensors[0].dtype.bits >= 128 else 8, 160 // lines.cost))
     one_trip = power_of_two_above(ceil_div(steps, bundle))
-    if lines.is_along:  # a team within a sub-group needs no barrier
-        size = _filling(lines, min(one_trip, max(32, one_trip // 4), group), min(group, power_of_two_above(steps)))
+    if lines.is_along:  # a team within a sub-group needs no barrier, and larger bundles save it a second trip
+        size = min(one_trip, max(32, one_trip // (2 if lines.cost < _COSTLY else 4)), group)
+        size = _filling(lines, size, min(group, power_of_two_above(steps)))
+        bundle *= 2 if lines.cost < _COSTLY and steps <= 2 * size * bundle else 1
     else:
         side_by_side = min(8 if prod(lines.shape) <= _SMALL else 32, power_of_two_above(lines.columns))
         size = _filling(lines, 1, min(group // side_by_side, one_trip))
@@ -211,23 +223,48 @@ def _gpu_route(lines: Lines) -> Route:
 
 def reducing_route(lines: Lines, fields: int) -> Route:
     """For a reducer whose state has this many fields."""
-    return _gpu_route(lines) if lines.device.is_gpu else _cpu_route(lines, fields)
+    if lines.device.is_gpu:
+        return _gpu_route(lines)
+    is_one_stream = len(lines.streams) == len(lines.tensors) == 1
+    return _cpu_route(replace(lines, short=_GATHERED_LINE) if fields > 1 and is_one_stream else lines, fields)
+
+
+TUNE = dict(team=8, least=4, count=32, most=512)
+
+
+def _held(lines: Lines) -> int:
+    """How many vectors a work-item holds at most."""
+    return min(_HELD_BYTES * 8 // (lines.dtype.bits * lines.vectors.width), _BUNDLE_SIZES[-1])
+
+
+def _holding_along(lines: Lines, usual: int) -> Team:
+    """A work-item holds half of what it can, until teams are as large as the usual work-group."""
+    size = power_of_two_above(ceil_div(lines.steps, _held(lines)))
+    size = size if size >= usual else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
+    size = _filling(lines, size, min(usual, power_of_two_above(lines.steps)))
+    return Team(size, max(usual // size, 1))
+
+
+def _holding_across(lines: Lines, usual: int) -> Team:
+    size = power_of_two_above(ceil_div(lines.steps, _held(lines)))
+    size = _filling(lines, size, min(usual // 8, power_of_two_above(lines.steps)))
+    side_by_side = min(TUNE["count"], power_of_two_above(lines.columns), max(TUNE["most"] // size, 8))
+    return Team(size, max(usual // size, side_by_side), is_interleaved=True)
 
 
 def holding_route(lines: Lines) -> Route | None:
     """One on which each line stays in registers, if there is one."""
-    device, steps = lines.device, lines.steps
+    device, usual = lines.device, min(GROUP_LANES, lines.device.group_lanes)
     if not device.is_gpu:
-        return lines.route(4) if steps <= 4 else None
-    held = min(_HELD_BYTES * 8 // (lines.dtype.bits * lines.vectors.width), _BUNDLE_SIZES[-1])
-    usual, size = min(GROUP_LANES, device.group_lanes), power_of_two_above(ceil_div(steps, held))
-    if lines.is_along:
-        size = size if size >= usual else power_of_two_above(ceil_div(2 * steps, held))
-        size = _filling(lines, size, min(usual, power_of_two_above(steps)))
-        group, most = max(size, usual), device.group_lanes if device.sub_group_sizes == (32,) else 512
-    else:
-        size = _filling(lines, size, min(usual // 8, power_of_two_above(steps)))
-        group, most = max(size * min(8 if size <= 64 else 4, power_of_two_above(lines.columns)), usual), 512
-    if group > min(most, device.group_lanes):
-        return None
-    return lines.route(held, Team(size, group // size, not lines.is_along))
+        return lines.route(4) if lines.steps <= 4 else None
+    # Each lane of a vector across lines has its own states to merge, so longer lines get narrower vectors.
+    while (
+        not lines.is_along
+        and lines.steps > TUNE["team"] * _held(lines)
+        and lines.tensors[0].dtype.nbytes(lines.vectors.width) > TUNE["least"]
+        and lines.vectors.width > 1
+    ):
+        lines = replace(lines, widest=lines.vectors.width // 2)
+    team = (_holding_along if lines.is_along else _holding_across)(lines, usual)
+    largest = min(device.group_lanes, 1024 if lines.is_along and device.sub_group_sizes == (32,) else 512)
+    return lines.route(_held(lines), team) if team.size * team.count <= largest else None
