@@ -99,7 +99,7 @@ class Normalize(NamedTuple):
             return x
 
         def term(neighbour: int, spot: Spot) -> Value:
-            self.walk.prefetch([self.src], spot, level=2)  # the next line, while this pass leaves the memory idle
+            self.walk.prefetch([self.src], spot)  # the next line, while this pass leaves the memory idle
             if not rule.centre:
                 return element(neighbour, spot)
             if not stash:

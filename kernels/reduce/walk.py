@@ -35,6 +35,7 @@ class Walk(NamedTuple):
     team: Team
     neighbours: int  # vectors of lines that a CPU takes at once, so that it reads longer runs of memory
     bytes_ahead: Index | None  # that a CPU prefetches
+    cache_level: int = 1  # that it prefetches into
     is_dense: bool = False  # whether vectors run across lines that, row after row, fill a stretch of memory
 
     @property
@@ -92,10 +93,10 @@ class Walk(NamedTuple):
             return Spot(self.unguarded(line, position).place._replace(lanes=lanes), lanes.mask())
         return Spot(self.unguarded(line, minimum(position, stop - self.width)).place, position < stop)
 
-    def prefetch(self, views: Sequence[View], spot: Spot, level: int = 1) -> None:
+    def prefetch(self, views: Sequence[View], spot: Spot) -> None:
         if self.bytes_ahead is not None:
             for view in views:
-                view.prefetch(spot.place, self.bytes_ahead, level)
+                view.prefetch(spot.place, self.bytes_ahead, self.cache_level)
 
     def prefetch_in_order(self, views: Sequence[View], first: Place, neighbour: int, spots: Sequence[Spot]) -> None:
         """The places of a dense segment read it column by column. Memory is faster from end to end.
@@ -107,7 +108,7 @@ class Walk(NamedTuple):
         done = first.at[first.axis] * (stop - start) + (rows_done * self.neighbours + neighbour * len(spots)) * width
         corner = self.unguarded(first, start).place.moved(first.axis, done - first.at[first.axis])
         for number in range(len(spots)):
-            self.prefetch(views, Spot(corner.moved(first.axis, number * width)), level=2)
+            self.prefetch(views, Spot(corner.moved(first.axis, number * width)))
 
     def spots(self, line: Place, position: Index, count: int, is_guarded: bool) -> list[Spot]:
         spot = self.guarded if is_guarded else self.unguarded

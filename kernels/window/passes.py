@@ -24,6 +24,7 @@ _LONGEST_PIECE = 32  # vector operations for each output
 class Passes(NamedTuple):
     counts: tuple[Any, ...]  # of pieces, along each spatial axis
     piece: tuple[int, ...]
+    is_clipped: bool = True  # whether it skips the pieces that read only padding
 
     @staticmethod
     def by_taps(sliding: Sliding) -> Passes:
@@ -36,21 +37,22 @@ class Passes(NamedTuple):
         along = max(range(len(windows)), key=lambda axis: (windows[axis].kernel > 1, blocking.runs[axis], axis))
         length = max(size for size in range(1, max(_LONGEST_PIECE // work, 1) + 1) if windows[along].kernel % size == 0)
         piece = tuple(length if axis == along else 1 for axis in range(len(windows)))
-        return Passes(tuple(window.kernel // size for window, size in zip(windows, piece, strict=True)), piece)
+        counts = tuple(window.kernel // size for window, size in zip(windows, piece, strict=True))
+        return Passes(counts, piece, any(window.extent > 2 * window.size for window in windows))
 
     def objection(self) -> str | None:
         total = prod(self.counts)
         return f"it takes a window in at most {_MOST_PASSES} passes, not {total}" if total > _MOST_PASSES else None
 
     def reaching(self, whole: Sliding, place: Place) -> Box:
-        """The pieces that reach into the source. The others read only padding, however many they are."""
+        """The pieces to visit, which include all that reach into the source."""
         box = Box([], [])
         for slide, first, outputs, count, size in zip(
-            whole.slides, place.at[FIRST_SPATIAL:], whole.covered(place), *self, strict=True
+            whole.slides, place.at[FIRST_SPATIAL:], whole.covered(place), self.counts, self.piece, strict=True
         ):
-            is_one = isinstance(count, int) and count == 1
-            box.starts.append(0 if is_one else slide.taps_below(slide.position(first + outputs - 1), 0) // size)
-            box.stops.append(1 if is_one else ceil_div(slide.taps_below(slide.position(first), slide.size), size))
+            is_all = not self.is_clipped or (isinstance(count, int) and count == 1)
+            box.starts.append(0 if is_all else slide.taps_below(slide.position(first + outputs - 1), 0) // size)
+            box.stops.append(count if is_all else ceil_div(slide.taps_below(slide.position(first), slide.size), size))
         return box
 
     def tap(self, piece: Sequence[Index], number: int) -> Index:

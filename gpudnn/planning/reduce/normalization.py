@@ -21,7 +21,6 @@ from gpudnn.planning.reduce.staged import plan_staged, with_weight_and_bias
 from gpudnn.planning.selection import Implementation
 
 _CACHED_BYTES = 4 << 20  # of a line, that a CPU may hope to read again from some cache
-_SHORT_SUM = 64  # bundles, whose plain sum is accurate
 
 
 def _not_lines(problem: Normalization) -> str | None:
@@ -50,12 +49,11 @@ def _launch(
 ) -> None:
     src, output, lines = _as_lines(problem, plan.device)
     runs, dtype = src.shape[-2], problem.rule.dtype
-    is_long = runs > 1 or lines.steps > _SHORT_SUM * route.walk.bundle * route.walk.team.size
     record = Normalize(
         route.schedule.sweep,
         route.walk,
         1 if runs == 1 else argument(runs),
-        replace(problem.rule, is_long=is_long),
+        replace(problem.rule, is_long=route.is_long or runs > 1),
         route.elements.view(src),
         output.epilogue(route.elements._replace(may_bypass_cache=True)),
         argument(float(problem.count), dtype),
@@ -131,7 +129,13 @@ def _plan_passes(plan: Plan, problem: Normalization) -> None:
         max((8 if lines.steps >= 32 else 4) // neighbours, 2), neighbours=neighbours, may_be_short=False
     )
     ahead = argument(_bytes_to_next_line(lines, route))
-    _launch(plan, problem, route._replace(walk=route.walk._replace(bytes_ahead=ahead)), normalize_in_passes, has_stash)
+    _launch(
+        plan,
+        problem,
+        route._replace(walk=route.walk._replace(bytes_ahead=ahead, cache_level=2)),
+        normalize_in_passes,
+        has_stash,
+    )
 
 
 IMPLEMENTATIONS: tuple[Implementation[Normalization], ...] = (

@@ -7,6 +7,7 @@ states in scratch memory for the next stage. So there are no atomics, and the or
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -127,6 +128,8 @@ def _add_stage(
         layout = Layout(tuple(reversed(order)))
         states = _States(tuple(plan.temporary(Desc(left, dtype, layout)) for _, dtype in reducer.fields))
         writes = States(tuple(route.results.target(x.arranged(*groups)) for x in states.tensors))
+    if isinstance(reducer, Sum):
+        reducer = replace(reducer, is_long=route.is_long)
     record = Stage(route.schedule.sweep, route.walk, reducer, read.record(groups, route.elements), writes)
     plan.add(route.schedule.launch(reduce_lines, record))
     return states

@@ -26,6 +26,7 @@ from gpudnn.kernels.layout.view import MOST_INTERLEAVED, Vectors
 from gpudnn.kernels.reduce.walk import Walk
 
 _MOST_BUNDLES = 256  # that one worker adds in turn, which bounds the error of the reducers that are not compensated
+_FEW_BUNDLES = 32  # whose plain sum is accurate
 _BUNDLE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # that a GPU compiles short lines for
 _HELD_BYTES = 128  # of a line, in the registers of each work-item
 _RESIDENT_ITEMS = 1024  # work-items for each multiprocessor, whose loads keep the memory busy
@@ -43,6 +44,7 @@ class Route(NamedTuple):
     elements: Vectors  # for the tensors that have the lines
     results: Vectors  # for those that have an element for each line, or for each of its segments
     segments: int
+    is_long: bool  # whether a worker adds so many bundles in turn that a sum needs compensation
 
 
 @dataclass(frozen=True)
@@ -125,13 +127,15 @@ class Lines:
 
         order = [axis for axis in self.order if axis != self.last or segments > 1] or [self.last]
         results = Vectors(device, order[0]) if self.is_along else elements
-        order.sort(key=lambda axis: axis != results.axis)
+        # With nothing to stream, a CPU stays with the vectors that it has loaded, and sweeps the other axes first.
+        stays = not (device.is_gpu or self.streams or self.is_along) and length >= 32
+        order.sort(key=lambda axis: axis != results.axis, reverse=stays)
         shape = (*self.shape[:-1], segments)
         like = replace(self.tensors[0], shape=shape, axes=tuple((Digit(size, 1),) for size in shape))
         work = self.cost * neighbours * ceil_div(prod(self.shape), max(self.places * segments * elements.width, 1)) + 8
         steps = {results.axis: neighbours * results.width}
         sweep = schedule(like, results, steps=steps, work=work, team=team, order=order, is_size_fixed=True)
-        return Route(walk, sweep, elements, results, segments)
+        return Route(walk, sweep, elements, results, segments, segment > _FEW_BUNDLES * bundle * step)
 
     def is_strided(self, neighbours: int) -> bool:
         """Whether a place reads short runs that lie far apart."""
@@ -193,8 +197,10 @@ def _cpu_route(lines: Lines, fields: int) -> Route:
     route = lines.route(bundle, ALONE, neighbours, max(segments, ceil_div(lines.steps, longest), 1))
     if not row_bytes:
         return route
-    ahead = max(ceil_div(lines.steps, route.segments) * row_bytes if lines.is_strided(neighbours) else 0, 8192)
-    return route._replace(walk=route.walk._replace(bytes_ahead=argument(ahead), is_dense=True))
+    walk = route.walk._replace(is_dense=True)
+    if lines.is_strided(neighbours):
+        walk = walk._replace(bytes_ahead=argument(ceil_div(lines.steps, route.segments) * row_bytes), cache_level=2)
+    return route._replace(walk=walk)
 
 
 def _filling(lines: Lines, size: int, most: int) -> int:
