@@ -128,21 +128,17 @@ class Sweep(NamedTuple):
     share: Stretches | Team  # what a CPU's work-group takes, or who takes a place on a GPU
 
     def places(self) -> Iterable[Any]:
-        if isinstance(self.share, Stretches):
-            return Grid(self.rows(), self.columns(), self._line)
-        return Once(self.locate(0, 0), self.share.size > 1 or self._has_row())  # a whole team must reach its barriers
-
-    def rows(self) -> Span:
-        if isinstance(self.share, Stretches):
-            first = group_id() // self.share.across * self.share.rows
-            return Span(first, minimum(first + self.share.rows, self.row_count))
-        return Span(0, 1 if self.share.size > 1 else index(self._has_row()))
-
-    def columns(self) -> Span:
-        if isinstance(self.share, Stretches):
-            first = group_id() % self.share.across * self.share.columns
-            return Span(first, minimum(first + self.share.columns, self.loops[0].trips))
-        return Span(0, 1)
+        share = self.share
+        if isinstance(share, Stretches):
+            down, across = divmod(group_id(), share.across)
+            row, column = down * share.rows, across * share.columns
+            rows = Span(row, minimum(row + share.rows, self.row_count))
+            return Grid(rows, Span(column, minimum(column + share.columns, self.loops[0].trips)), self._line)
+        row, column = self._own()
+        if share.size == 1:
+            return Once(self._line(row)(column), self._has_row())
+        # A whole team must reach its barriers, so a spare one repeats the last row.
+        return Once(self._line(row if share.count == 1 else minimum(row, self.row_count - 1))(column), True)
 
     def _own(self) -> Any:
         """A GPU work-item's row and column."""
@@ -153,14 +149,8 @@ class Sweep(NamedTuple):
         return cast(Team, self.share).count == 1 or self._own()[0] < self.row_count
 
     def is_live(self) -> Truth:
-        """False in the last work-group's spare teams. They repeat the last row, and must store nothing."""
+        """False in the last work-group's spare teams, which must store nothing."""
         return isinstance(self.share, Stretches) or self.share.size == 1 or self._has_row()
-
-    def locate(self, row: Index, column: Index) -> Place:
-        if isinstance(self.share, Team):
-            row, column = self._own()
-            row = row if self.is_live() is True else minimum(row, self.row_count - 1)
-        return self._line(row)(column)
 
     def _line(self, row: Index) -> Callable[[Index], Place]:
         """The places of a row, by column."""

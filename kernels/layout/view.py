@@ -149,9 +149,9 @@ class View(NamedTuple):
         lanes, offset = place.lanes, self.offset(place.at)
         if self.access == "splat":
             return Lanes(1, lanes.stop).gather(lambda _: self._element(offset), self.dtype).spread(lanes.width)
-        is_even = self.access == "vector" or (self.access == "strided" and not current_target().device.is_gpu)
-        gap = step * self.axes[place.axis][0][1] if is_even and self.dtype.bits > 4 else None
-        if isinstance(gap, int) and 0 < gap <= MOST_INTERLEAVED:
+        is_interleaved = self.access == "strided" and not current_target().device.is_gpu
+        gap = step if self.access == "vector" else step * self.axes[place.axis][0][1] if is_interleaved else None
+        if self.dtype.bits > 4 and isinstance(gap, int) and 0 < gap <= MOST_INTERLEAVED:
             return _load_every(self.data + offset, lanes, gap)
 
         def load(lane: int) -> Value:

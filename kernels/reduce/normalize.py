@@ -57,8 +57,7 @@ class Normalize(NamedTuple):
     def in_registers(self, line: Place) -> None:
         walk, rule, spots = self.walk, self.rule, self.walk.short_spots(line)
         values, centre = list(map(self._load, spots)), None
-        for spot in spots:
-            walk.prefetch([self.src], spot)
+        walk.prefetch([self.src], line, 0, spots)
         if rule.centre:
             centre = rule.centre.result(walk.merged(rule.centre, self._partial(rule.centre, values, spots)), self.count)
         terms = [rule.term(x, centre) for x in values]
@@ -99,7 +98,9 @@ class Normalize(NamedTuple):
             return x
 
         def term(neighbour: int, spot: Spot) -> Value:
-            self.walk.prefetch([self.src], spot)  # the next line, while this pass leaves the memory idle
+            self.walk.prefetch(
+                [self.src], first, neighbour, [spot]
+            )  # the next line, while this pass leaves the memory idle
             if not rule.centre:
                 return element(neighbour, spot)
             if not stash:

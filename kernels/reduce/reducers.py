@@ -43,6 +43,7 @@ class Reducer:
     dtype: DataType  # that elements are converted to
 
     needs_positions: ClassVar[bool] = False
+    drifts: ClassVar[bool] = False  # whether its error grows with the number of states that it merges in turn
     cost: ClassVar[int] = 1  # in vector operations for each vector of elements, roughly
 
     @property

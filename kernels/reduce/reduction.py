@@ -15,6 +15,8 @@ from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.reduce.reducers import Element, Reducer, State, pairwise
 from gpudnn.kernels.reduce.walk import Spot, Walk
 
+from gpudnn.descriptors.types import DataType
+
 
 class Positions(NamedTuple):
     """Each element's number among those of its result, as the offset of a tensor that has no memory."""
@@ -37,14 +39,12 @@ class Elements(NamedTuple):
     def views(self) -> tuple[View, ...]:
         return self.source.inputs
 
+    def _element(self, dtype: DataType, spot: Spot) -> Element:
+        position = self.positions.at(spot.place) if self.positions else 0
+        return Element(convert(self.source.load(spot.place), dtype), position, spot.exists)
+
     def partial(self, reducer: Reducer, walk: Walk, spots: Sequence[Spot]) -> State:
-        elements = [
-            Element(
-                convert(self.source.load(at), reducer.dtype), self.positions.at(at) if self.positions else 0, exists
-            )
-            for at, exists in spots
-        ]
-        return reducer.partial(walk.unpacked(elements))
+        return reducer.partial(walk.unpacked([self._element(reducer.dtype, spot) for spot in spots]))
 
 
 class States(NamedTuple):
@@ -83,10 +83,7 @@ class Stage(NamedTuple):
     writes: States | Results
 
     def _partial(self, first: Place, neighbour: int, spots: Sequence[Spot]) -> State:
-        if self.walk.is_dense:
-            self.walk.prefetch_in_order(self.reads.views, first, neighbour, spots)
-        for spot in () if self.walk.is_dense else spots:
-            self.walk.prefetch(self.reads.views, spot)
+        self.walk.prefetch(self.reads.views, first, neighbour, spots)
         return self.reads.partial(self.reducer, self.walk, spots)
 
     def start(self, first: Place) -> list[State]:
@@ -96,17 +93,12 @@ class Stage(NamedTuple):
         return running
 
     def add(self, running: list[State], first: Place, position: Index) -> list[State]:
-        return (
-            running
-            if self.walk.is_short
-            else self.walk.add_bundle(self.reducer, partial(self._partial, first), running, first, position)
-        )
+        return self.walk.add_bundle(self.reducer, partial(self._partial, first), running, first, position)
 
     def finish(self, running: list[State], first: Place) -> None:
         walk = self.walk
-        for line, own in zip(
-            walk.lines(first), walk.add_rest(self.reducer, partial(self._partial, first), running, first), strict=True
-        ):
+        states = walk.add_rest(self.reducer, partial(self._partial, first), running, first)
+        for line, own in zip(walk.lines(first), states, strict=True):
             store = partial(self.writes.store, self.reducer, line, walk.merged(self.reducer, own))
             when(all_of([walk.team.member() == 0, self.sweep.is_live()]), store)
 

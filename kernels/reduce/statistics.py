@@ -26,7 +26,7 @@ class Variance(Reducer):
     One float for the mean would lose the digits that matter where the mean is far larger than the deviations.
     """
 
-    cost = 5
+    drifts, cost = True, 5
 
     @property
     def fields(self) -> list[tuple[Any, DataType]]:
@@ -69,7 +69,7 @@ def finite_floor(dtype: DataType) -> float:
 class LogSumExp(Reducer):
     """The state is the greatest element, and the sum of the exponentials of all the elements less that."""
 
-    cost = 18
+    drifts, cost = True, 18
 
     @property
     def fields(self) -> list[tuple[Any, DataType]]:

@@ -6,6 +6,7 @@ in each lane. A walk takes a *bundle* of vectors at a time, so that their loads 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Walk(NamedTuple):
     whole: int | None  # if the line is short, and so one bundle: how many of its vectors are known to be whole
     team: Team
     neighbours: int  # vectors of lines that a CPU takes at once, so that it reads longer runs of memory
-    bytes_ahead: Index | None  # that a CPU prefetches
+    bytes_ahead: Index | None = None  # that a CPU prefetches
     cache_level: int = 1  # that it prefetches into
     is_dense: bool = False  # whether vectors run across lines that, row after row, fill a stretch of memory
 
@@ -69,17 +70,13 @@ class Walk(NamedTuple):
     def bundles(self, line: Place) -> Span:
         """The first positions of the bundles that lie wholly within the line."""
         start, stop, step = self.positions(line)
-        return (
-            Span(0, 0)
-            if self.is_short
-            else Span(start, stop - (self.bundle - 1) * step - (self.width - 1), self.bundle * step)
-        )
+        last_lane = (self.bundle - 1) * step + self.width - 1
+        return Span(0, 0) if self.is_short else Span(start, stop - last_lane, self.bundle * step)
 
     def _rest(self, line: Place, count: int) -> Span:
         start, stop, step = self.bundles(line)
-        return Span(
-            start + ceil_div(maximum(stop - start, 0), step) * step, self.positions(line).stop, count * self.step
-        )
+        bundled = ceil_div(maximum(stop - start, 0), step) * step
+        return Span(start + bundled, self.positions(line).stop, count * self.step)
 
     def unguarded(self, line: Place, position: Index) -> Spot:
         at = (*line.at[:-1], position)
@@ -93,22 +90,23 @@ class Walk(NamedTuple):
             return Spot(self.unguarded(line, position).place._replace(lanes=lanes), lanes.mask())
         return Spot(self.unguarded(line, minimum(position, stop - self.width)).place, position < stop)
 
-    def prefetch(self, views: Sequence[View], spot: Spot) -> None:
+    def prefetch(self, views: Sequence[View], first: Place, neighbour: int, spots: Sequence[Spot]) -> None:
+        """For a bundle of one neighbour."""
         if self.bytes_ahead is not None:
-            for view in views:
-                view.prefetch(spot.place, self.bytes_ahead, self.cache_level)
+            places = self._in_order(first, neighbour, spots) if self.is_dense else [spot.place for spot in spots]
+            for place, view in itertools.product(places, views):
+                view.prefetch(place, self.bytes_ahead, self.cache_level)
 
-    def prefetch_in_order(self, views: Sequence[View], first: Place, neighbour: int, spots: Sequence[Spot]) -> None:
-        """The places of a dense segment read it column by column. Memory is faster from end to end.
+    def _in_order(self, first: Place, neighbour: int, spots: Sequence[Spot]) -> list[Place]:
+        """Where a straight pass through a dense segment would be by now.
 
-        So each load prefetches a vector of the next segment: the one that a straight pass would have come to by now.
+        Its places read it column by column, but memory is a third faster from end to end.
         """
         (start, stop, _), width = self.positions(first), first.lanes.width
         rows_done = spots[0].place.at[-1] - start
         done = first.at[first.axis] * (stop - start) + (rows_done * self.neighbours + neighbour * len(spots)) * width
-        corner = self.unguarded(first, start).place.moved(first.axis, done - first.at[first.axis])
-        for number in range(len(spots)):
-            self.prefetch(views, Spot(corner.moved(first.axis, number * width)))
+        reached = self.unguarded(first, start).place.moved(first.axis, done - first.at[first.axis])
+        return [reached.moved(first.axis, number * width) for number in range(len(spots))]
 
     def spots(self, line: Place, position: Index, count: int, is_guarded: bool) -> list[Spot]:
         spot = self.guarded if is_guarded else self.unguarded
@@ -116,10 +114,9 @@ class Walk(NamedTuple):
 
     def short_spots(self, line: Place) -> list[Spot]:
         assert self.whole is not None
-        start = self.positions(line).start
-        return self.spots(line, start, self.whole, False) + self.spots(
-            line, start + self.whole * self.step, self.bundle - self.whole, True
-        )
+        start, whole = self.positions(line).start, self.whole
+        rest = self.spots(line, start + whole * self.step, self.bundle - whole, is_guarded=True)
+        return self.spots(line, start, whole, is_guarded=False) + rest
 
     def unpacked(self, elements: Sequence[Element]) -> list[Element]:
         """A GPU has no vector arithmetic, so along a line it keeps one state rather than one for each lane."""
@@ -138,8 +135,10 @@ class Walk(NamedTuple):
     def add_bundle(
         self, reducer: Reducer, partial: Partial, running: list[State], first: Place, position: Index
     ) -> list[State]:
+        if self.is_short:  # whose loop has no trips, and need not be compiled
+            return running
         return [
-            reducer.accumulate(state, partial(number, self.spots(line, position, self.bundle, False)))
+            reducer.accumulate(state, partial(number, self.spots(line, position, self.bundle, is_guarded=False)))
             for number, (state, line) in enumerate(zip(running, self.lines(first), strict=True))
         ]
 
@@ -150,7 +149,7 @@ class Walk(NamedTuple):
             return [partial(number, self.short_spots(line)) for number, line in lines]
 
         def add(states: list[State], position: Index) -> list[State]:
-            found = (partial(number, self.spots(line, position, count, True)) for number, line in lines)
+            found = (partial(number, self.spots(line, position, count, is_guarded=True)) for number, line in lines)
             return list(map(reducer.merge, states, found))
 
         width = self.width if self.is_masked else 1
@@ -159,9 +158,11 @@ class Walk(NamedTuple):
 
     def fold(self, reducer: Reducer, partial: Partial, first: Place) -> list[State]:
         """This work-item's state for each neighbour, for kernels whose main loop is another."""
-        running = self.start(reducer, first)
-        if not self.is_short:
-            running = loop(self.bundles(first), running, lambda s, at: self.add_bundle(reducer, partial, s, first, at))
+
+        def add(running: list[State], position: Index) -> list[State]:
+            return self.add_bundle(reducer, partial, running, first, position)
+
+        running = loop(self.bundles(first), self.start(reducer, first), add)
         return self.add_rest(reducer, partial, running, first)
 
     def merged(self, reducer: Reducer, state: State) -> State:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import prod
-from typing import cast
 
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.epilogue.output import Output
@@ -16,7 +14,8 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce import rules
 from gpudnn.kernels.reduce.normalize import STASH_BYTES, Normalize, normalize_in_passes, normalize_in_registers
 from gpudnn.kernels.reduce.problem import Normalization
-from gpudnn.planning.reduce.routes import Lines, Route, cpu_neighbours, holding_route
+from gpudnn.planning.reduce import cpu, gpu
+from gpudnn.planning.reduce.lines import Lines, Route
 from gpudnn.planning.reduce.staged import plan_staged, with_weight_and_bias
 from gpudnn.planning.selection import Implementation
 
@@ -66,7 +65,7 @@ def _launch(
 
 def _holding_route(problem: Normalization, device: Device) -> Route | None:
     src, _, lines = _as_lines(problem, device)
-    return holding_route(lines) if src.shape[-2] == 1 else None
+    return (gpu if device.is_gpu else cpu).holding_route(lines) if src.shape[-2] == 1 else None
 
 
 def _too_long_to_hold(problem: Normalization, device: Device) -> str | None:
@@ -112,30 +111,12 @@ def _passes_lose(problem: Normalization, device: Device) -> str | None:
     return None
 
 
-def _bytes_to_next_line(lines: Lines, route: Route) -> int:
-    """Or further, if lines are short and follow one another. A line that would fill the cache is not fetched early."""
-    (src,), (axis, _, step) = lines.tensors, route.schedule.sweep.loops[0]
-    distance, usual = src.dtype.nbytes(src.stride(axis) * step), cast(int, route.walk.bytes_ahead or 0)
-    return usual if src.dtype.nbytes(prod(src.shape[-2:])) > _CACHED_BYTES // 8 else max(distance, usual)
-
-
 def _plan_passes(plan: Plan, problem: Normalization) -> None:
     """The stash saves a second exponential, or a second reading of elements that lie far apart."""
     lines = _as_lines(problem, plan.device)[2]
     stashed = _stashed_vectors(lines)
     has_stash = stashed > 0 and (isinstance(problem.rule, rules.Softmax) or not lines.is_along)
-    neighbours = cpu_neighbours(lines, min(plan.device.registers // 8, 1 << max(stashed.bit_length() - 1, 0)))
-    route = lines.route(
-        max((8 if lines.steps >= 32 else 4) // neighbours, 2), neighbours=neighbours, may_be_short=False
-    )
-    ahead = argument(_bytes_to_next_line(lines, route))
-    _launch(
-        plan,
-        problem,
-        route._replace(walk=route.walk._replace(bytes_ahead=ahead, cache_level=2)),
-        normalize_in_passes,
-        has_stash,
-    )
+    _launch(plan, problem, cpu.passes_route(lines, stashed), normalize_in_passes, has_stash)
 
 
 IMPLEMENTATIONS: tuple[Implementation[Normalization], ...] = (

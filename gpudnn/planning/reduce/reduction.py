@@ -11,7 +11,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType, s64
@@ -26,7 +26,8 @@ from gpudnn.kernels.reduce.problem import Reduction
 from gpudnn.kernels.reduce.reducers import Reducer, Sum
 from gpudnn.kernels.reduce.reduction import Elements, Positions, Results, Stage, States, reduce_lines
 from gpudnn.planning.elementwise import staged
-from gpudnn.planning.reduce.routes import Groups, Lines, reducing_route
+from gpudnn.planning.reduce import cpu, gpu
+from gpudnn.planning.reduce.lines import Groups, Lines
 from gpudnn.planning.selection import Implementation
 
 _FEW_ELEMENTS = 1 << 18  # which a GPU gathers in less time than another launch takes
@@ -116,15 +117,16 @@ def _add_stage(
         alike += [*problem.output.tensors, *filter(None, [problem.indices])]
     groups = [*merged_axes(alike, axes if problem else line, order), line]
     cost = reducer.cost + 2 * len(read.tensors) + 4 * read.steps
-    route = reducing_route(Lines.of(read.tensors, groups, order, plan.device, reducer.dtype, cost), len(reducer.fields))
+    lines = Lines.of(read.tensors, groups, order, plan.device, reducer.dtype, cost)
+    route = (gpu if plan.device.is_gpu else cpu).reducing_route(lines, reducer)
 
     writes: Results | States
     if problem and route.segments == 1:
         states, writes = None, _results(problem, groups, route.results)
     else:
-        left: Shape = tuple(
-            size if axis not in line else route.segments if axis == line[-1] else 1 for axis, size in enumerate(shape)
-        )
+        left = [1 if axis in line else size for axis, size in enumerate(shape)]
+        for axis in line[-1:]:
+            left[axis] = route.segments
         layout = Layout(tuple(reversed(order)))
         states = _States(tuple(plan.temporary(Desc(left, dtype, layout)) for _, dtype in reducer.fields))
         writes = States(tuple(route.results.target(x.arranged(*groups)) for x in states.tensors))

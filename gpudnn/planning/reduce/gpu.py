@@ -1,0 +1,81 @@
+"""The routes of a GPU: how many work-items share a line, and how much each loads at once. Tuned on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from gpudnn.kernels.layout.sweep import GROUP_LANES, Team, ceil_div, power_of_two_above
+from gpudnn.kernels.reduce.reducers import Reducer
+from gpudnn.planning.reduce.lines import BUNDLE_SIZES, MOST_BUNDLES, Lines, Route
+
+_HELD_BYTES = 128  # of a line, in the registers of each work-item
+_RESIDENT_ITEMS = 1024  # work-items for each multiprocessor, whose loads keep the memory busy
+_COSTLY = 7  # operations for each vector, from which on a reducer keeps many values in registers
+_SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
+TUNE = dict(team=8, least=4, count=32, most=512)
+
+
+def _usual_group(lines: Lines) -> int:
+    return min(GROUP_LANES, lines.device.group_lanes)
+
+
+def _filling(lines: Lines, size: int, most: int) -> int:
+    """A team's size, raised towards `most` while the device would be short of work and each member has a vector."""
+    wanted = _RESIDENT_ITEMS * lines.device.units // lines.places
+    return max(size, min(most, power_of_two_above(min(wanted, lines.steps))))
+
+
+def reducing_route(lines: Lines, reducer: Reducer) -> Route:
+    """Lines are cut into segments only where the wait for them would outlast another launch."""
+    steps, group, is_cheap = lines.steps, _usual_group(lines), lines.cost < _COSTLY
+    bundle = max(1, min(4 if lines.vectors.width * lines.tensors[0].dtype.bits >= 128 else 8, 160 // lines.cost))
+    for_one_trip = power_of_two_above(ceil_div(steps, bundle))
+    if lines.is_along:  # a team of 32 needs no barrier, and a larger bundle may save a second trip
+        size = _filling(lines, min(for_one_trip, max(32, for_one_trip // (2 if is_cheap else 4)), group), group)
+        bundle *= 2 if is_cheap and steps <= 2 * size * bundle else 1
+    else:
+        side_by_side = min(8 if prod(lines.shape) <= _SMALL else 32, power_of_two_above(lines.columns))
+        size = _filling(lines, 1, min(group // side_by_side, for_one_trip))
+    groups, trips = ceil_div(lines.places * size, group), ceil_div(steps, size * bundle)
+    filled = _RESIDENT_ITEMS // group * lines.device.units
+    segments = min(ceil_div(2 * filled, groups), trips // 2) if groups < filled and trips > 8 else 1
+    segments = max(segments, ceil_div(trips, MOST_BUNDLES) if reducer.drifts else 1)
+    return lines.route(bundle, Team(size, group // size, not lines.is_along), segments=segments)
+
+
+def _held(lines: Lines) -> int:
+    """How many vectors a work-item holds at most."""
+    return min(_HELD_BYTES * 8 // (lines.dtype.bits * lines.vectors.width), BUNDLE_SIZES[-1])
+
+
+def _holding_along(lines: Lines) -> Team:
+    """A work-item holds half of what it can, until teams are as large as the usual work-group."""
+    group, size = _usual_group(lines), power_of_two_above(ceil_div(lines.steps, _held(lines)))
+    size = size if size >= group * TUNE.get("half", 1) else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
+    size = _filling(lines, size, group)
+    return Team(size, max(group // size, 1))
+
+
+def _holding_across(lines: Lines) -> Team:
+    group = _usual_group(lines)
+    size = _filling(lines, power_of_two_above(ceil_div(lines.steps, _held(lines))), group // 8)
+    side_by_side = min(TUNE["count"], power_of_two_above(lines.columns), max(TUNE["most"] // size, 8))
+    return Team(size, max(group // size, side_by_side), is_interleaved=True)
+
+
+def _narrowed(lines: Lines) -> Lines:
+    """Each lane of a vector across lines has its own states to merge, so longer lines get narrower vectors."""
+    width = lines.vectors.width
+    is_narrowest = width == 1 or lines.tensors[0].dtype.nbytes(width) <= TUNE["least"]
+    if lines.is_along or is_narrowest or lines.steps <= TUNE["team"] * _held(lines):
+        return lines
+    return _narrowed(replace(lines, widest=width // 2))
+
+
+def holding_route(lines: Lines) -> Route | None:
+    """One on which each line stays in registers, if there is one. Intel's GPUs have too few for the largest teams."""
+    lines, device = _narrowed(lines), lines.device
+    team = _holding_along(lines) if lines.is_along else _holding_across(lines)
+    largest = min(device.group_lanes, 1024 if lines.is_along and device.sub_group_sizes == (32,) else 512)
+    return lines.route(_held(lines), team) if team.size * team.count <= largest else None
