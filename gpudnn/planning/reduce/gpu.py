@@ -13,7 +13,10 @@ _HELD_BYTES = 128  # of a line, in the registers of each work-item
 _RESIDENT_ITEMS = 1024  # work-items for each multiprocessor, whose loads keep the memory busy
 _COSTLY = 7  # operations for each vector, from which on a reducer keeps many values in registers
 _SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
-TUNE = dict(team=8, least=4, count=32, most=512)
+_LIGHT_TEAM = 256  # the largest whose members hold only half of what they can
+_ACROSS_TEAM = 8  # the largest that merges vectors across lines in one round
+_ACROSS_GROUP = 512
+_LEAST_ACCESS = 4  # bytes
 
 
 def _usual_group(lines: Lines) -> int:
@@ -50,9 +53,8 @@ def _held(lines: Lines) -> int:
 
 
 def _holding_along(lines: Lines) -> Team:
-    """A work-item holds half of what it can, until teams are as large as the usual work-group."""
     group, size = _usual_group(lines), power_of_two_above(ceil_div(lines.steps, _held(lines)))
-    size = size if size >= group * TUNE.get("half", 1) else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
+    size = size if size >= _LIGHT_TEAM else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
     size = _filling(lines, size, group)
     return Team(size, max(group // size, 1))
 
@@ -60,15 +62,15 @@ def _holding_along(lines: Lines) -> Team:
 def _holding_across(lines: Lines) -> Team:
     group = _usual_group(lines)
     size = _filling(lines, power_of_two_above(ceil_div(lines.steps, _held(lines))), group // 8)
-    side_by_side = min(TUNE["count"], power_of_two_above(lines.columns), max(TUNE["most"] // size, 8))
+    side_by_side = min(32, power_of_two_above(lines.columns), max(_ACROSS_GROUP // size, 8))
     return Team(size, max(group // size, side_by_side), is_interleaved=True)
 
 
 def _narrowed(lines: Lines) -> Lines:
     """Each lane of a vector across lines has its own states to merge, so longer lines get narrower vectors."""
     width = lines.vectors.width
-    is_narrowest = width == 1 or lines.tensors[0].dtype.nbytes(width) <= TUNE["least"]
-    if lines.is_along or is_narrowest or lines.steps <= TUNE["team"] * _held(lines):
+    is_narrowest = width == 1 or lines.tensors[0].dtype.nbytes(width) <= _LEAST_ACCESS
+    if lines.is_along or is_narrowest or lines.steps <= _ACROSS_TEAM * _held(lines):
         return lines
     return _narrowed(replace(lines, widest=width // 2))
 

@@ -46,7 +46,7 @@ def _as_lines(problem: Normalization, device: Device) -> tuple[Operand, Output, 
 def _launch(
     plan: Plan, problem: Normalization, route: Route, body: Callable[[Normalize], None], has_stash: bool
 ) -> None:
-    src, output, lines = _as_lines(problem, plan.device)
+    src, output, _ = _as_lines(problem, plan.device)
     runs, dtype = src.shape[-2], problem.rule.dtype
     record = Normalize(
         route.schedule.sweep,
