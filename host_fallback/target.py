@@ -136,5 +136,5 @@ class HostTarget(CpuInstructions):
     def group_id(self) -> ir.Value:
         return builder().function.args[-1]
 
-    def lane_id(self) -> ir.Value:
+    def work_item_id(self) -> ir.Value:
         return ir.IntType(64)(0)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from gpudnn.kernels.language import Launch, Pointer, argument, buffer, group_id, lane_id
+from gpudnn.kernels.language import Launch, Pointer, argument, buffer, group_id, work_item_id
 from gpudnn.kernels.math.ops import OPS, UFUNCS
 from gpudnn.kernels.plan import Plan
 
@@ -26,7 +26,7 @@ class Table(NamedTuple):
     as_masks: bool
 
     def evaluate(self, step):
-        start = group_id() * GROUP + (step * self.lanes + lane_id()) * self.width
+        start = group_id() * GROUP + (step * self.lanes + work_item_id()) * self.width
 
         def operand(row):
             if isinstance(row, tuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from gpudnn.kernels.language import Launch, Pointer, barrier, buffer, group_id, lane_id, shared_memory
+from gpudnn.kernels.language import Launch, Pointer, barrier, buffer, group_id, shared_memory, work_item_id
 from gpudnn.kernels.plan import Plan
 from harness import make_call, stored
 from numpy.testing import assert_array_equal
@@ -206,10 +206,10 @@ def one_shared_float():
 def relay(p):
     shared = one_shared_float()
     barrier()
-    if lane_id() == 0:
+    if work_item_id() == 0:
         shared.store(0, p.src.load(group_id()))
     barrier()
-    if lane_id() == 0:
+    if work_item_id() == 0:
         p.dst.store(group_id(), shared.load(0))
 
 

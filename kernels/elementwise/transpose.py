@@ -21,16 +21,16 @@ from gpudnn.kernels.language import (
     argument,
     barrier,
     either,
-    lane_id,
     minimum,
     private_memory,
     select,
     shared_memory,
     shuffle,
     vector,
+    work_item_id,
 )
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, Team, merged_axes, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.sweep import GROUP_SIZE, Sweep, Team, merged_axes, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors
 
 from gpudnn.descriptors.device import Device
@@ -123,7 +123,7 @@ class InSharedMemory(NamedTuple):
         return shared_memory(self.epilogue.inputs[self.source].dtype, self.write.tile * self.pitch)
 
     def _spot(self, side: Side, turn: Index) -> tuple[Index, Index]:
-        line, position = divmod(lane_id(), side.tile // side.width)
+        line, position = divmod(work_item_id(), side.tile // side.width)
         return position * side.width, line + turn * (self.work_items * side.width // side.tile)
 
     def _turns(self, side: Side) -> int:
@@ -189,7 +189,7 @@ def launch(output: Output, device: Device) -> Launch:
     src, dst = output.inputs[source], output.dst
     if device.is_gpu:
         tiles = _tile_shape(src, dst)
-        work_items = min(GROUP_LANES, device.group_lanes)
+        work_items = min(GROUP_SIZE, device.group_lanes)
         widths = [widest(device, axis, [x], min(tiles[axis], 8)).width for axis, x in enumerate((src, dst))]
     else:
         # Whole cache lines, even if one takes two registers: half a line is fetched twice, and streams out very slowly.
@@ -243,5 +243,5 @@ def _tile_shape(src: Operand, dst: Operand) -> list[int]:
     if min(read, write) >= 64:
         return [64, area // 64]
     short = max(min(read, write), 8)
-    long = min(area // short, GROUP_LANES)
+    long = min(area // short, GROUP_SIZE)
     return [short, long] if read < write else [long, short]

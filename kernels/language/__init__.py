@@ -7,7 +7,7 @@ Inlined code branches with `when` and `either`, and loops with `loop`.
 """
 
 from gpudnn.kernels.language.divisor import divisor
-from gpudnn.kernels.language.flow import barrier, either, exchange, group_id, lane_id, settled, when
+from gpudnn.kernels.language.flow import barrier, either, exchange, group_id, settled, when, work_item_id
 from gpudnn.kernels.language.loops import Grid, Once, Span, loop
 from gpudnn.kernels.language.memory import Lanes, Pointer, prefetch, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
@@ -58,7 +58,6 @@ __all__ = [
     "group_id",
     "index",
     "iota",
-    "lane_id",
     "loop",
     "maximum",
     "minimum",
@@ -74,4 +73,5 @@ __all__ = [
     "vector",
     "when",
     "within",
+    "work_item_id",
 ]

@@ -17,8 +17,9 @@ def group_id() -> Value:
     return group + Value(builder().function.args[-1], INDEX) if current_target().is_split else group
 
 
-def lane_id() -> Value:
-    return Value(current_target().lane_id(), INDEX)
+def work_item_id() -> Value:
+    """The number of this work-item in its work-group."""
+    return Value(current_target().work_item_id(), INDEX)
 
 
 def barrier() -> None:

@@ -35,7 +35,7 @@ class Target:
     def group_id(self) -> ir.Value:
         raise NotImplementedError
 
-    def lane_id(self) -> ir.Value:
+    def work_item_id(self) -> ir.Value:
         raise NotImplementedError
 
     def barrier(self) -> None:

@@ -22,17 +22,17 @@ from gpudnn.kernels.language import (
     divisor,
     group_id,
     index,
-    lane_id,
     maximum,
     minimum,
     select,
+    work_item_id,
 )
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.view import Place, Vectors
 
 from gpudnn.descriptors.device import Device
 
-GROUP_LANES = 256
+GROUP_SIZE = 256
 # Below this many vector operations, handing work to another CPU thread costs more than it saves.
 _THREAD_WORK = 4096
 
@@ -100,11 +100,11 @@ class Team(NamedTuple):
         """Of this work-item's team in the work-group."""
         if self.count == 1:
             return 0
-        return lane_id() % self.count if self.is_interleaved and self.size > 1 else lane_id() // self.size
+        return work_item_id() % self.count if self.is_interleaved and self.size > 1 else work_item_id() // self.size
 
     def member(self) -> Index:
         """This work-item's number in its team."""
-        return lane_id() // self.spacing % self.size if self.size > 1 else 0
+        return work_item_id() // self.spacing % self.size if self.size > 1 else 0
 
 
 ALONE = Team()
@@ -218,7 +218,7 @@ def schedule(
     columns, rows = trips[0], prod(trips[1:])
     share: Stretches | Team
     if device.is_gpu:
-        share = team if team.size > 1 else Team(1, min(GROUP_LANES, device.group_lanes))
+        share = team if team.size > 1 else Team(1, min(GROUP_SIZE, device.group_lanes))
         groups, work_items = ceil_div(rows * columns, share.count), share.count * share.size
     else:
         share, groups, work_items = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1

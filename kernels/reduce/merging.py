@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpudnn.kernels.language import barrier, current_target, exchange, lane_id, shared_memory, shuffle
+from gpudnn.kernels.language import barrier, current_target, exchange, shared_memory, shuffle, work_item_id
 from gpudnn.kernels.layout.sweep import Team
 from gpudnn.kernels.reduce.reducers import Merge, State, pairwise
 
@@ -33,9 +33,9 @@ def merge_team(team: Team, state: State, merge: Merge) -> State:
     while distance < end:
         radix = min(_RADIX, end // distance)
         for board, x in zip(boards, state, strict=True):
-            board.store(lane_id() * x.width, x)
+            board.store(work_item_id() * x.width, x)
         barrier()
-        first = lane_id() & ~((radix - 1) * distance)
+        first = work_item_id() & ~((radix - 1) * distance)
         peers = [first + number * distance for number in range(radix)]
         states = [[board.load(at * x.width, x.width) for board, x in zip(boards, state, strict=True)] for at in peers]
         state, distance = pairwise(merge, states), distance * radix

@@ -32,7 +32,7 @@ class PtxTarget(Target):
     def group_id(self) -> ir.Value:
         return self._register("ctaid")
 
-    def lane_id(self) -> ir.Value:
+    def work_item_id(self) -> ir.Value:
         return self._register("tid")
 
     def barrier(self) -> None:

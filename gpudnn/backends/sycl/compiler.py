@@ -57,7 +57,7 @@ class SpirvTarget(Target):
     def group_id(self) -> ir.Value:
         return self._position("_Z12get_group_idj")
 
-    def lane_id(self) -> ir.Value:
+    def work_item_id(self) -> ir.Value:
         return self._position("_Z12get_local_idj")
 
     def barrier(self) -> None:

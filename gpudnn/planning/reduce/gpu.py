@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from gpudnn.kernels.layout.sweep import GROUP_LANES, Team, ceil_div, power_of_two_above
+from gpudnn.kernels.layout.sweep import GROUP_SIZE, Team, ceil_div, power_of_two_above
 from gpudnn.kernels.reduce.reducers import Reducer
 from gpudnn.planning.reduce.lines import BUNDLE_SIZES, MOST_BUNDLES, Lines, Route
 
@@ -20,7 +20,7 @@ _LEAST_ACCESS = 4  # bytes
 
 
 def _usual_group(lines: Lines) -> int:
-    return min(GROUP_LANES, lines.device.group_lanes)
+    return min(GROUP_SIZE, lines.device.group_lanes)
 
 
 def _filling(lines: Lines, size: int, most: int) -> int:

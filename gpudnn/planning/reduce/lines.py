@@ -124,7 +124,7 @@ class Lines:
         if may_be_short and 0 < length <= bundle * step:
             bundle = next(size for size in BUNDLE_SIZES if size * step >= length)
             whole = max(size for size in (0, *BUNDLE_SIZES) if size * step <= length)
-        shared = argument(segment) if segments > 1 else None
+        shared = argument(segment) if segment and segments > 1 else None
         walk = Walk(argument(length), shared, width, bundle, whole, team, neighbours)
         results, sweep = self._schedule(team, neighbours, segments)
         return Route(walk, sweep, self.vectors, results, segments, bundles > _FEW_BUNDLES)

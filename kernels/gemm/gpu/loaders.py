@@ -19,9 +19,9 @@ from gpudnn.kernels.language import (
     all_of,
     constant,
     either,
-    lane_id,
     minimum,
     shared_memory,
+    work_item_id,
 )
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
@@ -86,8 +86,8 @@ class RegisterLoader(NamedTuple):
         per_line = (lines if self.runs_along_depth else size) // self.width
         spots: list[tuple[Index, Index]] = []
         for first in range(0, size * lines // self.width, self.work_items):
-            slow = lane_id() // per_line + first // per_line
-            fast = (lane_id() % per_line + first % per_line) * self.width
+            slow = work_item_id() // per_line + first // per_line
+            fast = (work_item_id() % per_line + first % per_line) * self.width
             spots.append((slow, fast) if self.runs_along_depth else (fast, slow))
         return spots
 

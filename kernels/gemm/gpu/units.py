@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
 from gpudnn.kernels.gemm.gpu.tiling import Stage
-from gpudnn.kernels.language import Index, Pointer, Truth, Value, constant, fma, lane_id, vector
+from gpudnn.kernels.language import Index, Pointer, Truth, Value, constant, fma, vector, work_item_id
 
 
 class FmaUnit(NamedTuple):
@@ -26,7 +26,7 @@ class FmaUnit(NamedTuple):
     def _start(self, axis: int, square: Index) -> Index:
         """Neighbouring work-items take neighbouring squares, in the direction in which the output is stored."""
         across = [stage.size // (self.side * count) for stage, count in zip(self.stages, self.squares, strict=True)]
-        own = divmod(lane_id(), across[0])[::-1] if self.stores_along_rows else divmod(lane_id(), across[1])
+        own = divmod(work_item_id(), across[0])[::-1] if self.stores_along_rows else divmod(work_item_id(), across[1])
         return (own[axis] + square * across[axis]) * self.side
 
     def start(self) -> FmaUnit:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpudnn.kernels.language import Index, Pointer, Truth, Value, index, lane_id
+from gpudnn.kernels.language import Index, Pointer, Truth, Value, index, work_item_id
 from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder
 from llvmlite import ir
@@ -59,8 +59,8 @@ def await_copies(pending: int) -> None:
 
 
 def warp_number(threads: int) -> Value:
-    """`lane_id() // threads`, in a way that tells the compiler that a whole warp agrees on it."""
-    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], _word(lane_id() // threads), is_pure=False)[0])
+    """`work_item_id() // threads`, in a way that tells the compiler that a whole warp agrees on it."""
+    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], _word(work_item_id() // threads), is_pure=False)[0])
 
 
 def exchange(x: Value, distance: int) -> Value:

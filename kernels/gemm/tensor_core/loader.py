@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpudnn.kernels.gemm.gpu.tiling import Corner, Depth
 from gpudnn.kernels.gemm.im2col import Im2col, Spot
 from gpudnn.kernels.gemm.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, copy_async, swizzled
-from gpudnn.kernels.language import Index, all_of, lane_id, maximum, minimum, select
+from gpudnn.kernels.language import Index, all_of, maximum, minimum, select, work_item_id
 
 from gpudnn.descriptors.types import DataType
 
@@ -78,9 +78,9 @@ class CopyLoader(NamedTuple):
     def start(self, corner: Corner) -> CopyLoader:
         origin = corner.column if self.is_weights else corner.row
         if self.is_transposed:
-            offsets = [slab + lane_id() % 8 * self.chunk for slab in range(0, self.size, 64)]
+            offsets = [slab + work_item_id() % 8 * self.chunk for slab in range(0, self.size, 64)]
         else:
-            lines = [first + lane_id() // 8 for first, _ in self._spots()]
+            lines = [first + work_item_id() // 8 for first, _ in self._spots()]
             offsets = [
                 line & -4 * self.run | (line & 6) * (self.run // 2) | (line & 4 * self.run - 8) >> 2 | line & 1
                 for line in lines
@@ -90,12 +90,12 @@ class CopyLoader(NamedTuple):
         return self._replace(outer=tuple(self._along_rows(corner.group, origin + offset) for offset in offsets))
 
     def fetch(self, stage: Index, corner: Corner, step: Index) -> None:
-        span, outer, own = 8 * self.chunk, self.outer, stage + swizzled(lane_id() // 8, lane_id() % 8)
+        span, outer, own = 8 * self.chunk, self.outer, stage + swizzled(work_item_id() // 8, work_item_id() % 8)
         inner: dict[int, HalfAddress] = {}
         for first, number in self._spots():
             line = first % 64 if self.is_transposed else 0
             if line not in inner:
-                within = line + lane_id() // 8 if self.is_transposed else lane_id() % 8 * self.chunk
+                within = line + work_item_id() // 8 if self.is_transposed else work_item_id() % 8 * self.chunk
                 inner[line] = (
                     self._along_rows(corner.group, step * span + within)
                     if self.sums_rows

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
 from gpudnn.kernels.gemm.tensor_core import instructions as ptx
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
-from gpudnn.kernels.language import Index, Truth, Value, constant, lane_id, select, vector
+from gpudnn.kernels.language import Index, Truth, Value, constant, select, vector, work_item_id
 
 from gpudnn.descriptors.types import DataType
 
@@ -49,8 +49,8 @@ class _Fragments(NamedTuple):
 
     def position(self, number: Index) -> tuple[Index, Index]:
         slab, column, half = self._locate(number)
-        down = (self.first_slab + slab) * 64 + lane_id() // 32 % 4 * 16 + lane_id() % 32 // 4 + 8 * half
-        across = column + lane_id() % 4 * self.width
+        down = (self.first_slab + slab) * 64 + work_item_id() // 32 % 4 * 16 + work_item_id() % 32 // 4 + 8 * half
+        across = column + work_item_id() % 4 * self.width
         return (across, down) if self.is_swapped else (down, across)
 
     def vector(self, sums: Accumulators, number: int) -> Value:
@@ -59,7 +59,7 @@ class _Fragments(NamedTuple):
         first = column // 2 + 2 * half
         pairs = [sums[slab][at : at + 2] for at in range(first, first + 2 * self.width, 4)]
         for bit in () if self.has_shuffled_columns else (1, 2):
-            is_upper = lane_id() & bit != 0
+            is_upper = work_item_id() & bit != 0
             for low, high in ((pairs[i], pairs[i | bit]) for i in range(4) if not i & bit):
                 for e in range(2):
                     traded = ptx.exchange(select(is_upper, low[e], high[e]), bit)
@@ -78,7 +78,7 @@ class MmaSync(_Fragments):
 
     def _blocks(self, side: int, stage: Index, outer: Index, quarter: int) -> list[Value]:
         """16 outer indices by a quarter of the step, as four blocks. Each thread addresses a line of one of them."""
-        thread = lane_id() % 32
+        thread = work_item_id() % 32
         halves = thread // 8 % 2, thread // 16
         outer_half, depth_half = halves[::-1] if side else halves
         if self.transposes[side]:
@@ -91,7 +91,7 @@ class MmaSync(_Fragments):
         left, sums = left + self.first_slab * SLAB_BYTES, [list(slab) for slab in sums]
         meanwhile()
         for quarter in range(4):
-            rows = (64 * slab + lane_id() // 32 % 4 * 16 for slab in range(self.slabs))
+            rows = (64 * slab + work_item_id() // 32 % 4 * 16 for slab in range(self.slabs))
             lefts = [self._blocks(0, left, row, quarter) for row in rows]
             for column in range(0, self.columns, 16):
                 b = self._blocks(1, right, column, quarter)
