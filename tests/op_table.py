@@ -66,7 +66,7 @@ def evaluate(engine, calls, *operands, width=None):
     plan = Plan(engine.device)
     plan.add(launch(engine.device, calls, as_type(src.dtype), src.shape[1], width, as_masks))
     data = {name: inspect(array) for name, array in arrays.items()}
-    Runner(engine, plan, {name: x.desc for name, x in data.items()})(data).wait()
+    Runner(engine, plan, {name: x.desc for name, x in data.items()})(data, {}).wait()
     return dnn.to_numpy(arrays["dst"])[:, :size]
 
 

@@ -13,6 +13,7 @@ from gpudnn.api.functions import Array
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.window import PerAxis
 from gpudnn.runtime.arrays import inspect
+from gpudnn.runtime.observers import RECORDER
 
 
 def concat(
@@ -67,8 +68,8 @@ def _as_array(indices: Any, like: Array) -> Array:
     """An integer or a list of them, on the engine of the array that it indexes."""
     if not isinstance(indices, int | np.integer | list | tuple | range):
         return indices
-    values = np.asarray(indices)
-    return inspect(like).engine.array(values if values.size else values.astype(np.int64))
+    values, data = np.asarray(indices), inspect(like)
+    return (RECORDER.get() or data).library.upload(data.engine, values if values.size else values.astype(np.int64))
 
 
 def resize(

@@ -14,7 +14,8 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
 from gpudnn.planning.selection import Implementation
 
-_MOST_TAPS = 16  # that one pass of a resize unrolls
+# That one pass of a resize unrolls. A GPU loads each tap of each element, so there a bicubic is two passes.
+_MOST_CPU_TAPS, _MOST_GPU_TAPS = 16, 8
 
 
 def _plan_concat(plan: Plan, problem: Concatenation) -> None:
@@ -41,21 +42,21 @@ def _plan_pad(plan: Plan, problem: pad.Padding) -> None:
         plan.add(pad.launch_padding(problem, plan.device))
 
 
-def _passes(problem: Resizing) -> list[dict[int, Resampling]]:
+def _passes(problem: Resizing, most_taps: int) -> list[dict[int, Resampling]]:
     """The axes of each pass. Along the fastest axis a pass costs the most, so it gets the smallest tensor."""
     order = [axis for axis in reversed(problem.src.order()) if axis in problem.axes]
     shrinking = [axis for axis in order if problem.axes[axis].step > 1]
     passes: list[dict[int, Resampling]] = []
     for axis in (*shrinking, *(axis for axis in reversed(order) if axis not in shrinking)):
         change = problem.axes[axis]
-        if not passes or change.is_antialiased or prod(x.taps for x in passes[-1].values()) * change.taps > _MOST_TAPS:
+        if not passes or change.is_antialiased or prod(x.taps for x in passes[-1].values()) * change.taps > most_taps:
             passes.append({})
         passes[-1][axis] = change
     return [dict(sorted(axes.items())) for axes in passes]
 
 
 def _plan_resize(plan: Plan, problem: Resizing) -> None:
-    src, passes = problem.src, _passes(problem)
+    src, passes = problem.src, _passes(problem, _MOST_GPU_TAPS if plan.device.is_gpu else _MOST_CPU_TAPS)
     if not passes:
         elementwise.apply(plan, problem.output.reading(src))
     for axes in passes:

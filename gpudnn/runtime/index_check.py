@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from gpudnn.runtime.arrays import Tensor, inspect, read_bytes
 from gpudnn.runtime.engine import Data, Engine
 from gpudnn.runtime.runner import Runner
 
-_FLAG = Desc((1,), "u4")
-
 
 class IndexCheck:
     """Only a flag comes back from the device, unless an index is out of range."""
@@ -25,20 +22,19 @@ class IndexCheck:
     def __init__(self, engine: Engine, name: str, desc: Desc, size: int) -> None:
         self.engine, self.name, self.size = engine, name, size
         self.plan = Plan(engine.device)
-        self.plan.add(take.launch_check(Operand.of(name, desc), size, "flag", engine.device))
-        self._run = Runner(engine, self.plan, {name: desc, "flag": _FLAG}, ("flag",))
-
-    @cached_property
-    def _flag(self) -> Data:
-        """Calls share it. Once set it is replaced, never cleared, so no thread can hide another's finding."""
-        return inspect(self.engine.array(np.zeros(1, np.uint32)))
+        self.plan.add(take.launch_check(Operand.of(name, desc), size, engine.device))
+        self._run = Runner(engine, self.plan, {name: desc, "dst": Desc((1,), "i4")})
+        # Calls share a flag. Once set it is replaced, never cleared, so no thread can hide another's finding.
+        self._flags: dict[Any, Data] = {}
 
     def __call__(self, indices: Data, depends: Sequence[Any] = ()) -> None:
-        flag = self._flag
-        self._run({self.name: indices, "flag": flag}, {}, depends, is_fresh=True).wait()
+        library = indices.library
+        if (flag := self._flags.get(library)) is None:
+            flag = self._flags[library] = inspect(library.upload(self.engine, np.zeros(1, np.int32)))
+        self._run({self.name: indices, "dst": flag}, {}, depends, is_fresh=True).wait()
         if not read_bytes(flag).any():
             return
-        vars(self).pop("_flag", None)
+        self._flags.pop(library, None)
         values = Tensor(indices.desc, read_bytes(indices)).numpy().astype(object)
         strays = np.argwhere((values < -self.size) | (values >= self.size))
         if len(strays):

@@ -28,7 +28,7 @@ from gpudnn.kernels.math.branches import any_lane
 from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import s64, u32, u64
+from gpudnn.descriptors.types import s32, s64, u64
 
 _SPARSEST = 4  # source elements for each that is taken, up to which prefetching all of them pays
 
@@ -132,7 +132,7 @@ class FindStrays(NamedTuple):
 
     def inspect(self, place: Place) -> None:
         is_stray = (_position(self.indices.load(place), self.size) >= self.size) & place.lanes.mask()
-        when(any_lane(is_stray), lambda: self.flag.store(0, constant(1, u32)))
+        when(any_lane(is_stray), lambda: self.flag.store(0, constant(1, s32)))
 
 
 def find_strays(p: FindStrays) -> None:
@@ -140,10 +140,10 @@ def find_strays(p: FindStrays) -> None:
         p.inspect(place)
 
 
-def launch_check(indices: Operand, size: int, flag: str, device: Device) -> Launch:
-    """Sets the u32 called `flag` if an index lies outside an axis of this size."""
+def launch_check(indices: Operand, size: int, device: Device) -> Launch:
+    """Sets the one s32 of "dst" if an index lies outside an axis of this size."""
     indices = indices.arranged(*merged_axes([indices]))
     vectors = widest(device, indices.order()[0], [indices])
     grid = schedule(indices, vectors)
-    record = FindStrays(grid.sweep, vectors.view(indices), argument(size, u64), buffer(flag, u32, 1, is_written=True))
+    record = FindStrays(grid.sweep, vectors.view(indices), argument(size, u64), buffer("dst", s32, 1, is_written=True))
     return grid.launch(find_strays, record)

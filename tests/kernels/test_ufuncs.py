@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 UNARY = {
     "exp": 1.5, "exp2": 1.5, "expm1": 2.5, "log": 1.5, "log2": 2, "log10": 1, "log1p": 2, "cbrt": 1, "sin": 2, "cos": 2,
     "tan": 4, "arcsin": 2.5, "arccos": 2, "arctan": 3, "sinh": 3, "cosh": 2, "tanh": 3, "arcsinh": 3, "arccosh": 3,
-    "arctanh": 3, "erf": 3, "erfc": 10, "ndtr": 10, "expit": 3, "deg2rad": 1.5, "rad2deg": 1.5, "sqrt": 1,
+    "arctanh": 3, "erf": 3, "erfc": 10, "ndtr": 10, "expit": 3, "deg2rad": 1.5, "rad2deg": 1.5,
 }  # fmt: skip
 BINARY = {"power": 1.5, "arctan2": 3, "hypot": 1.5, "logaddexp": 3, "logaddexp2": 3}
 EXACT = [
@@ -25,7 +25,7 @@ EXACT = [
 ]  # fmt: skip
 ROUNDING = ["floor", "ceil", "trunc", "rint"]
 EXACT_ON_NUMBERS = ["negative", "positive", "square", "sign", "fmod", "remainder", "floor_divide", *ROUNDING]
-EXACT_ON_FLOATS = ["divide", "reciprocal", "signbit", "copysign", "heaviside", "nextafter"]
+EXACT_ON_FLOATS = ["divide", "reciprocal", "sqrt", "signbit", "copysign", "heaviside", "nextafter"]
 BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor", "invert"]
 EXACT_ON_INTEGERS = ["left_shift", "right_shift", "power"]
 EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin", "clip")  # NumPy's own choice between 0 and -0 depends on the CPU
