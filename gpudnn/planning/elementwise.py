@@ -13,7 +13,7 @@ from gpudnn.descriptors.numbers import Known
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType, s32
 from gpudnn.descriptors.window import Window
-from gpudnn.kernels.elementwise import pad, stream, transpose, zero_pad
+from gpudnn.kernels.elementwise import pad, short_rows, stream, transpose, zero_pad
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
@@ -48,7 +48,8 @@ def _broadcasts(output: Output, device: Device) -> str | None:
 
 
 def _plan_stream(plan: Plan, output: Output) -> None:
-    plan.add(stream.launch(output, plan.device))
+    output = stream.merged(output)
+    plan.add((short_rows if short_rows.suits(output, plan.device) else stream).launch(output, plan.device))
 
 
 def _plan_transpose(plan: Plan, output: Output) -> None:

@@ -3,26 +3,50 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.language import Launch
-from gpudnn.kernels.layout.operand import Digit
-from gpudnn.kernels.layout.sweep import Sweep, merged_axes, schedule, widest
+from gpudnn.kernels.language import Index, Launch, argument, minimum, when
+from gpudnn.kernels.layout.operand import Digit, Operand
+from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, ceil_div, merged_axes, schedule, widest
+from gpudnn.kernels.layout.view import Place
 
 from gpudnn.descriptors.device import Device
+
+_LEAST_BATCHED = 1 << 20  # elements, below which a GPU is short of work-items rather than of loads in flight
+
+
+class Batch(NamedTuple):
+    """The elements that one GPU work-item takes where it cannot take a vector, to keep as many bytes in flight."""
+
+    axis: int
+    size: Index  # of that axis
+    length: int
+    spacing: Index
+
+    def store(self, epilogue: Epilogue, first: Place) -> None:
+        start = first.at[self.axis]
+        distances = [number * self.spacing for number in range(self.length)]
+        places = [first.moved(self.axis, minimum(distance, self.size - 1 - start)) for distance in distances]
+        for distance, place, inputs in zip(distances, places, list(map(epilogue.load, places)), strict=True):
+            when(start + distance < self.size, partial(epilogue.store, place, inputs=inputs))
 
 
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
+    batch: Batch | None = None
+
+    def store(self, place: Place) -> None:
+        return self.batch.store(self.epilogue, place) if self.batch else self.epilogue.store(place)
 
 
 def stream(p: Stream) -> None:
     for place in p.sweep.places():
-        p.epilogue.prefetch(place)
-        p.epilogue.store(place)
+        p.prefetch(place)
+        p.store(place)
 
 
 def merged(output: Output) -> Output:
@@ -35,11 +59,23 @@ def merged(output: Output) -> Output:
     return output.arranged(*merged_axes(output.tensors))
 
 
+def _batch(dst: Operand) -> tuple[Operand, dict[int, int], Batch | None]:
+    """What to sweep, and with which steps. Neighbouring rows share a stencil's loads; a lone row is cut into parts."""
+    (along, *across), length = dst.order(), 2 if dst.dtype.bits == 64 else 4
+    if dst.size >= _LEAST_BATCHED and all(map(dst.is_plain, dst.order())):
+        if across and (rows := dst.shape[across[0]]) >= 4 * length:
+            return dst, {across[0]: length}, Batch(across[0], argument(rows), length, 1)
+        if (part := ceil_div(dst.shape[along], length)) >= GROUP_LANES:
+            return dst.sliced(along, 0, part), {}, Batch(along, argument(dst.shape[along]), length, argument(part))
+    return dst, {}, None
+
+
 def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     output = merged(output)
     axis = output.dst.order()[0]
     if device.vector_bytes == 32 and (output.dst.rank == 1 or output.dst.shape[axis] > 8):
         device = replace(device, vector_bytes=64)  # two registers at a time hide the latency of a long chain
     vectors = widest(device, axis, output.tensors, widest_vector)
-    plan = schedule(output.dst, vectors, work=len(output.tensors) + len(output.steps))
-    return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors._replace(may_bypass_cache=True))))
+    like, steps, batch = _batch(output.dst) if device.is_gpu and vectors.width == 1 else (output.dst, {}, None)
+    plan = schedule(like, vectors, steps=steps, work=len(output.tensors) + len(output.steps))
+    return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors._replace(may_bypass_cache=True)), batch))

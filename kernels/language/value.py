@@ -219,8 +219,11 @@ def vector(lanes: Sequence[Value]) -> Value:
 
 
 def shuffle(sources: Sequence[Value], picks: Iterable[int]) -> Value:
-    """The lanes `picks` of one or two vectors laid end to end."""
+    """The lanes `picks` of vectors laid end to end. From more than two, it picks as many lanes as each has."""
     a, b, picks = sources[0], sources[-1], list(picks)
+    if len(sources) > 2:
+        first = shuffle(sources[:2], [pick % (2 * a.width) for pick in picks])
+        return shuffle([first, *sources[2:]], [i if x < 2 * a.width else x - a.width for i, x in enumerate(picks)])
     if len(picks) == 1 or a.width == 1:
         return vector([sources[pick // a.width][pick % a.width] for pick in picks])
     order = ir.Constant(ir.VectorType(_LANE, len(picks)), picks)

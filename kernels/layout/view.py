@@ -204,18 +204,11 @@ def _load_every(first: Pointer, lanes: Lanes, step: int) -> Value:
         return first.load(0, lanes)
     start = None if lanes.start is None else lanes.start * step
     stop = ((width if lanes.stop is None else lanes.stop) - 1) * step + 1
-    picked = first.load(0, lanes._replace(stop=stop, start=start))
-    for part in range(1, step):
-        skipped = part * width
-        rest = lanes._replace(stop=stop - skipped, start=None if start is None else start - skipped)
-        loaded = first.load(skipped, rest)
-        earlier = [lane * step if part == 1 else lane for lane in range(width)]
-        picks = [
-            width + lane * step - skipped if lane * step // width == part else earlier[lane] % width
-            for lane in range(width)
-        ]
-        picked = shuffle([picked, loaded], picks)
-    return picked
+    parts = [
+        first.load(skipped, lanes._replace(stop=stop - skipped, start=None if start is None else start - skipped))
+        for skipped in range(0, step * width, width)
+    ]
+    return shuffle(parts, range(0, step * width, step))
 
 
 def _store_nibbles(data: Pointer, offset: Index, value: Value, lanes: Lanes) -> None:
