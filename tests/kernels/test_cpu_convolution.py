@@ -126,3 +126,10 @@ def test_bf16_subnormals_are_not_flushed(cpu, pixel, scale, weight, weights_layo
     operands = stored(src, dnn.bf16, "axb"), stored(weights, dnn.bf16, weights_layout)
     result = dnn.to_numpy(dnn.conv(*(x.place(cpu)[0] for x in operands), dtype=dnn.f32))
     assert result[0, 79, -1, -1] == pixel * weight + 9 * scale * (scale != 1)
+
+
+def test_winograd_takes_a_channels_first_result(host):
+    src, weights, bias = (stored(RNG.normal(size=shape), dnn.f32) for shape in [(1, 64, 40, 38), (64, 64, 3, 3), (64,)])
+    call = make_call("conv", src, weights, bias, padding=1, post=[post.relu()], math="fast")
+    assert call.primitive(host).impl == "winograd"
+    call.check(host, tolerance=1e-3)

@@ -20,13 +20,14 @@ from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, Gemm
 from gpudnn.kernels.gemm.winograd import POINTS
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.elementwise import staged
+from gpudnn.planning.elementwise import apply, staged
 from gpudnn.planning.gemm.staging import pack_weights
 from gpudnn.planning.selection import Implementation
 
 # What the transforms cost, in multiplications: for each pair of channels, and for each channel of a patch.
 # Constant weights are transformed only once, but four times as many still have to be read.
 _WEIGHTS_COST, _CONSTANT_WEIGHTS_COST, _PATCH_COST = 48 * POINTS, 14 * POINTS, 24 * POINTS
+_REORDER_COST = 40  # for each element of a result that is not channels-last
 
 
 def _objection(conv: Conv, device: Device) -> str | None:
@@ -44,11 +45,10 @@ def _objection(conv: Conv, device: Device) -> str | None:
 
 def _drawback(conv: Conv, device: Device) -> str | None:
     (outputs, inputs), dst = conv.weights.shape[OC:TAP], conv.output.dst
-    if dst.stride(1) != 1:
-        return "the result's channels are not neighbours in memory"
     patches = dst.shape[0] * prod(winograd.patch_counts(conv.windows))
     weights_cost = _CONSTANT_WEIGHTS_COST if conv.has_constant_weights else _WEIGHTS_COST
     cost = outputs * inputs * (POINTS * patches + weights_cost) + _PATCH_COST * patches * (outputs + inputs)
+    cost += _REORDER_COST * dst.size * (dst.stride(1) != 1)
     return "its transforms would cost more than it saves" if cost > 9 * inputs * dst.size else None
 
 
@@ -75,7 +75,12 @@ def _plan(plan: Plan, conv: Conv) -> None:
     plan.add(*zero_pad.launches(weights.name, desc, device))
     plan.add(winograd.launch_source(src, conv.windows, sources, device))
     plan.add(setup.launch(replace(gemm, weights=weights), unit, tile, PackedPanel, device))
-    plan.add(winograd.launch_output(products, conv, device))
+    dst = conv.output.dst
+    if dst.stride(1) == 1:
+        return plan.add(winograd.launch_output(products, conv, device))
+    sums = plan.temporary(Desc(dst.shape, f32, "nhwc"))
+    plan.add(winograd.launch_output(products, replace(conv, output=Output(sums)), device))
+    return apply(plan, conv.output.reading(sums))
 
 
 WINOGRAD = Implementation("winograd", _plan, _objection, _drawback)
