@@ -7,6 +7,7 @@ into pieces, each of which sees one, so no kernel needs a mask or an index that 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 from gpudnn.descriptors.expression import COPY, Builder, Built
@@ -18,7 +19,7 @@ _MOST_PIECES = 27  # as a stencil of three axes has at periodic borders
 MOST_STEPS, MOST_TENSORS, MOST_SCALARS = 256, 14, 40  # past any of these, a value is stored
 _LEAST_PEELED = 1 << 15  # elements, below which more launches cost more than another pass
 # Costs for each element, in simple instructions.
-_MEMORY_PASS, _DIVISION, _TRANSCENDENTAL = 6, 4, 12
+_MEMORY_PASS, _DIVISION, _TRANSCENDENTAL = 12, 4, 12
 _FREE = frozenset(["convert", "truncate", "positive", "negative", "abs"])
 _SIMPLE = frozenset(["add", "sub", "mul", "max", "min", "square", "where", "clip", "relu", "linear", "invert"])
 _SIMPLE |= {"ge", "gt", "le", "lt", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor", "logical_not"}
@@ -88,9 +89,10 @@ class _Demand(NamedTuple):
     def repeats(self, size: int) -> float:
         return sum(self.sites.values()) / size
 
-    @property
-    def is_broadcast(self) -> bool:
-        return any(view.repeats_elements for _, view in self.sites)
+    def passes(self, size: int) -> float:
+        """The kernels that would compute it, each by the share that it needs."""
+        kernels = groupby(sorted(self.sites.items()), lambda site: site[0][0])
+        return sum(min(sum(count for _, count in sites) / size, 1) for _, sites in kernels)
 
 
 def _takes_expression(statement: Statement, view: View) -> bool:
@@ -191,10 +193,14 @@ class _Inliner:
     def _is_worth_deferring(self, number: int, dst: View, built: Built) -> bool:
         demand, work, buffers = self._demands[number], _work(built), self._graph.buffers
         is_constant = bool(work and built.tensors) and all(buffers[x.buffer].role == "constant" for x in built.tensors)
-        if demand.must_store or is_too_large(built) or is_constant or (demand.is_broadcast and work > 1):
+        is_broadcast = any(use.view.repeats_elements for use in self._dependences.uses[number])
+        if demand.must_store or is_too_large(built) or is_constant or (is_broadcast and work > 1):
             return False
-        repeats, streams = demand.repeats(dst.size), sum(not view.repeats_elements for view in built.tensors)
-        return repeats <= 1 or (repeats - 1) * (work + _MEMORY_PASS * streams) <= _MEMORY_PASS * (1 + repeats)
+        # Views that one kernel takes of a buffer lie close together, so only the first of them reaches the memory.
+        streams = len({view.buffer for view in built.tensors if not view.repeats_elements})
+        repeats, passes = demand.repeats(dst.size), demand.passes(dst.size)
+        extra = (repeats - 1) * (work + len(built.tensors)) + _MEMORY_PASS * streams * (passes - 1)
+        return repeats <= 1 or extra <= _MEMORY_PASS * (1 + passes) + repeats
 
     def _assign(self, number: int, statement: Assign) -> None:
         (dst,) = statement.dsts

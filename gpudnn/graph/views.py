@@ -113,7 +113,15 @@ class View(NamedTuple):
             common = gcd(*(step[axis] for step in self.steps + other.steps))
             if common and (a - b) % common:  # as red and black points are apart
                 return False
-        return intersection(self.bounds(), other.bounds()) is not None
+        if intersection(self.bounds(), other.bounds()) is None:
+            return False
+        if 2 in self.shape:  # as opposite borders are, which have much between them
+            return any(half.may_overlap(other) for half in self._halves(self.shape.index(2)))
+        return 2 not in other.shape or other.may_overlap(self)
+
+    def _halves(self, axis: int) -> list[View]:
+        box = whole_box(self.shape)
+        return [self.cut((*box[:axis], range(at, at + 1), *box[axis + 1 :])) for at in (0, 1)]
 
     @property
     def is_separable(self) -> bool:
