@@ -1,4 +1,4 @@
-"""Every script in benchmarks/ runs, on the host engine and as little as it can be given."""
+"""Every script in benchmarks/ runs, on the host engine where it takes one, and as little as it can be given."""
 
 import re
 import runpy
@@ -14,6 +14,7 @@ from gpudnn.tools.cli.options import parse
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 # For each script: its words, a pattern for what it prints, and the packages that it needs.
 SMOKE = {
+    "fusion.py": ("sobel --types f32 --sizes small --peers plain --seconds 0", r"times plain: geometric mean \d", ""),
     "reductions.py": ("group_norm --types f32 --elements 1000 --seconds 0", r"group_norm +geometric mean \d", "torch"),
     "resnet.py": (
         "--weights random --rounds 1",
@@ -23,6 +24,7 @@ SMOKE = {
     "shaping.py": ("pad.8x20x.*first", r"pad: [\d.]+ times torch", "torch"),
     "targets.py": ("cpu call-time", r"a new number over a repeated number +<= 1.2 +\d", ""),
     "tiles.py": ("mb1ic8oc8_ih8kh3ph1", r"\d us", ""),
+    "unet.py": ("--size 8 --width 8 --levels 1 --math strict --seconds 0", r"strict .* ms +\d", "dpnp torch"),
 }
 
 pytestmark = pytest.mark.slow
@@ -38,7 +40,7 @@ def test_a_script_runs(script, host, monkeypatch, capsys):
     for package in packages.split():
         pytest.importorskip(package)
     monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setattr(sys, "argv", [script, *words.split(), "--engine", "host"])
+    monkeypatch.setattr(sys, "argv", [script, *words.split(), *([] if "dpnp" in packages else ["--engine", "host"])])
     assert not runpy.run_path(str(FOLDER / script))["main"]()
     assert re.search(pattern, capsys.readouterr().out)
 

@@ -195,6 +195,18 @@ def test_filter_image_matches_scipy(run, sycl, tmp_path):
     np.testing.assert_array_equal(edges[is_clear], 255 * (slope > 8)[is_clear])
 
 
+def test_the_fused_wave_solver_agrees_with_the_plain_one(run, sycl):
+    output = run("examples/waves.py", "--size", 60, "--steps", 20)
+    crest, difference = map(float, re.search(r"crest is (\S+); the fields differ by (\S+)", output).groups())
+    assert difference < 1e-5 < crest
+    assert "computed early" not in output
+
+
+def test_the_fused_unet_agrees_with_the_plain_one(run, sycl):
+    output = run("examples/unet.py", "--size", 8, "--width", 8, "--levels", 1)
+    assert float(re.search(r"differ by (\S+)", output)[1]) < 1e-4
+
+
 def test_two_queues_agree_with_one(run, sycl):
     assert "all 8 frames equal" in run("examples/two_queues.py")
 
