@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpudnn.kernels.elementwise.gather import streamed
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.language import Lanes, Launch, vector
+from gpudnn.kernels.language import Launch, vector
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, schedule, widest
 from gpudnn.kernels.layout.view import Place, View
@@ -39,14 +39,10 @@ class Interleave(NamedTuple):
     epilogue: Epilogue
 
     def copy(self, rows: Place) -> None:
-        width, stop, *_ = rows.lanes
+        width = rows.lanes.width
 
         def places(length: int) -> list[Place]:
-            starts = range(0, length * width, width)
-            return [
-                Place((rows.at[0] * length + x,), 0, Lanes(width, stop if stop is None else stop * length - x))
-                for x in starts
-            ]
+            return [Place((rows.at[0] * length + at,), 0, lanes) for at, lanes in rows.lanes.times(length).items()]
 
         pairs = zip(self.parts, self.lengths, strict=True)
         loaded = [([x for place in places(n) for x in streamed(part, place).lanes()], n) for part, n in pairs]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.language import Lanes, Launch, Value, shuffle
+from gpudnn.kernels.language import Launch, Value, shuffle
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, schedule
 from gpudnn.kernels.layout.view import MOST_INTERLEAVED, Place, Vectors, View
@@ -35,12 +35,12 @@ class ShortRows(NamedTuple):
         return [shuffle(columns, picks[part * width : (part + 1) * width]) for part in range(count)]
 
     def store(self, rows: Place) -> None:
-        (width, stop, *_), last = rows.lanes, len(rows.at) - 1
+        last = len(rows.at) - 1
         inputs = zip(self.epilogue.inputs, self.is_dense, strict=True)
         known = [[None] * self.columns if is_dense else self._interleaved(view, rows) for view, is_dense in inputs]
-        for part in range(self.columns):
-            lanes = Lanes(width, None if stop is None else stop * self.columns - part * width)
-            place = Place(rows.moved(last, part * width).at, last, lanes)
+        for part, (at, lanes) in enumerate(rows.lanes.times(self.columns).items()):
+            place = Place(rows.moved(last, at).at, last, lanes)
+            self.epilogue.prefetch(place)
             self.epilogue.store(place, inputs=self.epilogue.load(place, [parts[part] for parts in known]))
 
 

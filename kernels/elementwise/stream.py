@@ -10,7 +10,7 @@ from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Index, Launch, argument, minimum, when
 from gpudnn.kernels.layout.operand import Digit, Operand
-from gpudnn.kernels.layout.sweep import GROUP_LANES, Sweep, ceil_div, merged_axes, schedule, widest
+from gpudnn.kernels.layout.sweep import GROUP_SIZE, Sweep, ceil_div, merged_axes, schedule, widest
 from gpudnn.kernels.layout.view import Place
 
 from gpudnn.descriptors.device import Device
@@ -45,7 +45,7 @@ class Stream(NamedTuple):
 
 def stream(p: Stream) -> None:
     for place in p.sweep.places():
-        p.prefetch(place)
+        p.epilogue.prefetch(place)
         p.store(place)
 
 
@@ -65,7 +65,7 @@ def _batch(dst: Operand) -> tuple[Operand, dict[int, int], Batch | None]:
     if dst.size >= _LEAST_BATCHED and all(map(dst.is_plain, dst.order())):
         if across and (rows := dst.shape[across[0]]) >= 4 * length:
             return dst, {across[0]: length}, Batch(across[0], argument(rows), length, 1)
-        if (part := ceil_div(dst.shape[along], length)) >= GROUP_LANES:
+        if (part := ceil_div(dst.shape[along], length)) >= GROUP_SIZE:
             return dst.sliced(along, 0, part), {}, Batch(along, argument(dst.shape[along]), length, argument(part))
     return dst, {}, None
 

@@ -45,6 +45,11 @@ class Lanes(NamedTuple):
         bounds = [self.start is None or self.start <= 0, self.stop is None or self.stop >= self.width]
         return self.only_if is None and all_of(bounds)
 
+    def times(self, count: int) -> dict[int, Lanes]:
+        """The vectors that hold `count` elements for each of these lanes, by the position of their first."""
+        starts = range(0, count * self.width, self.width)
+        return {at: Lanes(self.width, None if self.stop is None else self.stop * count - at) for at in starts}
+
     def each(self, action: Callable[[int], None]) -> None:
         """Run `action` for every lane that exists."""
         for lane in range(self.width):
