@@ -15,15 +15,18 @@ from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.numbers import Number, plain
 from gpudnn.ops.custom import record
 
+_RELU = PostOp("relu")
+
 
 def _with_numbers(name: str, /, **parameters: Any) -> PostOp:
-    values = tuple(map(plain, parameters.values()))
-    for key, value in zip(parameters, values, strict=True):
-        if not isinstance(value, Number):
+    values = []
+    for key, value in parameters.items():
+        if type(value) not in (int, float) and not isinstance(value := plain(value), Number):
             raise TypeError(f"{name}: {key} must be a number, got {type(value).__name__}")
         if value != value:
             raise ValueError(f"{name}: {key} must not be NaN")
-    return PostOp(name, values)
+        values.append(value)
+    return PostOp(name, tuple(values))
 
 
 def _binary(name: str, result: str) -> Callable[[Any], PostOp]:
@@ -61,8 +64,9 @@ def prelu(weights: Any) -> PostOp:
 
 def relu(*, negative_slope: Number = 0) -> PostOp:
     """`x` where it is positive, else `negative_slope * x`."""
-    leaky = _with_numbers("relu", negative_slope=negative_slope)
-    return leaky if negative_slope else PostOp("relu")
+    if isinstance(plain(negative_slope), Number) and not negative_slope:
+        return _RELU
+    return _with_numbers("relu", negative_slope=negative_slope)
 
 
 def elu(alpha: Number = 1.0) -> PostOp:

@@ -7,16 +7,17 @@ import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from gpudnn.host_fallback import cpu, native, numpy_arrays
+from gpudnn.host_fallback.numpy_arrays import POOL, POOLED_BYTES, aligned_bytes
 from gpudnn.host_fallback.threads import Team, cancel
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
 
-from gpudnn.descriptors.numbers import Number
-from gpudnn.runtime.arguments import Arguments, words_of
+from gpudnn.descriptors.numbers import Numbers
+from gpudnn.runtime.arguments import packer, words_of
 from gpudnn.runtime.cores import default_threads
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 from gpudnn.runtime.interrupts import QUICK, Blocking, Duration
@@ -66,21 +67,59 @@ class HostEngine(Engine):
     def wait(self) -> None:
         _await_interrupted()
 
-    def _jobs(self, plan: Plan) -> tuple[Arguments, int, list[native.NativeCode]]:
-        """The list that the team runs, its largest job, and the code that must stay mapped."""
-        codes, words = [self.kernel(launch.kernel) for launch in plan.launches], []
-        for code, launch in zip(codes, plan.launches, strict=True):
+    def program(self, plan: Plan) -> _Program:
+        return _Program(self, plan)
+
+    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
+        program = self.program(plan)
+        addresses, owners = program.locate(arrays)
+        return partial(program.run, program.pack(addresses, {}), owners)
+
+
+class _Program(Program):
+    def __init__(self, engine: HostEngine, plan: Plan) -> None:
+        super().__init__(plan)
+        self._codes, words = [engine.kernel(launch.kernel) for launch in plan.launches], []  # they must stay mapped
+        for code, launch in zip(self._codes, plan.launches, strict=True):
             words += [("q", field) for field in (code.address(), launch.groups, 8 * len(launch.arguments))]
             words += words_of(launch)
-        return Arguments([*words, ("q", 0)]), max((launch.groups for launch in plan.launches), default=1), codes
+        self.pack = packer([*words, ("q", 0)], self.buffers)
+        self._team, self._duration = engine.team, Duration()
+        self._most_groups = max((launch.groups for launch in plan.launches), default=1)
 
-    def _run_interruptibly(self, packed: bytes, most_groups: int, in_use: Any) -> float:
-        """Returns the seconds that it took. After Ctrl-C, `in_use` is held until the groups that have started end."""
+    def launch(
+        self, addresses: list[int], owners: list[Any], numbers: Numbers, library: Any, depends: Sequence[Any]
+    ) -> Event:
+        for event in depends:
+            event.wait()
+        taken = []
+        for size in self.scratch_sizes:
+            if size < POOLED_BYTES:
+                address, memory = aligned_bytes(size)
+            else:
+                taken.append(POOL.take(size))
+                _, address, memory = taken[-1]
+            addresses.append(address)
+            owners.append(memory)
+        self.run(self.pack(addresses, numbers), owners)
+        for allocation in taken:
+            POOL.give(allocation)
+        return _DONE
+
+    def run(self, jobs: bytes, owners: list[Any]) -> Event:
+        if self._duration.seconds < QUICK and not _interrupted:
+            self._team.run(jobs, self._most_groups)
+        else:
+            self._duration.seconds = self._run_interruptibly(jobs, owners)
+        return _DONE
+
+    def _run_interruptibly(self, packed: bytes, owners: list[Any]) -> float:
+        """Returns the seconds that it took. After Ctrl-C, `owners` are held until the groups that have started end."""
         _await_interrupted()
         jobs = ctypes.create_string_buffer(packed, len(packed))
 
-        def run(keep_alive: Any = in_use) -> None:
-            self.team.run(jobs, most_groups)
+        def run(keep_alive: Any = owners) -> None:
+            self._team.run(jobs, self._most_groups)
 
         call = Blocking(run)
         try:
@@ -89,44 +128,6 @@ class HostEngine(Engine):
             _interrupted.append(call)
             cancel(jobs)
             raise
-
-    def program(self, plan: Plan) -> Program:
-        jobs, most_groups, codes = self._jobs(plan)
-        scratch, pool, run, duration = plan.scratch, numpy_arrays.POOL, self.team.run, Duration()
-
-        def program(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> Event:
-            for event in depends:
-                event.wait()
-            addresses, taken = {}, []
-            for name, data in arrays.items():
-                addresses[name] = data.address
-            for name, size in scratch.items():
-                taken.append(pool.take(size))
-                addresses[name] = taken[-1].address
-            if duration.seconds < QUICK and not _interrupted:
-                run(jobs.pack(addresses, numbers), most_groups)
-            else:
-                duration.seconds = self._run_interruptibly(
-                    jobs.pack(addresses, numbers), most_groups, (codes, arrays, taken)
-                )
-            for allocation in taken:
-                pool.give(allocation)
-            return _DONE
-
-        return program
-
-    def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        jobs, most_groups, codes = self._jobs(plan)
-        packed, duration = jobs.pack({name: data.address for name, data in arrays.items()}), Duration()
-
-        def replay() -> Event:
-            if duration.seconds < QUICK and not _interrupted:
-                self.team.run(packed, most_groups)
-            else:
-                duration.seconds = self._run_interruptibly(packed, most_groups, (codes, arrays))
-            return _DONE
-
-        return replay
 
 
 _engine = cache(HostEngine)

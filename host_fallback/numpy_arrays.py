@@ -12,19 +12,24 @@ import numpy as np
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type
-from gpudnn.runtime.arrays import Library, refuse_masks, strided_desc
+from gpudnn.runtime.arrays import Allocator, Guard, Library, refuse_masks, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
 from gpudnn.runtime.pool import Allocation, Lease, Pool
 
-_POOLED_BYTES = 64 << 10  # below this, malloc reuses memory by itself
+POOLED_BYTES = 64 << 10  # below this, malloc reuses memory by itself
 
 
-def _allocate(size: int) -> Allocation:
+# `array.ctypes.data` takes as long as half of a small call. NumPy's ABI puts the address first in an array's struct.
+_word_at, _ADDRESS_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def aligned_bytes(size: int) -> tuple[int, np.ndarray[Any, Any]]:
+    """An address, and its owner."""
     memory = np.empty(size + 64, np.uint8)
-    return Allocation(size, -(-memory.ctypes.data // 64) * 64, memory)
+    return _word_at(id(memory) + _ADDRESS_FIELD).value + 63 & -64, memory
 
 
-POOL = Pool(_allocate)
+POOL = Pool(lambda size: Allocation(size, *aligned_bytes(size)))
 
 
 class _NumpyLease(Lease):
@@ -44,10 +49,6 @@ def _desc(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Desc | None:
     if dtype.char == "g" or not dtype.isnative or any(stride % (dtype.itemsize or 1) for stride in strides):
         return None
     return strided_desc(shape, strides, dtype, dtype.itemsize)
-
-
-# `array.ctypes.data` takes a tenth of a small call. NumPy's ABI puts the address first in an array's struct.
-_word_at, _ADDRESS_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Numpy(Library):
@@ -77,22 +78,48 @@ class Numpy(Library):
             (desc, _word_at(id(array) + _ADDRESS_FIELD).value, array, self._engine, self, array.flags.writeable)
         )
 
+    def guard(self, array: np.ndarray[Any, Any], data: Data, is_written: bool) -> Guard:
+        if data.owner is not array:
+            return super().guard(array, data, is_written)
+        shape, strides, dtype, engine = array.shape, array.strides, array.dtype, data.engine
+
+        def guard(array: np.ndarray[Any, Any]) -> tuple[int, Any] | None:
+            if array.shape != shape or array.strides != strides or (array.dtype is not dtype and array.dtype != dtype):
+                return None
+            if self._engine is not engine or (is_written and not array.flags.writeable):
+                return None
+            return _word_at(id(array) + _ADDRESS_FIELD).value, array
+
+        return guard
+
     def from_dlpack(self, exporter: Any) -> Any:
         return np.from_dlpack(exporter)
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return True
 
-    def allocate(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
-        size, dtype = desc.nbytes, desc.dtype.dtype
-        if size < _POOLED_BYTES and desc.is_c_contiguous:
-            return np.empty(desc.shape, dtype)
-        if like and size >= _POOLED_BYTES:
-            memory, offset = np.asarray(_NumpyLease(POOL, size)), 0
-        else:
-            _, address, memory = _allocate(size)
-            offset = address - memory.ctypes.data
-        return np.ndarray(desc.shape, dtype, memory, offset, [stride * dtype.itemsize for stride in desc.strides])
+    def native_allocator(self, engine: Engine, desc: Desc, like: type | None) -> Allocator:
+        shape, size, dtype = desc.shape, desc.nbytes, desc.dtype.dtype
+        strides = [stride * dtype.itemsize for stride in desc.strides]
+
+        def small() -> tuple[Any, int, Any]:
+            array = np.empty(shape, dtype)
+            return array, _word_at(id(array) + _ADDRESS_FIELD).value, array
+
+        def pooled() -> tuple[Any, int, Any]:
+            array: Any = np.ndarray(shape, dtype, np.asarray(lease := _NumpyLease(POOL, size)), 0, strides)
+            return array, lease.allocation.address, array
+
+        def aligned() -> tuple[Any, int, Any]:
+            address, memory = aligned_bytes(size)
+            array: Any = np.ndarray(
+                shape, dtype, memory, address - _word_at(id(memory) + _ADDRESS_FIELD).value, strides
+            )
+            return array, address, array
+
+        if size < POOLED_BYTES:
+            return small if desc.is_c_contiguous else aligned
+        return pooled if like else aligned
 
 
 LIBRARY = Numpy()

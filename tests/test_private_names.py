@@ -43,6 +43,7 @@ def test_torch_cuda_getCurrentRawStream_is_the_current_stream(cuda):
         pytest.skip("needs a build of torch for CUDA")
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert torch._C._cuda_getCurrentRawStream(cuda.ordinal) == stream.cuda_stream
+    assert torch._C._cuda_getDevice() == torch.cuda.current_device()
 
 
 def test_torch_has_the_hooks_of_its_dispatcher():
@@ -55,6 +56,7 @@ def test_torch_has_the_hooks_of_its_dispatcher():
         _functorch.utils.enable_single_level_autograd_function Tensor._is_zerotensor _C._is_fwd_grad_enabled
         autograd.forward_ad._current_level autograd.forward_ad._set_fwd_grad_enabled
         autograd.profiler._is_profiler_enabled _C._dynamo.eval_frame.get_eval_frame_callback
+        _C._dynamo.guards.TensorGuards _C._dynamo.guards._empty_strided_cpu _C._dynamo.guards._empty_strided_cuda
     """
     assert None not in attrgetter(*names.split())(torch)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.cuda.driver import Stream
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import ALL_TYPES, DataType
-from gpudnn.runtime.arrays import Library, bytes_desc, strided_desc
+from gpudnn.runtime.arrays import Allocator, Guard, Library, bytes_desc, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
 
 TORCH_TYPES = {
@@ -21,7 +22,8 @@ TORCH_TYPES = {
 }
 _OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 _Tensor, _PRE_DISPATCH = torch.Tensor, torch.DispatchKey.PreDispatch
-_host = cache(lambda: Engine("host"))
+_inductor: Any = torch._C._dynamo.guards  # what the code of `torch.compile` checks and allocates with
+_host, _stream = cache(lambda: Engine("host")), lru_cache(256)(Stream)
 
 
 class _OutOfMemory(MemoryError, torch.cuda.OutOfMemoryError):  # type: ignore[misc]
@@ -55,7 +57,7 @@ def _no_memory(tensor: torch.Tensor) -> TypeError:
 
 
 class Torch(Library):
-    array_class = torch.Tensor
+    array_class, tracks_writes = torch.Tensor, True
 
     def inspect(self, tensor: torch.Tensor) -> Data:
         """Kernels go round torch's dispatcher, so this refuses whatever relies on that. It runs for every tensor."""
@@ -94,6 +96,33 @@ class Torch(Library):
             return self._read_only(tensor.resolve_neg())
         return new_data((desc, address, tensor, engine, self, True))
 
+    def guard(self, tensor: torch.Tensor, data: Data, is_written: bool) -> Guard:
+        """`torch.compile`'s own guard compares the shape, strides, type, device, `requires_grad` and dispatch keys.
+
+        The keys tell a negated, zero or wrapped tensor from a plain one, and include those of a tracer.
+        """
+        size, itemsize, requires_grad = data.desc.nbytes, tensor.itemsize, tensor.requires_grad
+        if type(tensor) not in (_Tensor, torch.nn.Parameter) or data.owner is not tensor or not size:
+            return super().guard(tensor, data, is_written)
+        sizes, strides = [list(tensor.shape)], [list(tensor.stride())]
+        is_alike = _inductor.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+        def guard(tensor: torch.Tensor) -> tuple[int, Any] | None:
+            try:
+                address, offset = tensor.data_ptr(), tensor.storage_offset() * itemsize
+            except RuntimeError:
+                return None
+            # `is_alike` would abort the process on a tensor that has no strides: one with no storage, or a nested one.
+            if tensor.is_nested or not is_alike(tensor) or _len_torch_dispatch_stack():
+                return None
+            if forward_ad._current_level >= 0 or (requires_grad and torch.is_grad_enabled()):
+                return None
+            if address == offset or offset + size > tensor.untyped_storage().nbytes():
+                return None
+            return address, tensor
+
+        return guard
+
     def _read_only(self, copy: torch.Tensor) -> Data:
         return self.inspect(copy)._replace(is_writable=False)
 
@@ -121,34 +150,56 @@ class Torch(Library):
 
     def current_stream(self, engine: Any) -> Stream:
         """torch never destroys its streams. Its public call takes several microseconds."""
-        return Stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
+        return _stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
 
-    def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
-        if like is None and torch.is_inference_mode_enabled():  # gpudnn's own memory outlives the mode
-            with torch.inference_mode(False):
-                return self.allocate(engine, desc)
-        device = getattr(engine, "ordinal", "cpu")
-        try:
-            return torch.empty_strided(desc.shape, desc.strides, dtype=TORCH_TYPES[desc.dtype], device=device)
-        except RuntimeError as error:
-            if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in str(error):
-                raise _OutOfMemory(str(error)) from error
-            raise
+    def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
+        shape, strides, dtype, ordinal = (
+            desc.shape,
+            desc.strides,
+            TORCH_TYPES[desc.dtype],
+            getattr(engine, "ordinal", None),
+        )
+
+        def allocate() -> tuple[Any, int, Any]:
+            """The dispatcher would take twice as long as the allocation."""
+            try:
+                if ordinal is None:
+                    tensor = _inductor._empty_strided_cpu(shape, strides, dtype)
+                elif like and torch._C._cuda_getDevice() == ordinal:  # an input shows that torch has set CUDA up
+                    tensor = _inductor._empty_strided_cuda(shape, strides, dtype)
+                else:
+                    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=ordinal)
+            except RuntimeError as error:
+                if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in str(error):
+                    raise _OutOfMemory(str(error)) from error
+                raise
+            return tensor, tensor.data_ptr(), tensor
+
+        def allocate_own() -> tuple[Any, int, Any]:
+            """gpudnn's own memory outlives inference mode."""
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                return allocate()
+
+        return allocate if like else allocate_own
 
     def scratch(self, engine: Any, size: int, stream: Stream) -> tuple[int, Any]:
         """An address, and its owner. The memory is free for work on `stream`."""
+        allocate = _scratch_allocator(engine, size)
         if stream.handle == self.current_stream(engine).handle:
-            memory = self.allocate(engine, bytes_desc(size))
-        else:
-            with torch.cuda.stream(_wrapped(stream, engine.ordinal)):
-                memory = self.allocate(engine, bytes_desc(size))
-        return memory.data_ptr(), memory
+            return allocate()[1:]
+        with torch.cuda.stream(_wrapped(stream, engine.ordinal)):
+            return allocate()[1:]
 
     def as_bytes(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.reshape(-1).view(torch.uint8)
 
     def copy(self, data: Data, to: int, source: int, size: int) -> None:
         (cuda.copy if data.owner.is_cuda else super().copy)(data, to, source, size)
+
+
+@lru_cache(1024)
+def _scratch_allocator(engine: Engine, size: int) -> Allocator:
+    return LIBRARY.native_allocator(engine, bytes_desc(size), _Tensor)
 
 
 LIBRARY = Torch()

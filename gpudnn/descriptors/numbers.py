@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from gpudnn.descriptors.types import DataType, f32, f64
 
 Number = int | float
+Numbers = Mapping[str, Number]  # those of one call, by name
 NUMBER_TYPES = (int, float, np.integer, np.floating, np.bool_)
 # A plan may depend on these very values: a scale of 1 is left out, and a power of 2 is a product.
 SPECIAL_NUMBERS = frozenset([-2, -1, 0, 1, 2, 3, 4])

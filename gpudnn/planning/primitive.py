@@ -12,28 +12,24 @@ from typing import Any, ClassVar
 
 from gpudnn.descriptors.attributes import Quant
 from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.numbers import Number, number_class
+from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.plan import Plan
 from gpudnn.ops import Op
 from gpudnn.ops.operands import map_operands
 from gpudnn.planning import planner
+from gpudnn.planning.binding import Bound, bind, is_due, operand_names, plan_key
 from gpudnn.planning.selection import Implementation
 from gpudnn.planning.tuning import fastest_plan
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.index_check import IndexCheck
-from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call
+from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call, is_watched
 from gpudnn.runtime.runner import Runner
 from gpudnn.runtime.toolchain import Recent
-from gpudnn.runtime.untraced import untraced
+from gpudnn.runtime.untraced import is_traced, outside_trace, untraced
 
 _CLASSES: dict[type[Op], type[Primitive]] = {}
 _INTERNAL_FIELDS = ("has_f64", "fused", "constants", "prologue", "wraps")
-
-
-def plan_key(name: str, operand: Any) -> Any:
-    """What a plan may depend on. A convolution's zero point decides which implementations can take it."""
-    return number_class(operand) if isinstance(operand, Number) and name != "src_zero_point" else operand
 
 
 class Primitive:
@@ -90,6 +86,7 @@ class Primitive:
         self.checks = [IndexCheck(engine, name, self.descs[name], size) for name, size in op.index_bounds.items()]
         self._operand_names = [name for name in self.descs if name.startswith("post")]
         self._siblings, self.compile_seconds = Recent(64), perf_counter() - start
+        self._bound: list[Bound] = []
 
     def compile(self) -> Primitive:
         start = perf_counter()
@@ -107,6 +104,7 @@ class Primitive:
     def with_numbers(self, numbers: Mapping[str, Number]) -> Primitive:
         """The same plan, for other numbers of the same classes."""
         twin = copy.copy(self)
+        twin._bound = []
         twin.op = self.op.with_operands({name: numbers[name] for name in self.op.numbers})
         return twin
 
@@ -129,9 +127,19 @@ class Primitive:
         kernels = ", ".join(launch.kernel.body.__name__ for launch in self.plan.launches) or "none"
         return "\n".join([*lines, f"  kernels: {kernels}; scratch memory: {sum(self.plan.scratch.values())} bytes"])
 
-    @untraced
     def __call__(self, *, operands: Sequence[Any] = (), depends: Sequence[Any] = (), **arrays: Any) -> Event:
         """Start the work after the events in `depends`. `operands` are the arrays of the post-ops, in their order."""
+        if is_traced():
+            return outside_trace(Primitive.__call__)(self, operands=operands, depends=depends, **arrays)
+        arrays["operands"] = operands
+        for bound in () if is_watched() else self._bound:
+            if (event := bound(arrays, depends)) is not None:
+                return event  # type: ignore[no-any-return]
+        return self._general_call(arrays, depends)
+
+    def _general_call(self, arguments: dict[str, Any], depends: Sequence[Any]) -> Event:
+        arrays = dict(arguments)
+        operands = arrays.pop("operands")
         if len(operands) != len(self._operand_names):
             raise ValueError(f"the post-ops take {len(self._operand_names)} arrays in operands=, got {len(operands)}")
         arrays.update(zip(self._operand_names, operands, strict=True))
@@ -147,7 +155,15 @@ class Primitive:
         if len(found) != len(primitive.descs):
             missing = ", ".join(name for name in primitive.descs if name not in found)
             raise TypeError(f"{type(self).__name__} also needs {missing}")
-        return primitive.execute(found, numbers, depends)
+        event = primitive.execute(found, numbers, depends)
+        if primitive.is_bindable() and type(operands) in (list, tuple):
+            names = {name: operand_names(name, x) for name, x in arguments.items() if name != "operands"}
+            bind(self._bound, primitive.run, arguments, {**names, "operands": self._operand_names}, found, numbers)
+        return event
+
+    def is_bindable(self) -> bool:
+        """Whether to bind the call that has just run. One that checks the values of indices never is."""
+        return not is_watched() and not self.checks and is_due(self.run)
 
     def execute(
         self,
@@ -160,6 +176,8 @@ class Primitive:
         observers, recorder = OBSERVERS.get(), RECORDER.get()
         for check in self.checks if recorder is None else ():
             check(arrays[check.name], depends)
+        if recorder is None and not observers:
+            return self.run(arrays, numbers, depends, is_fresh)
         run: Callable[[], Any] = partial(self.run, arrays, numbers, depends, is_fresh)
         if recorder is not None:  # observers see a fused function's work when it runs
             run, observers = partial(recorder.record, self, arrays, numbers, depends), observers * recorder.is_frozen

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.descriptors.types import f32, f64, u64
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer
+from gpudnn.runtime.source import Source
 
-Word = tuple[str, Any]  # a format of the `struct` module, and a number or a `Buffer`
+Word = tuple[str, Any]  # a format of the `struct` module, and a number, a `Buffer` or a `Scalar`
 
 
 def words_of(launch: Launch) -> list[Word]:
@@ -24,19 +26,24 @@ def words_of(launch: Launch) -> list[Word]:
     ]
 
 
-class Arguments:
-    """The numbers are settled once, and each call adds its addresses and scalars."""
-
-    def __init__(self, words: Iterable[Word]) -> None:
-        formats, values = zip(*words, strict=True)
-        self._pack, self._values = struct.Struct("<" + "".join(formats)).pack, list(values)
-        self._buffers = [(position, x.name, x.offset) for position, x in enumerate(values) if isinstance(x, Buffer)]
-        self.scalars = [(position, x) for position, x in enumerate(values) if isinstance(x, Scalar)]
-
-    def pack(self, addresses: Mapping[str, int], numbers: Mapping[str, Number] = {}) -> bytes:
-        values = self._values.copy()
-        for position, name, offset in self._buffers:
-            values[position] = addresses[name] + offset
-        for position, scalar in self.scalars:
-            values[position] = scalar.value(numbers[scalar.name])
-        return self._pack(*values)
+def packer(words: Iterable[Word], buffers: Sequence[str]) -> Callable[[Sequence[int], Mapping[str, Number]], bytes]:
+    """`pack(addresses, numbers)`, with an address for each of `buffers`. All the other words are packed only once."""
+    source, formats, values = Source("pack(addresses, numbers)"), [], []
+    positions = {name: position for position, name in enumerate(buffers)}
+    for varies, run in groupby(words, lambda word: isinstance(word[1], Buffer | Scalar)):
+        if not varies:
+            its_formats, numbers = zip(*run, strict=True)
+            settled = struct.pack("<" + "".join(its_formats), *numbers)
+            formats.append(f"{len(settled)}s")
+            values.append(source.constant(settled))
+            continue
+        for its_format, x in run:
+            formats.append(its_format)
+            if isinstance(x, Scalar):
+                values.append(f"{source.constant(x.value)}(numbers[{x.name!r}])")
+            else:
+                values.append(
+                    f"addresses[{positions[x.name]}]" + (f" + {source.constant(x.offset)}" if x.offset else "")
+                )
+    source.add(f"return {source.constant(struct.Struct('<' + ''.join(formats)).pack)}({', '.join(values)})")
+    return source.function()

@@ -12,8 +12,11 @@ import numpy as np
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type, u8
 from gpudnn.runtime import dlpack, registry
-from gpudnn.runtime.engine import Data, Engine
+from gpudnn.runtime.engine import Data, Engine, new_data
 from gpudnn.runtime.untraced import untraced
+
+Guard = Callable[[Any], tuple[int, Any] | None]  # an array's address and owner, or None unless it is as expected
+Allocator = Callable[[], tuple[Any, int, Any]]  # a new array, with its address and owner
 
 
 class Library:
@@ -22,9 +25,23 @@ class Library:
     array_class: Any = None
     namespace: Any = None  # its module, if that has NumPy's functions. Only then are its operators fused
     keeps_order = True  # whether an operator's result has its axes in the memory order of the operands
+    tracks_writes = False  # whether it has a `mark_written`
 
     def inspect(self, array: Any) -> Data:
         raise NotImplementedError
+
+    def guard(self, array: Any, data: Data, is_written: bool) -> Guard:
+        """For arrays of exactly this one's class. It passes only those that `inspect` would describe as it did this.
+
+        A library overrides it to be quicker. It must not keep the array alive.
+        """
+        expected = data.desc, data.engine, data.library
+
+        def guard(array: Any) -> tuple[int, Any] | None:
+            desc, address, owner, engine, library, is_writable = self.inspect(array)
+            return (address, owner) if (desc, engine, library) == expected and is_writable >= is_written else None
+
+        return guard
 
     def from_dlpack(self, exporter: Any) -> Any:
         raise NotImplementedError
@@ -38,8 +55,8 @@ class Library:
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return dtype.is_native
 
-    def allocate(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
-        """An array for a `desc` that the library can express. With an input to be `like`, it is a function's result."""
+    def native_allocator(self, engine: Engine, desc: Desc, like: type | None) -> Allocator:
+        """For a `desc` that the library can express. A function's result is `like` the class of an input's owner."""
         raise NotImplementedError
 
     def as_bytes(self, array: Any) -> Any:
@@ -61,10 +78,18 @@ class Library:
     def mark_written(self, data: Data) -> None:
         """Called before a kernel writes to an array that already has a value. It may refuse the write."""
 
+    def allocator(self, engine: Engine, desc: Desc, like: Data | None = None) -> Allocator:
+        """With an input to be `like`, its arrays are a function's results."""
+        kind: Any = like and type(like.owner)
+        return _allocator(self, engine, desc, kind)
+
     def empty(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
-        if desc.is_native and self.has_type(engine, desc.dtype) and desc.span[0] == 0:
-            return self.allocate(engine, desc, like)
-        return Tensor(desc, self.allocate(engine, bytes_desc(desc.nbytes), like))
+        return self.allocator(engine, desc, like)()[0]
+
+    def fresh(self, engine: Engine, desc: Desc, like: Data | None = None) -> tuple[Any, Data]:
+        """An `empty` array, and its `Data`."""
+        array, address, owner = self.allocator(engine, desc, like)()
+        return array, new_data((desc, address, owner, engine, self, True))
 
     def temporary(self, engine: Engine, size: int) -> Any:
         """An array of bytes that is dropped before the call that asked for it returns."""
@@ -80,6 +105,27 @@ class Library:
             data = inspect(array)
             self.copy(data, lowest_address(data), content.ctypes.data, content.size)
         return array
+
+
+@lru_cache(1024)
+def _allocator(library: Library, engine: Engine, desc: Desc, like: type | None) -> Allocator:
+    if desc.is_native and library.has_type(engine, desc.dtype) and desc.span[0] == 0:
+        return library.native_allocator(engine, desc, like)
+    allocate_bytes, start = library.native_allocator(engine, bytes_desc(desc.nbytes), like), _start(desc)
+
+    def allocate() -> tuple[Tensor, int, Any]:
+        tensor = object.__new__(Tensor)
+        tensor.desc, (tensor.raw, address, owner) = desc, allocate_bytes()
+        return tensor, address + start, owner
+
+    return allocate
+
+
+def _start(desc: Desc) -> int:
+    """The offset of the first element in a buffer that holds just the tensor."""
+    if desc.span[0] * desc.dtype.bits % 8:
+        raise ValueError(f"{desc} would start in the middle of a byte")
+    return -desc.span[0] * desc.dtype.bits // 8
 
 
 def refuse_masks(values: Any) -> None:
@@ -150,8 +196,7 @@ class Tensor:
             self._foreign, (buffer, data) = buffer, _adopt(buffer)
         if not data.desc.is_c_contiguous or data.desc.nbytes < desc.nbytes:
             raise ValueError(f"{desc} needs a C-contiguous buffer of {desc.nbytes} bytes, got {data.desc}")
-        if desc.span[0] * desc.dtype.bits % 8:
-            raise ValueError(f"{desc} would start in the middle of a byte")
+        _start(desc)
         self.desc = desc
         self.raw = data.library.as_bytes(buffer)[: desc.nbytes]
 
@@ -181,7 +226,24 @@ class Tensor:
 
 def _inspect_tensor(tensor: Tensor) -> Data:
     raw, desc = inspect(tensor._memory()), tensor.desc
-    return raw._replace(desc=desc, address=raw.address - desc.span[0] * desc.dtype.bits // 8)
+    return raw._replace(desc=desc, address=raw.address + _start(desc))
+
+
+def guard_for(array: Any, data: Data, is_written: bool) -> Guard | None:
+    """For arrays of exactly this one's class. None if it is not a library's own, and must be adopted on each call."""
+    if not isinstance(array, Tensor):
+        return data.library.guard(array, data, is_written) if type(array) in _inspectors else None
+    desc, start, kind = array.desc, _start(array.desc), type(array._memory())
+    if (memory_guard := guard_for(array._memory(), inspect(array._memory()), is_written)) is None:
+        return None
+
+    def guard(tensor: Tensor) -> tuple[int, Any] | None:
+        if (tensor.desc is not desc and tensor.desc != desc) or type(memory := tensor._memory()) is not kind:
+            return None
+        found = memory_guard(memory)
+        return found and (found[0] + start, found[1])
+
+    return guard
 
 
 @untraced

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
-from gpudnn.descriptors.numbers import Number
+from gpudnn.descriptors.numbers import Numbers
 from gpudnn.kernels.language import Kernel
+from gpudnn.kernels.language.records import Buffer
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
 from gpudnn.runtime.forks import COMPILING
@@ -36,7 +37,38 @@ class Data(NamedTuple):
 
 
 new_data: Callable[[tuple[Any, ...]], Data] = partial(tuple.__new__, Data)  # thrice as quick as `Data(...)`
-Program = Callable[[Mapping[str, Data], Mapping[str, Number], Sequence[Any]], Event]  # arrays, scalars, depends
+
+
+def leader_of(arrays: Mapping[str, Data]) -> Data:
+    """The array whose library decides the stream and lends scratch memory: "dst", or else the first."""
+    return arrays.get("dst") or next(iter(arrays.values()))
+
+
+class Program:
+    """A plan's kernels, compiled, with all of their arguments bound but the tensors and the scalars."""
+
+    def __init__(self, plan: Plan) -> None:
+        used = dict.fromkeys(x.name for launch in plan.launches for x in launch.arguments if isinstance(x, Buffer))
+        self.tensors = [name for name in used if name not in plan.scratch]
+        self.buffers, self.scratch_sizes = [*self.tensors, *plan.scratch], list(plan.scratch.values())
+
+    def __call__(self, arrays: Mapping[str, Data], numbers: Numbers, depends: Sequence[Any]) -> Event:
+        addresses, owners = self.locate(arrays)
+        return self.launch(addresses, owners, numbers, leader_of(arrays).library, depends)
+
+    def locate(self, arrays: Mapping[str, Data]) -> tuple[list[int], list[Any]]:
+        addresses, owners = [], []
+        for name in self.tensors:
+            data = arrays[name]
+            addresses.append(data.address)
+            owners.append(data.owner)
+        return addresses, owners
+
+    def launch(
+        self, addresses: list[int], owners: list[Any], numbers: Numbers, library: Any, depends: Sequence[Any]
+    ) -> Event:
+        """It takes an address and an owner for each of `tensors`, and may append those of its scratch memory."""
+        raise NotImplementedError
 
 
 class _Opens(type):
@@ -92,11 +124,10 @@ class Engine(metaclass=_Opens):
         """Make later calls on `data` wait for `event`."""
 
     def program(self, plan: Plan) -> Program:
-        """Compile the plan's kernels, and bind all of their arguments but the tensors."""
         raise NotImplementedError
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        """The same for a plan with no scratch memory, with the tensors bound too. It keeps them alive."""
+        """Launches a plan that has no scratch memory and no scalars, on these arrays. It keeps them alive."""
         raise NotImplementedError
 
     def kernel(self, kernel: Kernel) -> Any:

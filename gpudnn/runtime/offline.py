@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from gpudnn.descriptors.errors import DeviceError
-from gpudnn.descriptors.numbers import Number
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime.engine import Data, Engine, Program
+from gpudnn.runtime.engine import Engine, Program
 from gpudnn.runtime.toolchain import Toolchain
 
 
@@ -21,7 +19,9 @@ class OfflineEngine(Engine):
         self.toolchain, self.device = toolchain, toolchain.device
 
     def program(self, plan: Plan) -> Program:
-        def refuse(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> NoReturn:
-            raise DeviceError("an offline engine only plans and compiles")
+        return _Refusal(plan)
 
-        return refuse
+
+class _Refusal(Program):
+    def launch(self, *arguments: Any) -> NoReturn:
+        raise DeviceError("an offline engine only plans and compiles")

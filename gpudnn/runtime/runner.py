@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.numbers import Number
@@ -23,6 +23,16 @@ def extent(desc: Desc) -> tuple[int, int]:
     return desc.span[0] * desc.dtype.bits // 8, desc.dtype.nbytes(desc.span[1])
 
 
+class Overlap(NamedTuple):
+    """A tensor shares bytes with an output if its address, less the output's, is strictly between `low` and `high`."""
+
+    output: str
+    name: str
+    low: int
+    high: int
+    may_coincide: bool  # whether it is harmless for the two addresses to be equal
+
+
 class Runner:
     def __init__(
         self,
@@ -34,8 +44,19 @@ class Runner:
         reads_dst: bool = False,
     ) -> None:
         self.engine, self.plan, self.outputs, self.reads_dst = engine, plan, outputs, reads_dst
-        self._extents = {name: extent(desc) for name, desc in descs.items()}
-        self._pointwise, self.alignments = pointwise, list(plan.alignments().items())
+        self._descs, self._pointwise, self.alignments = descs, pointwise, list(plan.alignments().items())
+        self.unbound_calls = 0
+
+    @cached_property
+    def overlaps(self) -> list[Overlap]:
+        extents, found = {name: extent(desc) for name, desc in self._descs.items()}, []
+        for output in self.outputs:
+            low, high = extents[output]
+            for name, (first, stop) in extents.items():
+                if name != output:
+                    may_coincide = output == "dst" and name in self._pointwise and name not in self.outputs
+                    found.append(Overlap(output, name, low - stop, high - first, may_coincide))
+        return found
 
     @cached_property
     def program(self) -> Program:
@@ -64,19 +85,16 @@ class Runner:
         return found
 
     def _overlapping(self, arrays: Arrays) -> list[str]:
-        found = []
         for output in self.outputs:
-            written, (low, high) = arrays[output], self._extents[output]
-            if not written.is_writable:
-                raise ValueError(f"the destination {written.desc} is read-only")
-            low, high = written.address + low, written.address + high
-            for name, (first, stop) in self._extents.items():
-                address = arrays[name].address
-                if address + first < high and low < address + stop and name != output:
-                    if name in self.outputs:
-                        raise ValueError(f"{output} and {name} overlap, and both are written")
-                    if not (address == written.address and name in self._pointwise and output == "dst"):
-                        found.append(name)
+            if not arrays[output].is_writable:
+                raise ValueError(f"the destination {arrays[output].desc} is read-only")
+        found = []
+        for output, name, low, high, may_coincide in self.overlaps:
+            gap = arrays[name].address - arrays[output].address
+            if low < gap < high and (gap or not may_coincide):
+                if name in self.outputs:
+                    raise ValueError(f"{output} and {name} overlap, and both are written")
+                found.append(name)
         return found
 
     def through_copies(
@@ -108,7 +126,7 @@ def _stand_in(data: Data, allocate: Callable[[Data, int], Data]) -> Data:
 
 def snapshot(engine: Engine, data: Data, library: Library, like: Data | None = None) -> Data:
     """A copy with the same descriptor, in one of `library`'s arrays."""
-    copy = _stand_in(data, lambda _, size: inspect(library.empty(engine, bytes_desc(size), like)))
+    copy = _stand_in(data, lambda _, size: library.fresh(engine, bytes_desc(size), like)[1])
     copier(engine, data.desc, data.desc).program({"src": data, "dst": copy}, {}, ())
     return copy
 

@@ -10,9 +10,17 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _is_under_compile(torch: Any) -> bool:
+def is_traced() -> bool:
     """Where torch has given up tracing a frame, it still traces those that the frame calls."""
+    if "torch._dynamo" not in modules:
+        return False
+    torch = modules["torch"]
     return bool(torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def outside_trace(function: F) -> F:
+    """For a function that asks `is_traced` itself, to save the cost of the decorator."""
+    return cast(F, modules["torch"].compiler.disable(function))
 
 
 def untraced(function: F) -> F:
@@ -23,8 +31,6 @@ def untraced(function: F) -> F:
 
     @wraps(function)
     def entry(*arguments: Any, **keywords: Any) -> Any:
-        if "torch._dynamo" in modules and _is_under_compile(modules["torch"]):
-            return modules["torch"].compiler.disable(function)(*arguments, **keywords)
-        return function(*arguments, **keywords)
+        return (outside_trace(function) if is_traced() else function)(*arguments, **keywords)
 
     return cast(F, entry)

@@ -130,6 +130,7 @@ def test_memory_is_level_over_100_000_calls(engine):
 def test_memory_is_level_over_1000_image_sizes(engine, monkeypatch):
     """The cache of primitives is made small, so that it is full before the count starts."""
     monkeypatch.setattr("gpudnn.api.dispatch._PRIMITIVES", Recent(64))
+    monkeypatch.setattr("gpudnn.api.dispatch._BOUND", Recent(64))
     image, weights = engine.array(np.ones((1, 66, 66, 16), "f4")), engine.array(np.ones((16, 16, 3, 3), "f4"))
     sizes = random.Random(0).sample([(h, w) for h in range(32, 67) for w in range(32, 67)], 1200)
 

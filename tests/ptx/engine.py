@@ -8,9 +8,9 @@ import numpy as np
 import gpudnn as dnn
 from gpudnn.backends.cuda import compiler as cuda_compiler
 from gpudnn.backends.cuda import engine as cuda
-from gpudnn.runtime.arguments import Arguments, words_of
-from gpudnn.runtime.arrays import lowest_address
-from gpudnn.runtime.engine import Engine
+from gpudnn.runtime.arguments import packer, words_of
+from gpudnn.runtime.arrays import inspect, lowest_address
+from gpudnn.runtime.engine import Engine, Program
 from ptx.machine import Code, WorkGroup
 
 
@@ -28,19 +28,31 @@ class InterpretedGpu(Engine):
         self.toolchain, self.library = cuda.toolchain(self.device), dnn.Engine("host").library
 
     def program(self, plan):
-        def run(arrays, numbers, depends):
-            addresses = {name: data.address for name, data in arrays.items()}
-            spans = [(lowest_address(data), data.desc.nbytes) for data in arrays.values()]
-            scratch = {name: np.full(size + 256, 0xFF, np.uint8) for name, size in plan.scratch.items()}
-            for name, memory in scratch.items():
-                addresses[name] = -(-memory.ctypes.data // 256) * 256
-                spans.append((addresses[name], plan.scratch[name]))
-            tensors = [(at, np.frombuffer((ctypes.c_uint8 * size).from_address(at), np.uint8)) for at, size in spans]
-            for launch in plan.launches:
-                parameters = np.frombuffer(Arguments(words_of(launch)).pack(addresses, numbers), np.uint64)
-                for group in range(launch.groups):
-                    code = _code(launch.kernel, self.device)
-                    WorkGroup(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()
-            return self
+        return Interpreted(self, plan)
 
-        return run
+
+class Interpreted(Program):
+    def __init__(self, engine, plan):
+        super().__init__(plan)
+        self.engine, self.plan = engine, plan
+
+    def __call__(self, arrays, numbers, depends):
+        return self.run([arrays[name] for name in self.tensors], numbers)
+
+    def launch(self, addresses, owners, numbers, library, depends):
+        return self.run([inspect(owner) for owner in owners], numbers, addresses)
+
+    def run(self, arrays, numbers, addresses=None):
+        addresses = addresses or [data.address for data in arrays]
+        spans = [(lowest_address(data), data.desc.nbytes) for data in arrays]
+        scratch = [np.full(size + 256, 0xFF, np.uint8) for size in self.scratch_sizes]
+        for memory in scratch:
+            addresses.append(-(-memory.ctypes.data // 256) * 256)
+            spans.append((addresses[-1], memory.size - 256))
+        tensors = [(at, np.frombuffer((ctypes.c_uint8 * size).from_address(at), np.uint8)) for at, size in spans]
+        for launch in self.plan.launches:
+            parameters = np.frombuffer(packer(words_of(launch), self.buffers)(addresses, numbers), np.uint64)
+            for group in range(launch.groups):
+                code = _code(launch.kernel, self.engine.device)
+                WorkGroup(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()
+        return self.engine

@@ -39,6 +39,7 @@ def unloaded(monkeypatch):
     monkeypatch.setattr(Engine, "_kernels", Recent(16))
     monkeypatch.setattr("gpudnn.backends.cuda.engine.CudaEngine._kernels", Recent(16))
     monkeypatch.setattr(dispatch, "_PRIMITIVES", Recent(16))
+    monkeypatch.setattr(dispatch, "_BOUND", Recent(16))
 
 
 def test_a_compiler_that_fails(engine, unloaded, monkeypatch):

@@ -145,6 +145,7 @@ def uncompiling(dpnp, monkeypatch):
     monkeypatch.setattr(sycl_engine, "missing_compiler", lambda: "numba-dpex's translator is not installed")
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(dispatch, "_PRIMITIVES", Recent(16))
+    monkeypatch.setattr(dispatch, "_BOUND", Recent(16))
     return dpnp.ones(1).sycl_queue
 
 

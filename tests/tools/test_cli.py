@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpudnn.host_fallback.threads import Team
 from surroundings import PYTHON, python
 
 import gpudnn as dnn
 from gpudnn.planning.primitive import Primitive
+from gpudnn.runtime.engine import Engine
 from gpudnn.tools.cli import main, measure, trial
 from gpudnn.tools.cli.cases import read_cases
 from gpudnn.tools.cli.lines import read_problems
@@ -150,10 +152,10 @@ def test_bench_times_onnx_runtime(words):
 
 @pytest.mark.parametrize("call", ["function", "out", "primitive"])
 def test_threads_reach_every_kind_of_call(monkeypatch, call):
-    used, execute = set(), Primitive.execute
-    monkeypatch.setattr(Primitive, "execute", lambda p, *rest: used.add(p.engine.threads) or execute(p, *rest))
+    used, run = set(), Team.run
+    monkeypatch.setattr(Team, "run", lambda team, *rest: used.add(team) or run(team, *rest))
     measure(f"bench {BINARY} --call {call} --engine host --threads 3 --peers none --seconds 0".split())
-    assert used == {3}
+    assert used == {Engine("host", threads=3).team}
 
 
 def test_a_peer_that_computes_something_else_does_not_count():

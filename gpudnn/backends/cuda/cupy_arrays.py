@@ -11,7 +11,7 @@ import cupy
 from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.cuda.driver import GraphMemory, Stream
 from gpudnn.descriptors.desc import Desc
-from gpudnn.runtime.arrays import Library, strided_desc
+from gpudnn.runtime.arrays import Allocator, Guard, Library, strided_desc
 from gpudnn.runtime.engine import Data, new_data
 from gpudnn.runtime.forks import refuse_after_fork
 
@@ -31,6 +31,17 @@ class Cupy(Library):
     def inspect(self, array: Any) -> Data:
         desc, memory = strided_desc(array.shape, array.strides, array.dtype, array.itemsize), array.data
         return new_data((desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self, True))
+
+    def guard(self, array: Any, data: Data, is_written: bool) -> Guard:
+        shape, strides, dtype, ordinal = array.shape, array.strides, array.dtype, array.data.device_id
+
+        def guard(array: Any) -> tuple[int, Any] | None:
+            if array.shape != shape or array.strides != strides or array.dtype != dtype:
+                return None
+            memory = array.data
+            return (memory.ptr, array) if memory.device_id == ordinal else None
+
+        return guard
 
     def from_dlpack(self, exporter: Any) -> Any:
         return cupy.from_dlpack(exporter)
@@ -62,19 +73,26 @@ class Cupy(Library):
         with cupy.cuda.Device(engine.ordinal):
             return cupy.cuda.alloc(size)
 
-    def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
-        dtype = desc.dtype.dtype
+    def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
+        shape, size, dtype = desc.shape, desc.nbytes, desc.dtype.dtype
         strides = tuple([stride * dtype.itemsize for stride in desc.strides])
-        return cupy.ndarray(desc.shape, dtype, self._memory(engine, desc.nbytes), strides)
+
+        def allocate() -> tuple[Any, int, Any]:
+            array = cupy.ndarray(shape, dtype, memory := self._memory(engine, size), strides)
+            return array, memory.ptr, array
+
+        return allocate
 
     def scratch(self, engine: Any, size: int, stream: Stream) -> tuple[int, Any]:
         """An address, and its owner. The memory is free for work on `stream`.
 
         CuPy's pool knows nothing of graphs, and would lend the memory again while one still uses it.
         """
-        if stream.is_capturing():
-            owned = GraphMemory(engine.context, stream, size)
-            return owned.address, owned
+        if stream.handle:  # the default stream cannot capture
+            with engine.current():
+                if stream.is_capturing():
+                    owned = GraphMemory(engine.context, stream, size)
+                    return owned.address, owned
         if stream.handle == LIBRARY.current_stream(engine).handle:
             memory = self._memory(engine, size)
         else:
@@ -103,6 +121,13 @@ class _OnStream(Cupy):
 
     def current_stream(self, engine: Any) -> Stream:
         return self.own_stream
+
+    def allocator(self, engine: Any, desc: Desc, like: Data | None = None) -> Allocator:
+        """The cache of allocators would keep this object alive, and with it the array."""
+        return LIBRARY.allocator(engine, desc, like)
+
+    def fresh(self, engine: Any, desc: Desc, like: Data | None = None) -> tuple[Any, Data]:
+        return LIBRARY.fresh(engine, desc, like)
 
 
 LIBRARY = Cupy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.runtime.interrupts import poll
@@ -71,11 +71,13 @@ def outside_capture() -> Iterator[None]:
         cu.cuThreadExchangeStreamCaptureMode(before)
 
 
-class Stream(NamedTuple):
+class Stream:
     """Its methods need its context to be the current one."""
 
-    handle: int
-    owner: Any = None  # CuPy destroys a stream together with its object
+    __slots__ = ("handle", "owner")
+
+    def __init__(self, handle: int, owner: Any = None) -> None:
+        self.handle, self.owner = handle, owner  # CuPy destroys a stream together with its object
 
     @staticmethod
     def of(owner: Any) -> Stream:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.util
 import math
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
+from gpudnn.backends.cuda import launcher
 from gpudnn.backends.cuda.driver import (
     INSTALL,
     CudaEvent,
@@ -21,15 +20,16 @@ from gpudnn.backends.cuda.driver import (
     outside_capture,
     refuse_if_too_old,
 )
+from gpudnn.backends.cuda.launcher import END, OTHER_CONTEXT
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
-from gpudnn.descriptors.numbers import Number
-from gpudnn.kernels.language import Kernel, Launch
+from gpudnn.descriptors.numbers import Numbers
+from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.language.records import ENTRY
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
-from gpudnn.runtime.arguments import Arguments, words_of
-from gpudnn.runtime.engine import Data, Engine, Event, Program
+from gpudnn.runtime.arguments import packer
+from gpudnn.runtime.engine import Data, Engine, Event, Program, leader_of
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
 from gpudnn.runtime.toolchain import Recent, Toolchain
@@ -52,16 +52,81 @@ def toolchain(device: Device) -> Toolchain:
     )
 
 
-class _Bound:
-    """A launch with a block for its arguments. The driver copies them, so the lock is held only for the call."""
+class _Program(Program):
+    def __init__(self, engine: CudaEngine, plan: Plan) -> None:
+        refuse_after_fork("cuda.bindings")
+        super().__init__(plan)
+        parts = [part for launch in plan.launches for part in launch.parts()]
+        words = [word for part in parts for word in launcher.job(int(engine.kernel(part.kernel)), part)]
+        self._engine, self._launch, self._pack = engine, _launcher(engine.ordinal), packer([*words, END], self.buffers)
 
-    def __init__(self, function: Any, launch: Launch) -> None:
-        self.words, self.lock, count = Arguments(words_of(launch)), threading.Lock(), len(launch.arguments)
-        self.block = ctypes.create_string_buffer(8 * count)
-        self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.block) + 8 * i for i in range(count)))
-        self.shape = function, launch.groups, 1, 1, launch.kernel.lanes, 1, 1, launch.shared_bytes
-        self.parameters = ctypes.addressof(self.table)
-        self.addresses: Mapping[str, int] | None = None  # that the block holds now
+    def __call__(self, arrays: Mapping[str, Data], numbers: Numbers, depends: Sequence[Any]) -> Event:
+        """In order with the streams that some of the arrays name. A graph cannot be ordered with work outside it."""
+        refuse_after_fork("cuda.bindings")
+        engine, library, others = self._engine, leader_of(arrays).library, []
+        for data in arrays.values():
+            if data.library is library:
+                continue
+            if (other := data.library.current_stream(engine)).handle != library.current_stream(engine).handle:
+                if not any(hasattr(x, "own_stream") for x in (library, data.library)):
+                    raise TypeError("these arrays belong to libraries whose current streams differ; make them the same")
+                others.append(other)
+        if not others:
+            return self.launch(*self.locate(arrays), numbers, library, depends)
+        with engine.current():
+            stream = engine.stream or library.current_stream(engine)
+            others = [] if stream.is_capturing() else others
+            for other in others:
+                stream.follow(CudaEvent(engine.context, other))
+            event = self.launch(*self.locate(arrays), numbers, library, depends)
+            for other in others:
+                other.follow(CudaEvent(engine.context, stream))
+        return event
+
+    def launch(
+        self, addresses: list[int], owners: list[Any], numbers: Numbers, library: Any, depends: Sequence[Any]
+    ) -> Event:
+        """Scratch memory comes from the arrays' own library, whose allocator knows about streams and graphs."""
+        refuse_after_fork("cuda.bindings")
+        engine = self._engine
+        engine.last_library, usual = library, library.current_stream(engine)
+        stream = engine.stream or usual
+        for size in self.scratch_sizes:
+            address, owner = library.scratch(engine, size, stream)
+            addresses.append(address)
+            owners.append(owner)
+        if not depends and stream.handle == usual.handle:
+            self.start(addresses, numbers, stream.handle)
+            return CudaEvent(engine.context, stream)
+
+        with engine.current():
+            for event in depends:
+                stream.follow(event)
+            # The library may still be writing these arrays, or using their memory for arrays that were dropped. And
+            # it would reuse that memory as soon as its own stream allows, not knowing of ours.
+            is_apart = stream.handle != usual.handle and not stream.is_capturing()
+            if is_apart:
+                stream.follow(CudaEvent(engine.context, usual))
+            self.start(addresses, numbers, stream.handle)
+            event = CudaEvent(engine.context, stream)
+            if is_apart and not stream.is_capturing():
+                engine.in_flight.hold(event.recorded(), owners)
+        return event
+
+    def start(self, addresses: list[int], numbers: Numbers, stream: int) -> None:
+        error = self._launch(self._pack(addresses, numbers), stream)
+        if error == OTHER_CONTEXT:
+            with self._engine.current():
+                error = self._launch(self._pack(addresses, numbers), stream)
+        if error:
+            check([driver().CUresult(error)])
+
+
+@cache
+def _launcher(ordinal: int) -> Callable[[bytes, int], int]:
+    first_version, names = 4000, (b"cuCtxGetCurrent", b"cuLaunchKernel")
+    get_context, launch_kernel = (int(check(driver().cuGetProcAddress(name, first_version, 0))) for name in names)
+    return launcher.launcher(get_context, launch_kernel, int(engine_of(ordinal).context))
 
 
 class CudaEngine(Engine):
@@ -70,7 +135,7 @@ class CudaEngine(Engine):
     _kernels = Recent(math.inf)
 
     def __init__(self, ordinal: int, stream: Any = None) -> None:
-        self.bindings = cu = driver()
+        cu = driver()
         gpu, names = check(cu.cuDeviceGet(ordinal)), cu.CUdevice_attribute
 
         def attribute(name: str) -> int:
@@ -82,9 +147,9 @@ class CudaEngine(Engine):
         self.hardware = check(cu.cuDeviceGetName(128, gpu)).partition(b"\0")[0].decode()
         refuse_if_too_old(self.hardware, capability, int(check(cu.cuDriverGetVersion())), int(cu.CUDA_VERSION))
         self.toolchain, self.context = toolchain(self.device), check(cu.cuDevicePrimaryCtxRetain(gpu))
-        self._context_handle, self.stream = int(self.context), None if stream is None else Stream.of(stream)
-        self._in_flight = InFlight(CudaEvent.is_done)
-        self._last_library: Any = None  # of the latest call's arrays
+        self.stream = None if stream is None else Stream.of(stream)
+        self.in_flight = InFlight(CudaEvent.is_done)
+        self.last_library: Any = None  # of the latest call's arrays
 
     @cached_property
     def library(self) -> Any:
@@ -103,10 +168,10 @@ class CudaEngine(Engine):
             if self.stream:
                 self.stream.wait()
             else:
-                if self._last_library:  # a stream can be polled, so that Ctrl-C gets through, and a context cannot
-                    self._last_library.current_stream(self).wait()
+                if self.last_library:  # a stream can be polled, so that Ctrl-C gets through, and a context cannot
+                    self.last_library.current_stream(self).wait()
                 check(driver().cuCtxSynchronize())
-        self._in_flight.release_finished()
+        self.in_flight.release_finished()
 
     def _code_owner(self) -> Any:
         return self.ordinal
@@ -122,71 +187,8 @@ class CudaEngine(Engine):
             check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare))
         return function
 
-    def _bind(self, plan: Plan) -> list[_Bound]:
-        return [_Bound(self.kernel(part.kernel), part) for launch in plan.launches for part in launch.parts()]
-
-    def program(self, plan: Plan) -> Program:
-        refuse_after_fork("cuda.bindings")
-        return partial(self._submit, self._bind(plan), plan.scratch)
-
-    def _submit(
-        self,
-        launches: Sequence[_Bound],
-        scratch: Mapping[str, int],
-        arrays: Mapping[str, Data],
-        numbers: Mapping[str, Number],
-        depends: Sequence[Any],
-    ) -> Event:
-        """Scratch memory comes from the arrays' own library, whose allocator knows about streams and graphs."""
-        refuse_after_fork("cuda.bindings")
-        if int(check(self.bindings.cuCtxGetCurrent())) != self._context_handle:  # a `with` on every call takes a tenth
-            with self.current():
-                return self._submit(launches, scratch, arrays, numbers, depends)
-        library = arrays["dst"].library
-        self._last_library, others = library, []
-        usual, addresses, held = library.current_stream(self), {}, [arrays]
-        stream = self.stream or usual
-        for name, data in arrays.items():
-            addresses[name] = data.address
-            if data.library is not library and (other := self._stream_of(data)).handle != usual.handle:
-                if not any(hasattr(x, "own_stream") for x in (library, data.library)):
-                    raise TypeError("these arrays belong to libraries whose current streams differ; make them the same")
-                others.append(other)
-        for name, size in scratch.items():
-            addresses[name], owner = library.scratch(self, size, stream)
-            held.append(owner)
-
-        for event in depends:
-            stream.follow(event)
-        # The library may still be writing these arrays, or using their memory for arrays that were dropped. And it
-        # would reuse that memory as soon as its own stream allows, not knowing of ours.
-        is_apart = stream.handle != usual.handle and not stream.is_capturing()
-        if is_apart:
-            stream.follow(CudaEvent(self.context, usual))
-        if others:
-            self._launch_between(others, launches, addresses, numbers, stream)
-        else:
-            self._launch(launches, addresses, numbers, stream.handle)
-        event = CudaEvent(self.context, stream)
-        if is_apart and not stream.is_capturing():
-            self._in_flight.hold(event.recorded(), held)
-        return event
-
-    def _launch_between(
-        self,
-        others: Sequence[Stream],
-        launches: Sequence[_Bound],
-        addresses: Mapping[str, int],
-        numbers: Mapping[str, Number],
-        stream: Stream,
-    ) -> None:
-        """In order with the streams that some of the arrays name. A graph cannot be ordered with work outside it."""
-        others = () if stream.is_capturing() else others
-        for other in others:
-            stream.follow(CudaEvent(self.context, other))
-        self._launch(launches, addresses, numbers, stream.handle)
-        for other in others:
-            other.follow(CudaEvent(self.context, stream))
+    def program(self, plan: Plan) -> _Program:
+        return _Program(self, plan)
 
     def _stream_of(self, data: Data) -> Stream:
         return data.library.current_stream(self)  # type: ignore[no-any-return]
@@ -200,14 +202,13 @@ class CudaEngine(Engine):
                 stream.follow(event)
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        cu, home = driver(), self._stream_of(arrays["dst"])
-        self._last_library = arrays["dst"].library
-        launches = self._bind(plan)
+        cu, leader, program = driver(), leader_of(arrays), self.program(plan)
+        home, self.last_library = self._stream_of(leader), leader.library
         with self.current():
             stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             try:
                 check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-                self._launch(launches, {name: data.address for name, data in arrays.items()}, {}, stream)
+                program.start(program.locate(arrays)[0], {}, int(stream))
                 graph = check(cu.cuStreamEndCapture(stream))
                 executable = check(cu.cuGraphInstantiate(graph, 0))
                 cu.cuGraphDestroy(graph)
@@ -215,27 +216,18 @@ class CudaEngine(Engine):
                 cu.cuStreamDestroy(stream)
 
         def replay() -> Event:
-            stream = self.stream or self._stream_of(arrays["dst"])
+            stream = self.stream or self._stream_of(leader)
             with self.current():
                 if stream.is_capturing():  # a graph cannot be launched into another
-                    return self._submit(launches, {}, arrays, {}, ())
+                    return program(arrays, {}, ())
                 check(cu.cuGraphLaunch(executable, stream.handle))
                 event = CudaEvent(self.context, stream)
                 if stream.handle != home.handle:
-                    self._in_flight.hold(event.recorded(), arrays)
+                    self.in_flight.hold(event.recorded(), arrays)
             return event
 
         weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
         return replay
-
-    def _launch(
-        self, launches: Sequence[_Bound], addresses: Mapping[str, int], numbers: Mapping[str, Number], stream: Any
-    ) -> None:
-        for launch in launches:
-            with launch.lock:
-                if addresses != launch.addresses or launch.words.scalars:
-                    launch.block.raw, launch.addresses = launch.words.pack(addresses, numbers), addresses
-                check(self.bindings.cuLaunchKernel(*launch.shape, stream, launch.parameters, 0))
 
 
 engine_of = cache(CudaEngine)

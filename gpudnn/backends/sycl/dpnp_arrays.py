@@ -15,7 +15,7 @@ from dpnp.tensor import usm_ndarray
 from gpudnn.backends.sycl.engine import engine_of
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import DataType, f16, f64
-from gpudnn.runtime.arrays import Library, lowest_address, strided_desc
+from gpudnn.runtime.arrays import Allocator, Guard, Library, lowest_address, strided_desc
 from gpudnn.runtime.engine import Data, new_data
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.pool import Lease
@@ -65,6 +65,20 @@ class Dpnp(Library):
             self._last = queue, (engine := engine_of(queue))
         return new_data((desc, usm._pointer, memory, engine, library, usm.flags.writable))
 
+    def guard(self, array: Any, data: Data, is_written: bool) -> Guard:
+        wraps, usm = self._wraps, array.get_array() if self._wraps else array
+        shape, strides, dtype, queue, kind = usm.shape, usm.strides, usm.dtype, usm.sycl_queue, type(data.owner)
+
+        def guard(array: Any) -> tuple[int, Any] | None:
+            usm = array.get_array() if wraps else array
+            if usm.shape != shape or usm.strides != strides or usm.dtype != dtype or type(usm.usm_data) is not kind:
+                return None
+            if (usm.sycl_queue is not queue and usm.sycl_queue != queue) or (is_written and not usm.flags.writable):
+                return None
+            return usm._pointer, usm.usm_data
+
+        return guard
+
     def from_dlpack(self, exporter: Any) -> Any:
         return dpnp.from_dlpack(exporter)
 
@@ -76,18 +90,22 @@ class Dpnp(Library):
             return engine.device.has_f64 if dtype is f64 else engine.queue.sycl_device.has_aspect_fp16  # type: ignore[no-any-return]
         return dtype.is_native
 
-    def allocate(self, engine: Any, desc: Desc, like: Data | None = None) -> Any:
+    def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
         """A result is in the same kind of USM as the input."""
-        kind, size = type(like.owner) if like else dpctl.memory.MemoryUSMDevice, desc.nbytes
-        try:
-            if like and size >= _POOLED_BYTES and kind is dpctl.memory.MemoryUSMDevice:
-                memory = kind(_UsmLease(engine, size))
-            else:
-                memory = kind(max(size, 8), queue=engine.queue)
-        except dpctl.memory.USMAllocationError as error:
-            raise MemoryError(f"could not allocate {size} bytes on {engine.hardware}") from error
-        usm = usm_ndarray(desc.shape, desc.dtype.dtype, desc.strides or None, memory)
-        return dpnp.ndarray._create_from_usm_ndarray(usm) if self._wraps else usm
+        kind, size, queue = like or dpctl.memory.MemoryUSMDevice, max(desc.nbytes, 8), engine.queue
+        is_pooled = like is dpctl.memory.MemoryUSMDevice and size >= _POOLED_BYTES
+        shape, dtype, strides, wraps = desc.shape, desc.dtype.dtype, desc.strides or None, self._wraps
+
+        def allocate() -> tuple[Any, int, Any]:
+            refuse_after_fork("dpctl")
+            try:
+                memory = kind(_UsmLease(engine, size)) if is_pooled else kind(size, queue=queue)
+            except dpctl.memory.USMAllocationError as error:
+                raise MemoryError(f"could not allocate {size} bytes on {engine.hardware}") from error
+            usm = usm_ndarray(shape, dtype, strides, memory)
+            return dpnp.ndarray._create_from_usm_ndarray(usm) if wraps else usm, memory._pointer, memory
+
+        return allocate
 
     def as_bytes(self, array: Any) -> Any:
         data = self.inspect(array)

@@ -13,13 +13,14 @@ from typing import Any
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
-from gpudnn.descriptors.numbers import Number
+from gpudnn.descriptors.numbers import Numbers, Scalar
 from gpudnn.descriptors.types import f64
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language import Kernel, Launch
 from gpudnn.kernels.language.records import ENTRY, Buffer, uses_type
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime import arguments, interrupts, registry
+from gpudnn.runtime import interrupts, registry
+from gpudnn.runtime.arguments import packer, words_of
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
@@ -27,6 +28,7 @@ from gpudnn.runtime.interrupts import Duration
 from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Lease, Pool
 from gpudnn.runtime.toolchain import Toolchain
 
+_Call = tuple[Any, list[Any], list[int], list[int]]  # a kernel, its arguments, its work-items, and those of a group
 _INSTALL = "install gpudnn with its [sycl] extra"
 BUNDLE_WORDS = 16
 ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
@@ -104,34 +106,69 @@ def _table(words: bytes, queue: Any) -> Any:
     return table
 
 
-class _Bound:
-    """A launch with all of its arguments but the tensors."""
+class _Launch:
+    """A launch with all of its arguments but the tensors and the scalars."""
 
-    def __init__(self, engine: SyclEngine, launch: Launch) -> None:
-        self._kernel = engine.kernel(launch.kernel)
-        self._ranges = [launch.groups * launch.kernel.lanes], [launch.kernel.lanes]
-        self._table_queue = engine.queue if takes_a_table(launch.kernel, engine.device) else None
-        self._names = [x.name for x in launch.arguments if isinstance(x, Buffer)]
-        self._words = arguments.Arguments(
-            arguments.words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS)
-        )
-        self._usual_bundles = None if self._words.scalars else self._bundles(dict.fromkeys(self._names, 0), {})
-
-    def _bundles(self, offsets: Mapping[str, int], numbers: Mapping[str, Number]) -> list[Any]:
+    def __init__(self, engine: SyclEngine, launch: Launch, buffers: Sequence[str]) -> None:
         from dpctl import RawKernelArg
 
-        words, size = self._words.pack(offsets, numbers), 8 * BUNDLE_WORDS
+        self._kernel, self._bundle = engine.kernel(launch.kernel), RawKernelArg
+        self._work_items, self._lanes = [launch.groups * launch.kernel.lanes], [launch.kernel.lanes]
+        self._table_queue = engine.queue if takes_a_table(launch.kernel, engine.device) else None
+        self._positions = [buffers.index(x.name) for x in launch.arguments if isinstance(x, Buffer)]
+        self._pack = packer(words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS), buffers)
+        has_scalars = any(isinstance(x, Scalar) for x in launch.arguments)
+        self._usual_bundles = None if has_scalars else self._bundles([0] * len(buffers), {})
+
+    def _bundles(self, offsets: Sequence[int], numbers: Numbers) -> list[Any]:
+        words, size = self._pack(offsets, numbers), 8 * BUNDLE_WORDS
         if self._table_queue is not None:
             return [_table(words, self._table_queue)]
-        return [RawKernelArg(words[first : first + size]) for first in range(0, len(words), size)]
+        return [self._bundle(words[first : first + size]) for first in range(0, len(words), size)]
 
-    def call(
-        self, allocations: Mapping[str, Any], offsets: Mapping[str, int], numbers: Mapping[str, Number]
-    ) -> tuple[Any, ...]:
-        bundles = (
-            self._bundles(offsets, numbers) if any(offsets.values()) or not self._usual_bundles else self._usual_bundles
-        )
-        return self._kernel, [allocations[name] for name in self._names] + bundles, *self._ranges
+    def call(self, allocations: list[Any], offsets: Sequence[int], numbers: Numbers) -> _Call:
+        arguments = []
+        for position in self._positions:
+            arguments.append(allocations[position])
+        arguments += self._bundles(offsets, numbers) if any(offsets) or not self._usual_bundles else self._usual_bundles
+        return self._kernel, arguments, self._work_items, self._lanes
+
+
+class _Program(Program):
+    def __init__(self, engine: SyclEngine, plan: Plan) -> None:
+        refuse_after_fork("dpctl")
+        super().__init__(plan)
+        self._engine, self.duration = engine, Duration()
+        self._launches = [_Launch(engine, part, self.buffers) for launch in plan.launches for part in launch.parts()]
+
+    def launch(
+        self, addresses: list[int], owners: list[Any], numbers: Numbers, library: Any, depends: Sequence[Any]
+    ) -> Event:
+        pool, taken = self._engine.pool, []
+        for size in self.scratch_sizes:
+            taken.append(allocation := pool.take(size))
+            addresses.append(allocation.address)
+            owners.append(allocation.memory)
+        event = self._engine.submit(self.calls(addresses, owners, numbers), depends, self.duration)
+        for allocation in taken:
+            pool.give(allocation)
+        return event
+
+    def calls(self, addresses: list[int], owners: list[Any], numbers: Numbers) -> list[_Call]:
+        """A kernel takes an allocation and an offset for each array. It holds on to pooled memory, not to its lease.
+
+        So that can be lent again while still in use, which is safe because of the barrier that ends `submit`.
+        """
+        allocations, offsets, calls = [], [], []
+        for position, memory in enumerate(owners):
+            lease = memory.reference_obj
+            if lease is not None and isinstance(lease, Lease) and lease.pool is self._engine.pool:
+                memory = lease.allocation.memory
+            allocations.append(memory)
+            offsets.append(addresses[position] - memory._pointer)
+        for launch in self._launches:
+            calls.append(launch.call(allocations, offsets, numbers))
+        return calls
 
 
 class SyclEngine(Engine):
@@ -143,7 +180,8 @@ class SyclEngine(Engine):
         self.hardware = queue.sycl_device.name.strip()
         self.device = _describe(queue.sycl_device)
         self.toolchain, self.library = toolchain(self.device), registry.load(registry.ARRAYS["dpnp"]).LIBRARY
-        self._in_flight = InFlight(lambda event: event.execution_status is dpctl.event_status_type.complete)
+        complete = dpctl.event_status_type.complete
+        self._in_flight = InFlight(lambda event: event.execution_status is complete)
         self.pool = Pool(self._allocate, min(MOST_IDLE_BYTES, queue.sycl_device.global_mem_size // 8))
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
 
@@ -186,49 +224,19 @@ class SyclEngine(Engine):
             options = build_options(kernel, _describe(self.queue.sycl_device))  # not one that it only plans as
             return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
 
-    def _bind(self, plan: Plan) -> list[_Bound]:
-        return [_Bound(self, part) for launch in plan.launches for part in launch.parts()]
-
-    def program(self, plan: Plan) -> Program:
-        refuse_after_fork("dpctl")
-        launches = self._bind(plan)
-        duration = Duration()
-
-        def program(arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]) -> Event:
-            (allocations, offsets), taken = self._locate(arrays), []
-            for name, size in plan.scratch.items():
-                taken.append(self.pool.take(size))
-                allocations[name], offsets[name] = taken[-1].memory, 0
-            event = self._submit([launch.call(allocations, offsets, numbers) for launch in launches], depends, duration)
-            for allocation in taken:
-                self.pool.give(allocation)
-            return event
-
-        return program
+    def program(self, plan: Plan) -> _Program:
+        return _Program(self, plan)
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
-        located, duration = self._locate(arrays), Duration()
-        calls = [launch.call(*located, {}) for launch in self._bind(plan)]
+        program = self.program(plan)
+        calls = program.calls(*program.locate(arrays), {})
 
         def replay(keep_alive: Any = arrays) -> Event:
-            return self._submit(calls, (), duration)
+            return self.submit(calls, (), program.duration)
 
         return replay
 
-    def _locate(self, arrays: Mapping[str, Data]) -> tuple[dict[str, Any], dict[str, int]]:
-        """An allocation and an offset for each array. A kernel holds on to pooled memory, not to its lease.
-
-        So it can be lent again while still in use, which is safe because of the barrier that ends `_submit`.
-        """
-        allocations, offsets = {}, {}
-        for name, data in arrays.items():
-            memory, lease = data.owner, data.owner.reference_obj
-            if lease is not None and isinstance(lease, Lease) and lease.pool is self.pool:
-                memory = lease.allocation.memory
-            allocations[name], offsets[name] = memory, data.address - memory._pointer
-        return allocations, offsets
-
-    def _submit(self, calls: Sequence[tuple[Any, ...]], depends: Sequence[Any], duration: Duration) -> Event:
+    def submit(self, calls: Sequence[_Call], depends: Sequence[Any], duration: Duration) -> Event:
         """Launch one after another, after all that dpnp has queued, and before all that anybody queues later.
 
         dpctl's order manager cannot promise the last: its next release gives each thread its own, and dpnp 0.20's
@@ -240,8 +248,8 @@ class SyclEngine(Engine):
         for other in depends:
             events.append(other) if isinstance(other, self._event_type) else other.wait()
         try:
-            for call in calls:
-                event = queue.submit_async(*call, events)
+            for kernel, arguments, work_items, lanes in calls:
+                event = queue.submit_async(kernel, arguments, work_items, lanes, events)
                 events = [event]
         except Exception as error:
             raise DeviceError(f"SYCL could not launch a kernel: {error}") from error

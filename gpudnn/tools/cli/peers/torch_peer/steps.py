@@ -42,7 +42,7 @@ def as_tensor(array: Any) -> Any:
 
 
 def empty(task: Task, desc: Desc) -> Any:
-    return LIBRARY.allocate(task.engine, desc)
+    return LIBRARY.empty(task.engine, desc)
 
 
 def apply(steps: Sequence[PostOp], x: Any, out: Any) -> Any:
