@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
+import sys
 from contextlib import suppress
 from functools import cache
 
@@ -31,7 +33,16 @@ def feature_flags() -> dict[str, bool]:
     except RuntimeError:  # LLVM cannot tell on Apple silicon
         found = {}
     found = found or dict.fromkeys(_BASELINES.get(platform.machine().lower(), ()), True)
-    return {name: bool(on) and not name.startswith(CAPS.get(cap, ())) for name, on in sorted(found.items())}
+    left_out = CAPS.get(cap, ())
+    if "amx" not in left_out and not (found.get("amx-tile") and request_amx()):
+        left_out += ("amx",)
+    return {name: bool(on) and not name.startswith(left_out) for name, on in sorted(found.items())}
+
+
+def request_amx() -> bool:
+    """Linux ends a process that uses AMX without asking. Its consent covers every thread, and forked children."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def usable_features(left_out: tuple[str, ...] = ()) -> frozenset[str]:

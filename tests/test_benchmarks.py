@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 # For each script: its words, a pattern for what it prints, and the packages that it needs.
 SMOKE = {
     "fusion.py": ("sobel --types f32 --sizes small --peers plain --seconds 0", r"times plain: geometric mean \d", ""),
+    "amx.py": ("res5_reduce --types int8 --seconds 0", r"int8 conv fused +geometric mean \d", "torch"),
     "reductions.py": ("group_norm --types f32 --elements 1000 --seconds 0", r"group_norm +geometric mean \d", "torch"),
     "resnet.py": (
         "--weights random --rounds 1",

@@ -26,6 +26,8 @@ from gpudnn.runtime.toolchain import Toolchain
 INTEL_MODELS = {"tgllp": INTEL, "dg2": INTEL, "pvc": INTEL_MAX}
 NOT_FOR_INTEL_GPUS = (
     "register_tile",
+    "amx",
+    "matrix_tiles",
     "winograd",
     "tensor_core",
     "depthwise_via_reorder",

@@ -76,6 +76,7 @@ def _describe(device: Any) -> Device:
         return gpu_device(max(1, device.max_compute_units // 8), *limits, **reported)
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
     left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
+    left_out += ("amx",)  # the driver has never been seen to run it
     processor = cpu.describe(device.max_compute_units, cpu.usable_features(left_out))
     return replace(processor, group_lanes=limits[0], group_memory=limits[1], **reported)
 

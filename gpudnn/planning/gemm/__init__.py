@@ -6,17 +6,18 @@ from gpudnn.descriptors.device import Device
 from gpudnn.kernels.gemm import general
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.gemm import cpu, gpu, tensor_core
+from gpudnn.planning.gemm import amx, cpu, gpu, tensor_core
 from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.staging import tiny
 from gpudnn.planning.selection import Implementation, first_of
 
-_KERNELS = (tensor_core.IMPLEMENTATIONS, cpu.IMPLEMENTATIONS, gpu.IMPLEMENTATIONS)  # each in place, and staged
+_KERNELS = [kernel.IMPLEMENTATIONS for kernel in (tensor_core, cpu, gpu)]  # each in place, and staged
 _ANY_KERNEL = first_of("matmul", [implementation for pair in _KERNELS for implementation in pair])
 
 IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (
     first_of("via_reorder", [staged for _, staged in _KERNELS]),
     *(in_place for in_place, _ in _KERNELS),
+    first_of("amx", amx.IMPLEMENTATIONS),
     Implementation("general", lambda plan, gemm: plan.add(general.launch(gemm, plan.device))),
 )
 OF_OP = tuple(map(exactly, IMPLEMENTATIONS))

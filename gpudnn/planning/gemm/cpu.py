@@ -25,13 +25,13 @@ def objection(gemm: Gemm, device: Device) -> str | None:
     return "it is for CPUs" if device.is_gpu else degenerate(gemm)
 
 
-def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
+def source_format(gemm: Gemm, device: Device) -> SourceFormat:
     unit = choose_unit(gemm, device)
     return SourceFormat(unit.src_type, unit.pack)
 
 
-def _wants_copy(gemm: Gemm, device: Device) -> str | None:
-    src, (dtype, pack) = gemm.src, _source_format(gemm, device)
+def wants_copy(gemm: Gemm, device: Device) -> str | None:
+    src, (dtype, pack) = gemm.src, source_format(gemm, device)
     if src.dtype is not dtype or (pack == 1 and gemm.zero_point is not None):
         return f"it multiplies {dtype} values, and the source's {src.dtype} would have to be converted for every tap"
     if gemm.channels > 1 and src.stride(CHANNEL) != 1:
@@ -95,4 +95,4 @@ def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
     return Gemm(left, src, (), output.arranged(1, COLUMN, (), POSITION), gemm.dtype, has_fixed_channels=False)
 
 
-IMPLEMENTATIONS = in_place_and_staged(Implementation("register_tile", _plan, objection), _wants_copy, _source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("register_tile", _plan, objection), wants_copy, source_format)

@@ -11,7 +11,7 @@ from math import prod
 from operator import or_
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.gemm.cpu.tuning import Tile
+from gpudnn.kernels.gemm.cpu.tuning import Grid, Tile
 from gpudnn.kernels.gemm.im2col import Im2col, Spot
 from gpudnn.kernels.gemm.problem import SPATIAL
 from gpudnn.kernels.language import (
@@ -21,6 +21,7 @@ from gpudnn.kernels.language import (
     Truth,
     Value,
     all_of,
+    group_id,
     index,
     iota,
     maximum,
@@ -44,6 +45,15 @@ class Job(NamedTuple):
     rows: Index
     column: Index
     column_stop: Index
+
+    @staticmethod
+    def of(grid: Grid, rows: Index, columns: Index, has_offset: bool) -> Job:
+        """This work-group's, in a problem of these sizes."""
+        rest, row_job = divmod(group_id(), grid.row_jobs)
+        group, column_job = divmod(rest, grid.column_jobs)
+        row, column, extra = row_job * grid.rows, column_job * grid.columns, int(has_offset)
+        stop = minimum(column + grid.columns, columns)
+        return Job(group, row - extra, minimum(grid.rows, rows - row) + extra, column, stop)
 
 
 class Origins(NamedTuple):

@@ -26,7 +26,6 @@ from gpudnn.kernels.language import (
     all_of,
     constant,
     either,
-    group_id,
     index,
     loop,
     maximum,
@@ -72,12 +71,7 @@ class RegisterTile(NamedTuple):
     stretches: int  # of the inner loop, with prefetches between them. A burst of those would stall it
 
     def job(self) -> Job:
-        rest, row_job = divmod(group_id(), self.grid.row_jobs)
-        group, column_job = divmod(rest, self.grid.column_jobs)
-        row, column = row_job * self.grid.rows, column_job * self.grid.columns
-        stop = minimum(column + self.grid.columns, self.panel.columns)
-        extra = int(self.unit.has_offset)
-        return Job(group, row - extra, minimum(self.grid.rows, self.loader.matrix.rows - row) + extra, column, stop)
+        return Job.of(self.grid, self.loader.matrix.rows, self.panel.columns, self.unit.has_offset)
 
     def workspace(self, job: Job) -> Workspace:
         padding = self.loader.new_padding(self.unit.padding())
@@ -297,9 +291,4 @@ def register_tile(p: RegisterTile) -> None:
                         may_skip = p.allows_skipping(sums)
 
                 if is_last:
-                    for image in p.store.images(batch):
-                        for row in p.store.rows(batch, image):
-                            for strip in p.store.strips(batch):
-                                lines = p.store.fetch(batch, square, image, row, strip)
-                                for line in range(lines.count):
-                                    p.store.store(lines, line)
+                    p.store.finish(batch, square)

@@ -18,6 +18,7 @@ from gpudnn.kernels.language import (
     Span,
     Value,
     argument,
+    loop,
     maximum,
     minimum,
     private_memory,
@@ -83,6 +84,19 @@ class AlongColumns(NamedTuple):
 
     def new_square(self) -> Pointer:
         return private_memory(self.dtype, self.width**2)
+
+    def finish(self, batch: Batch, square: Pointer) -> None:
+        def strip(image: Index, row: Index, first: Index) -> None:
+            lines = self.fetch(batch, square, image, row, first)
+            loop(Span(0, lines.count), None, lambda _, line: self.store(lines, line))
+
+        def strips(image: Index, row: Index) -> None:
+            loop(self.strips(batch), None, lambda _, first: strip(image, row, first))
+
+        def rows(_: None, image: Index) -> None:
+            loop(self.rows(batch, image), None, lambda _, row: strips(image, row))
+
+        loop(self.images(batch), None, rows)
 
     def images(self, batch: Batch) -> Span:
         return Span(0, 1)

@@ -86,7 +86,7 @@ def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
         steps = ceil_div(gemm.channels, pack * ceil_div(gemm.channels, pack * steps))
         is_short_step = vectors == pack == 1  # too short to hide the loop's overhead
         unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_short_step else 2)
-        joined = _joinable_taps(gemm, steps, pack, min(_MOST_JOINED_STEPS, unit.longest_part))
+        joined = joinable_taps(gemm, steps, pack, min(_MOST_JOINED_STEPS, unit.longest_part))
     job_rows = _JOB_ROWS // rows(vectors) * rows(vectors)
     prefetches = _lookahead(gemm), not gemm.has_fixed_channels or gemm.weights.size > _FEW_WEIGHTS
     return Tile(rows(vectors), vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows, *prefetches)
@@ -111,7 +111,7 @@ def following_taps(gemm: Gemm, tile: Tile) -> Tile:
     return tile._replace(run=run, joined=1, taps_together=gemm.taps) if gemm.taps > 1 else tile
 
 
-def _joinable_taps(gemm: Gemm, steps: int, pack: int, most_steps: int) -> int:
+def joinable_taps(gemm: Gemm, steps: int, pack: int, most_steps: int) -> int:
     """A row of the window, if both its source and its weights follow on without a gap."""
     if not gemm.windows or any(taps.step != 1 for taps in gemm.tap_ranges):
         return 1

@@ -1,0 +1,43 @@
+"""When and how a CPU multiplies on AMX."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.gemm.amx import setup
+from gpudnn.kernels.gemm.amx.units import BLOCK
+from gpudnn.kernels.gemm.cpu.units import Bf16Dot, ByteDot, choose_unit
+from gpudnn.kernels.gemm.problem import CHANNEL, Gemm, used_taps
+from gpudnn.kernels.plan import Plan
+from gpudnn.planning.gemm import cpu
+from gpudnn.planning.gemm.staging import in_place_and_staged, pack_weights
+from gpudnn.planning.selection import Implementation
+
+_FEATURES = {Bf16Dot: "amx-bf16", ByteDot: "amx-int8"}  # for the types of each vector unit
+_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_WORDS = 8, 8, 8  # for which tiles beat vectors
+
+
+def _objection(gemm: Gemm, device: Device) -> str | None:
+    if "amx-tile" not in device.features:
+        return "this engine has no AMX"
+    unit = choose_unit(gemm, device)
+    if _FEATURES.get(type(unit)) not in device.features:
+        return f"AMX multiplies bf16 values, or bytes with one zero point, not {gemm.src.dtype} by {gemm.weights.dtype}"
+    if gemm.rows < _FEWEST_ROWS or gemm.columns < _FEWEST_COLUMNS or gemm.depth < _FEWEST_WORDS * unit.pack:
+        return f"{gemm.rows} rows and {gemm.columns} columns of depth {gemm.depth} would leave the tiles mostly empty"
+    return cpu.objection(gemm, device)
+
+
+def _wants_copy(gemm: Gemm, device: Device) -> str | None:
+    return "the source's channels are blocked" if gemm.src.block(CHANNEL) else cpu.wants_copy(gemm, device)
+
+
+def _plan(plan: Plan, gemm: Gemm) -> None:
+    unit = choose_unit(gemm, plan.device)
+    # A part's weights must follow on without a gap, so a stride phase packs only its own taps.
+    gemm = replace(gemm, weights=used_taps(gemm.weights, gemm.tap_ranges), tap_ranges=())
+    plan.add(setup.launch(pack_weights(plan, gemm, unit.weights_type, BLOCK, unit.pack), unit, plan.device))
+
+
+IMPLEMENTATIONS = in_place_and_staged(Implementation("amx", _plan, _objection), _wants_copy, cpu.source_format)

@@ -1,0 +1,120 @@
+"""Convolution and matmul on AMX. Where the processor has none, its instructions are emulated."""
+
+import re
+
+import amx_emulator
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from gpudnn.host_fallback import compiler, cpu, native, numpy_arrays
+from harness import make_call, stored
+
+import gpudnn as dnn
+from gpudnn import Desc, bf16, f32, post, s8, s32, u8
+from gpudnn.runtime.offline import OfflineEngine
+from gpudnn.runtime.toolchain import Toolchain
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def amx(host):
+    if "avx512bw" not in host.device.features:
+        pytest.skip("the kernel's vectors need AVX-512")
+    engine = host if "amx-tile" in host.device.features else amx_emulator.engine()
+    with numpy_arrays.LIBRARY.running_on(engine):
+        yield engine
+
+
+def data(shape, dtype, layout=None):
+    low, high = (-3, 3) if dtype.is_float else (dtype.lowest, dtype.highest)
+    return stored(RNG.integers(low, high + 1, shape), dtype, layout)
+
+
+def check(call, engine):
+    """Every sum is a small integer, so any error shows."""
+    assert "matrix_tiles" in {launch.kernel.body.__name__ for launch in call.primitive(engine, "amx").plan.launches}
+    call.check(engine, "amx", tolerance=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "types", "layout", "keywords"),
+    [
+        ((3, 64, 19, 15), (40, 64, 3, 3), (bf16, bf16), "axb", {"padding": 1}),
+        ((2, 3, 23, 20), (24, 3, 7, 7), (bf16, bf16), "abx", {"padding": 3, "stride": 2}),
+        ((2, 1240, 21), (70, 620, 2), (bf16, bf16), "axb", {"groups": 2, "dilation": 3, "padding": 2}),
+        ((2, 200, 9, 7), (72, 200, 3, 3), (u8, s8), "axb", {"padding": 1, "quant": dnn.Quant(src_zero_point=131)}),
+    ],
+    ids=["one part", "few channels, first", "runs of channels in groups", "a zero point and parts of taps"],
+)
+def test_convolution(amx, src, weights, types, layout, keywords):
+    operands = data(src, types[0], layout), data(weights, types[1])
+    residual = data(make_call("conv", *operands, **keywords).out.shape, f32, layout)
+    check(make_call("conv", *operands, **keywords, layout=layout, post=[post.add(residual), post.relu()]), amx)
+
+
+@pytest.mark.parametrize("types", [(bf16, bf16), (s8, s8), (s8, u8), (u8, u8)], ids=str)
+def test_matmul(amx, types):
+    for rows, depth, columns in (9, 36, 11), (70, 1204, 530), (801, 64, 33):
+        a, b = data((2, rows, depth), types[0]), data((2, depth, columns), types[1])
+        check(make_call("matmul", a, b, dtype=f32 if types[0] is bf16 else s32), amx)
+
+
+def test_the_phases_of_a_transposed_convolution(amx):
+    src, weights = data((2, 64, 9, 9), bf16, "axb"), data((64, 48, 4, 4), bf16)
+    check(make_call("conv_transpose", src, weights, stride=2, padding=1, layout="axb"), amx)
+
+
+@pytest.mark.parametrize("depth", [36, 1204], ids=["the source is checked", "the sums are"])
+@pytest.mark.parametrize(
+    ("value", "others", "weight"),
+    [(2.0**-130, 1, 2.0**30), (2.0**-130, 2.0**-10, 2.0**120), (2.0**100, 0, 2.0**-131), (2.0**-70, 0, 2.0**-70)],
+    ids=["a subnormal source", "beside ordinary terms", "a subnormal weight", "a subnormal product"],
+)
+def test_bf16_subnormals_are_not_flushed(amx, depth, value, others, weight):
+    a, b = np.full((2, 70, depth), others, np.float64), np.ones((2, depth, 530))
+    a[..., -1], b[..., -1], b[:, -2, -1] = 0, 0, others != 1
+    a[1, -1, -1], b[1, -1, -1] = value, weight
+    result = dnn.matmul(a.astype(bf16.dtype), b.astype(bf16.dtype), dtype=f32, impl="amx")
+    assert result[1, -1, -1] == value * weight + others * (others != 1)
+
+
+def test_a_short_last_step_does_not_meet_the_next_columns_weights(amx):
+    a, b = np.ones((2, 9, 36), bf16.dtype), np.ones((2, 36, 11), bf16.dtype)
+    b[1] = np.inf
+    result = dnn.matmul(a, b, dtype=f32, impl="amx")
+    assert (result[0] == 36).all() and (result[1] == np.inf).all()
+
+
+def xeon():
+    features = amx_emulator.FEATURES | {"sse2", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vnni"}
+    return OfflineEngine(Toolchain(compiler.__name__, (), cpu.describe(1, features)))
+
+
+def test_a_xeon_gets_the_real_instructions(host):
+    if "sse2" not in host.device.features:
+        pytest.skip("it needs an x86 assembler")
+    engine, machine = xeon(), native.target_machine(chip=("sapphirerapids", ""))
+    primitive = dnn.Matmul(engine, Desc((64, 256), u8), Desc((256, 64), s8, "any"), impl="amx")
+    (launch,) = primitive.plan.launches
+    assembly = machine.emit_assembly(compiler.optimized_module(launch.kernel, engine.device, machine))
+    found = " ".join(re.findall(r"^\s+(ldtilecfg|tile\w+|tdp\w+)", assembly, re.MULTILINE))
+    assert found.count("tdpbusd") == found.count("tileloadd") == found.count("tilestored") == 4
+    assert "ldtilecfg" in found and "tilerelease" in found
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "reason"),
+    [(Desc((64, 64)), Desc((64, 64)), "not f32 by f32"), (Desc((1, 64), bf16), Desc((64, 64), bf16), "mostly empty")],
+)
+def test_what_amx_declines(a, b, reason):
+    with pytest.raises(dnn.Unsupported, match=reason):
+        dnn.Matmul(xeon(), a, b, impl="amx")
+
+
+@pytest.mark.parametrize("is_granted", [False, True])
+def test_amx_is_used_only_with_the_operating_system_s_consent(monkeypatch, is_granted):
+    monkeypatch.delenv("GPUDNN_MAX_CPU_ISA", raising=False)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: dict.fromkeys(amx_emulator.FEATURES, True))
+    monkeypatch.setattr(cpu, "request_amx", lambda: is_granted)
+    assert cpu.feature_flags.__wrapped__() == {x: is_granted or x == "avx512bf16" for x in amx_emulator.FEATURES}
