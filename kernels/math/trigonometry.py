@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select, sqrt
+from gpudnn.kernels.language import Value, current_target, fma, maximum, minimum, rint, select, sqrt, vector
 from gpudnn.kernels.math.branches import rarely
 from gpudnn.kernels.math.floats import (
     bias,
@@ -75,6 +75,9 @@ def _reduce_huge(x: Value) -> list[Value]:
 
 def _sine_and_cosine(x: Value) -> tuple[Value, Value, Value]:
     """Those of `r`, where `x == r + n * π/2` and `abs(r) <= π/4`; and an integer with the low bits of `n`."""
+    if x.width > 1 and current_target().device.is_gpu:  # lane by lane, or the huge case would take half the registers
+        sine, cosine, n = map(vector, zip(*map(_sine_and_cosine, x.lanes()), strict=True))
+        return sine, cosine, n
     rounded = fma(x, 2 / math.pi, rounder(x.dtype))
     r, n = x, rounded - rounder(x.dtype)
     for part in parts(_half_pi(), x.dtype, 3):
