@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -96,6 +97,7 @@ class View(NamedTuple):
         """The view's axes that move along one of the buffer's, each with its step."""
         return [(own, step[axis]) for own, step in enumerate(self.steps) if step[axis]]
 
+    @lru_cache(1 << 12)  # noqa: B019  (a view holds only numbers)
     def bounds(self) -> Box:
         """The smallest box of the buffer that holds it."""
         found = []
