@@ -38,6 +38,8 @@ PROBLEMS = [
 MORE_PROBLEMS = [
     "deconv g2mb5ic4oc6_ih4oh8kh3sh2ph1 --post relu",
     "matmul 5x7:7x6 --bia-dt f32 --post add:f32:per_oc+gelu_erf",
+    "matmul 5x7:7x6 --dtype u8:s8:u8 --attr-scales src:common:0.125+wei:per_oc+dst:common:4",
+    f"{CONV} --dtype u8:s8:f32 --attr-scales wei:common:0.5 --attr-zero-points src:common:3 --post relu",
     "matmul 5x2x3x7:5x1x7x6",
     f"{BINARY} --alg select",
     "eltwise 5x4x3x3 --alg tanh --dir BWD_D",
@@ -238,6 +240,13 @@ def test_post_ops_follow_benchdnn():
         dnn.post.prelu(dnn.Desc((1, 1, 1, 1))),
         dnn.post.div(-4),
     )
+
+
+def test_images_are_channels_last_unless_a_layout_is_given():
+    assert case_of(f"{CONV} --dir BWD_D").op.diff_dst == dnn.Desc((5, 6, 4, 4), layout="nhwc")
+    assert case_of("ic1oc4ih5kh1").op.tensors["dst"] == dnn.Desc((2, 4, 5, 5), layout="nhwc")
+    assert case_of(f"{CONV} --dir BWD_D --layout nchw").op.diff_dst == dnn.Desc((5, 6, 4, 4))
+    assert case_of(f"{CONV} --layout nchw:any").op.weights.is_any
 
 
 def test_resizing_keeps_padding_and_broadcasts():

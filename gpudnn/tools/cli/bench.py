@@ -120,7 +120,7 @@ class Bench:
     def _theirs(self, trial: Trial, inputs: Mapping[str, Any]) -> dict[tuple[str, str], Run]:
         """By peer and variant."""
         task = peers.Task(trial.case, inputs, trial.primitive.dst, self.engine, self._options.call)
-        offers = {name: peer.variants(task) for name, peer in self.peers.items()} if task.is_common else {}
+        offers = {name: peer.variants(task) for name, peer in self.peers.items()}
         return {(name, variant): run for name, variants in offers.items() for variant, run in variants.items()}
 
     def _time(self, trial: Trial, inputs: Mapping[str, Any], ours: Run, result: Result) -> None:

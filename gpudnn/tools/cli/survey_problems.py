@@ -204,7 +204,8 @@ def _reduction(random: Random, elements: int) -> Drawn:
     shape, layout = _either(random, elements)
     algorithm = random.choice(("sum", "sum", "mean", "mean", "max", "min", "var", "l1", "l2", "logsumexp", "argmax"))
     every, last = [*range(len(shape))], [len(shape) - 1]
-    axes = random.choice(([0], [1], last, last, *[every, every[2:] or last, [0, *every[2:]]] * (algorithm != "argmax")))
+    choices = [[0], [1], last, last, *[every, every[2:] or last, [0, *every[2:]]] * (algorithm != "argmax")]
+    axes = random.choice([axes for axes in choices if any(shape[axis] > 1 for axis in axes)] or [every])
     reduced = [1 if axis in axes else size for axis, size in enumerate(shape)]
     dtype = random.choice(_NUMBERS if algorithm in ("max", "min", "argmax") else _FLOATS)
     return _spelt(shape, reduced), {"dtype": dtype, "layout": layout, "alg": algorithm}

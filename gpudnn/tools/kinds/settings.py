@@ -87,14 +87,15 @@ class Settings:
 
     def formats(self, inputs: int, usual: Layout | None = None, has_weights: bool = False) -> list[Format]:
         """For each input, and then for the result. The weights are the second input, and may have the layout "any"."""
-        layouts: list[str | Layout | None] = [
-            tag if tag not in ("any", "undef", "") else None if position == inputs else usual
-            for position, tag in enumerate(self._tags(inputs, has_weights))
-        ]
+        *tags, last = (None if tag in ("any", "undef", "") else tag for tag in self._tags(inputs, has_weights))
+        layouts: list[str | Layout | None] = [tag or usual for tag in tags]
+        layouts.append(last or (layouts[0] if usual else None))
         strides = [parse_integers(part, "x") if part else None for part in self._spread("strides", inputs, "")]
         if has_weights and not self.is_for_each("layout"):
             tag = self.values.get("wtag", "any" if self.is_benchdnn and not strides[1] else None)
             layouts[1] = "any" if self.packs_weights else tag
+        elif has_weights and self.values["layout"].split(":")[1] == "any":
+            layouts[1] = "any"
         layouts = [None if given else layout for layout, given in zip(layouts, strides, strict=True)]
         return [Format(*each) for each in zip(self._types(inputs), layouts, strides, strict=True)]
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.window import Window
+from gpudnn.ops.operands import map_operands
 from gpudnn.runtime.engine import Engine
 from gpudnn.tools.cli.cases import Case
 
@@ -78,5 +79,5 @@ class Task:
     def steps(self, arrays: Mapping[str, Any]) -> list[PostOp]:
         """The post-ops on a peer's own arrays, after a binary problem's op. A plain sum is an add."""
         first = [PostOp(self.op.op, (arrays["b"],))] if self.op.name == "binary" else []
-        chain = self.op.map_operands(arrays.get).get("post", ())
+        chain = map_operands("post", self.op.arguments.get("post", ()), arrays.get)
         return first + [PostOp("add", (arrays["dst"],)) if op[:2] == ("sum", (1, 0)) else op for op in chain]

@@ -47,8 +47,9 @@ _FIRST: dict[str, Callable[[Any, Any], Any]] = {
 
 def variants(task: Task) -> dict[str, Run]:
     op, steps = task.op, task.steps(task.arrays)
-    is_known = op.name in _FIRST and (op.name != "reduce" or op.op in _REDUCTIONS)
-    if not is_known or any(step.name not in _STEPS for step in steps) or not task.dst.dtype.is_native:
+    is_known = task.is_common and op.name in _FIRST and (op.name != "reduce" or op.op in _REDUCTIONS)
+    has_types = all(desc.dtype.is_native for desc in op.tensors.values())
+    if not is_known or any(step.name not in _STEPS for step in steps) or not has_types:
         return {}
     given = None if task.call == "function" else task.engine.empty(task.dst)
     first, is_fresh = partial(_FIRST[op.name], op, task.arrays), op.name not in ("binary", "eltwise")

@@ -23,7 +23,8 @@ def variants(task: Task) -> dict[str, Run]:
     case, steps = task.case, task.steps({name: name for name in task.arrays})
     is_plain = all(op.name in _STEPS and all(isinstance(x, str) for x in op.operands) for op in steps)
     if (
-        task.op.name not in _OPERATORS
+        not task.is_common
+        or task.op.name not in _OPERATORS
         or task.dst.dtype is not f32
         or not is_plain
         or task.op.arguments.get("return_indices")

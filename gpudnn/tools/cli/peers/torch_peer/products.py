@@ -18,13 +18,13 @@ _ONEDNN_NAMES = {"logistic": "sigmoid", "clip": "hardtanh", "gelu_erf": "gelu", 
 _ONEDNN_NAMES |= {name: name for name in ("relu", "tanh", "swish", "hardswish", "hardsigmoid")}
 
 
-def _without_groups(weights: Any, rank: int) -> Any:
+def without_groups(weights: Any, rank: int) -> Any:
     return weights.flatten(0, 1) if weights.ndim > rank else weights
 
 
 def _conv(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
     x, bias = tensors["src"], tensors.get("bias")
-    w, geometry = _without_groups(tensors["weights"], x.ndim), (*window_of(task), task.op.arguments["groups"])
+    w, geometry = without_groups(tensors["weights"], x.ndim), (*window_of(task), task.op.arguments["groups"])
     if task.case.inputs["weights"].is_any and x.stride(1) == 1:
         w = w.movedim(1, -1).contiguous().movedim(-1, 1)
     found = {"eager": then(task, partial(getattr(torch, f"conv{x.ndim - 2}d"), x, w, bias, *geometry), steps)}
@@ -62,11 +62,11 @@ def _onednn_conv(
         call = mkldnn._convolution_pointwise.binary
         return lambda: call(x, first.operands[0], weights(), bias, *geometry, *binary), steps[1 + has_relu :]
 
-    call, (unary, rest) = mkldnn._convolution_pointwise.default, _onednn_activation(steps)
+    call, (unary, rest) = mkldnn._convolution_pointwise.default, onednn_activation(steps)
     return lambda: call(x, weights(), bias, *geometry, *unary), rest
 
 
-def _onednn_activation(steps: Sequence[PostOp]) -> tuple[Any, Sequence[PostOp]]:
+def onednn_activation(steps: Sequence[PostOp]) -> tuple[Any, Sequence[PostOp]]:
     """The arguments that fuse the first step, if oneDNN has it, and the steps that remain."""
     first = steps[0] if steps else PostOp("none")
     name = "leaky_relu" if first.name == "relu" and first.operands else _ONEDNN_NAMES.get(first.name, "none")
@@ -87,7 +87,7 @@ def _conv_backward(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dic
     geometry = *window_of(task), False, [0] * len(task.windows), task.op.arguments["groups"]
     wanted = [is_data, not is_data, task.op.arguments.get("with_bias", False)]
     call = partial(
-        torch.ops.aten.convolution_backward.default, dy, x, _without_groups(w, x.ndim), [dy.shape[1]], *geometry, wanted
+        torch.ops.aten.convolution_backward.default, dy, x, without_groups(w, x.ndim), [dy.shape[1]], *geometry, wanted
     )
     return {"eager": lambda: call()[0] if is_data else tuple(call()[1:])}
 
@@ -98,7 +98,7 @@ def _can_fuse(x: Any) -> bool:
 
 def _conv_transpose(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
     x, bias, (stride, padding, dilation) = tensors["src"], tensors.get("bias"), window_of(task)
-    w, groups = _without_groups(tensors["weights"], x.ndim), task.op.groups
+    w, groups = without_groups(tensors["weights"], x.ndim), task.op.groups
     extra = [window.before - window.after for window in task.windows]
     if task.case.inputs["weights"].is_any and x.stride(1) == 1:
         w = w.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -109,7 +109,7 @@ def _conv_transpose(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> di
     mkldnn, geometry, (unary, rest) = (
         torch.ops.mkldnn,
         (padding, extra, stride, dilation, groups),
-        _onednn_activation(steps),
+        onednn_activation(steps),
     )
     packs = task.call == "primitive"
     weights = cache(lambda: mkldnn._reorder_convolution_transpose_weight(w, *geometry, x.shape) if packs else w)
@@ -128,7 +128,7 @@ def _matmul(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, 
     w, bias = b.reshape(b.shape[-2:]).T, None if bias is None else bias.flatten()
     found["linear"] = then(task, partial(functional.linear, a, w, bias), steps)
     if not a.is_cuda:
-        mkldnn, (unary, rest) = torch.ops.mkldnn, _onednn_activation(steps)
+        mkldnn, (unary, rest) = torch.ops.mkldnn, onednn_activation(steps)
         rows, packs = a.numel() // a.shape[-1], task.call == "primitive"
         weights = cache(lambda: mkldnn._reorder_linear_weight(w, rows) if packs else w)
         call = mkldnn._linear_pointwise.default
