@@ -118,7 +118,7 @@ WINDOWED = [
     calls.max_pool_backward, calls.avg_pool_backward,
 ]  # fmt: skip
 EXACT = [
-    wide_binary, calls.eltwise, calls.max_pool, wide_binary,
+    wide_binary, calls.eltwise, calls.max_pool, calls.avg_pool, wide_binary,
     calls.conv, calls.matmul, calls.conv_transpose, calls.conv_backward_data, calls.conv_backward_weights,
 ]  # fmt: skip
 EXTREMES = [
