@@ -61,8 +61,9 @@ def reducing_route(lines: Lines, reducer: Reducer) -> Route:
     segments = [1, min(ceil_div(groups * neighbours, lines.places), lines.steps // 64)]
     if reducer.drifts:
         segments.append(ceil_div(lines.steps, MOST_BUNDLES * bundle))
-    if is_strided and lines.steps >= 2 * _STRIDED_ROWS:
-        segments.append(ceil_div(lines.steps, max(_STRIDED_ROWS, _L2_BYTES // row_bytes if row_bytes else 0)))
+    rows = max(_STRIDED_ROWS, _L2_BYTES // row_bytes if row_bytes else 0)
+    if is_strided and lines.steps >= 2 * rows:
+        segments.append(ceil_div(lines.steps, rows))
     route = lines.route(bundle, neighbours=neighbours, segments=max(segments))
     if row_bytes and is_strided:
         return route.prefetching(ceil_div(lines.steps, route.segments) * row_bytes, cache_level=2, is_dense=True)

@@ -15,8 +15,7 @@ _COSTLY = 7  # operations for each vector, from which on a reducer keeps many va
 _SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
 _LIGHT_TEAM = 256  # the largest whose members hold only half of what they can
 _ACROSS_TEAM = 8  # the largest that merges vectors across lines in one round
-_ACROSS_GROUP = 512
-_LEAST_ACCESS = 4  # bytes
+_LEAST_ACCESS, _SECTOR = 4, 32  # bytes that are worth a load: of one work-item, and of a team
 
 
 def _usual_group(lines: Lines) -> int:
@@ -53,16 +52,18 @@ def _held(lines: Lines) -> int:
 
 
 def _holding_along(lines: Lines) -> Team:
+    """A team covers a sector with each access, unless its members would then have under two vectors each."""
     group, size = _usual_group(lines), power_of_two_above(ceil_div(lines.steps, _held(lines)))
     size = size if size >= _LIGHT_TEAM else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
-    size = _filling(lines, size, group)
+    for_a_sector = _SECTOR // lines.tensors[0].dtype.nbytes(lines.vectors.width)
+    size = _filling(lines, max(size, min(for_a_sector, power_of_two_above(lines.steps + 1) // 4)), group)
     return Team(size, max(group // size, 1))
 
 
 def _holding_across(lines: Lines) -> Team:
     group = _usual_group(lines)
     size = _filling(lines, power_of_two_above(ceil_div(lines.steps, _held(lines))), group // 8)
-    side_by_side = min(32, power_of_two_above(lines.columns), max(_ACROSS_GROUP // size, 8))
+    side_by_side = min(8, power_of_two_above(lines.columns))
     return Team(size, max(group // size, side_by_side), is_interleaved=True)
 
 
