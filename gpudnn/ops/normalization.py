@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, SupportsIndex
 
 from gpudnn.descriptors.attributes import PostOp
@@ -23,6 +24,13 @@ class _Normalizing(Op):
     rule: ClassVar[type[rules.Rule]] = rules.Standardize
 
     post: Sequence[PostOp] = ()
+
+    @cached_property
+    def pointwise(self) -> frozenset[str]:
+        """An element's statistics are known before it is written."""
+        src, dst = self.problem.src, self.output.dst
+        is_alike = src.axes == dst.axes and src.dtype.bits == dst.dtype.bits > 4
+        return super().pointwise | ({"src"} if is_alike else set())
 
     def _parameter(self, chain: Chain, name: str, src: Operand, axes: Sequence[int]) -> Operand | None:
         """A tensor with just these of the source's axes."""

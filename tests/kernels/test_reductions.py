@@ -140,6 +140,21 @@ def test_groups_that_are_no_power_of_two(host, layout):
     check_all(host, make_call("group_norm", src, 3, *affine, layout=layout))
 
 
+@pytest.mark.parametrize("impl", ["registers", "passes", "general"])
+def test_a_norm_works_in_place(host, impl):
+    x = RNG.normal(size=(40, 3)).astype(np.float32)
+    want = dnn.layer_norm(x, impl=impl)
+    np.testing.assert_array_equal(dnn.layer_norm(x, out=x, impl=impl), want)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_sixty_sizes_of_global_pooling_need_at_most_twelve_kernels(layout):
+    sizes = np.random.default_rng(0)
+    shapes = [(sizes.integers(1, 17), 64, *sizes.integers(8, 121, 2)) for _ in range(60)]
+    pools = [ops.AvgPool(Desc(shape, dnn.f32, layout), shape[2:]) for shape in shapes]
+    assert len({x.kernel for op in pools for x in plan(op, hardware.HOPPER.device).plan.launches}) <= 12
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((1 << 24,), 0), ((1 << 20, 16), 0), ((3, 1 << 22), 1), ((1 << 22, 3), 1)])
 def test_any_shape_fills_a_gpu(shape, axis):
     device = hardware.HOPPER.device

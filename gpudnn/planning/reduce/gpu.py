@@ -22,28 +22,35 @@ def _usual_group(lines: Lines) -> int:
     return min(GROUP_SIZE, lines.device.group_lanes)
 
 
-def _filling(lines: Lines, size: int, most: int) -> int:
-    """A team's size, raised towards `most` while the device would be short of work and each member has a vector."""
-    wanted = _RESIDENT_ITEMS * lines.device.units // lines.places
-    return max(size, min(most, power_of_two_above(min(wanted, lines.steps))))
+def _shortfall(lines: Lines, size: int) -> int:
+    """How many times more work-items the device could run than teams of this size would give it."""
+    return _RESIDENT_ITEMS * lines.device.units // (lines.places * size)
 
 
 def reducing_route(lines: Lines, reducer: Reducer) -> Route:
-    """Lines are cut into segments only where the wait for them would outlast another launch."""
+    """Lines are cut into segments only where the wait for them would outlast another launch.
+
+    Problems that cannot fill the device get few sizes of team and a looping kernel, so that new sizes compile little.
+    """
     steps, group, is_cheap = lines.steps, _usual_group(lines), lines.cost < _COSTLY
     bundle = max(1, min(4 if lines.vectors.width * lines.tensors[0].dtype.bits >= 128 else 8, 160 // lines.cost))
     for_one_trip = power_of_two_above(ceil_div(steps, bundle))
-    if lines.is_along:  # a team of 32 needs no barrier, and a larger bundle may save a second trip
-        size = _filling(lines, min(for_one_trip, max(32, for_one_trip // (2 if is_cheap else 4)), group), group)
-        bundle *= 2 if is_cheap and steps <= 2 * size * bundle else 1
+    if lines.is_along:  # a team of 32 needs no barrier
+        size, largest = min(for_one_trip, max(32, for_one_trip // (2 if is_cheap else 4)), group), group
     else:
         side_by_side = min(8 if prod(lines.shape) <= _SMALL else 32, power_of_two_above(lines.columns))
-        size = _filling(lines, 1, min(group // side_by_side, for_one_trip))
+        size, largest = 1, group // side_by_side
+    is_filled = _shortfall(lines, size) <= 1
+    if not is_filled:
+        wanted = min(size * _shortfall(lines, size), for_one_trip)
+        size = min(largest, next((each for each in (1, 8, 32) if each >= wanted), largest))
+    elif lines.is_along and is_cheap and steps <= 2 * size * bundle:  # which saves a second trip
+        bundle *= 2
     groups, trips = ceil_div(lines.places * size, group), ceil_div(steps, size * bundle)
-    filled = _RESIDENT_ITEMS // group * lines.device.units
-    segments = min(ceil_div(2 * filled, groups), trips // 2) if groups < filled and trips > 8 else 1
+    resident = _RESIDENT_ITEMS // group * lines.device.units
+    segments = min(ceil_div(2 * resident, groups), trips // 2) if groups < resident and trips > 8 else 1
     segments = max(segments, ceil_div(trips, MOST_BUNDLES) if reducer.drifts else 1)
-    return lines.route(bundle, Team(size, group // size, not lines.is_along), segments=segments)
+    return lines.route(bundle, Team(size, group // size, not lines.is_along), segments=segments, may_be_short=is_filled)
 
 
 def _held(lines: Lines) -> int:
@@ -56,13 +63,15 @@ def _holding_along(lines: Lines) -> Team:
     group, size = _usual_group(lines), power_of_two_above(ceil_div(lines.steps, _held(lines)))
     size = size if size >= _LIGHT_TEAM else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
     for_a_sector = _SECTOR // lines.tensors[0].dtype.nbytes(lines.vectors.width)
-    size = _filling(lines, max(size, min(for_a_sector, power_of_two_above(lines.steps + 1) // 4)), group)
+    size = max(size, min(for_a_sector, power_of_two_above(lines.steps + 1) // 4))
     return Team(size, max(group // size, 1))
 
 
 def _holding_across(lines: Lines) -> Team:
     group = _usual_group(lines)
-    size = _filling(lines, power_of_two_above(ceil_div(lines.steps, _held(lines))), group // 8)
+    size = power_of_two_above(ceil_div(lines.steps, _held(lines)))
+    if _shortfall(lines, size) > 1 and lines.steps > _ACROSS_TEAM:
+        size = max(size, _ACROSS_TEAM)
     side_by_side = min(8, power_of_two_above(lines.columns))
     return Team(size, max(group // size, side_by_side), is_interleaved=True)
 

@@ -92,7 +92,7 @@ class Lines:
         width = min(self.device.vector_bytes * 8 // first.dtype.bits, 8 if axis == self.last else 4)
         while width > 1 and (first.shape[axis] % width or Vectors(self.device, axis, width).access(first) != "vector"):
             width //= 2
-        return width
+        return 1 if (width, first.dtype.bits) == (2, 32) else width  # which gains too little to be worth its kernels
 
     @property
     def is_along(self) -> bool:
