@@ -5,6 +5,7 @@
 
 import ast
 import re
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -20,6 +21,10 @@ ROOT = Path(__file__).parents[1]
 def test_numpy_keeps_an_array_s_address_first_in_its_struct():
     array = np.arange(10.0)[7::-2]
     assert inspect(array).address == array.ctypes.data
+
+
+def test_python_s_getframe_is_the_caller_s_frame():
+    assert sys._getframe().f_code is test_python_s_getframe_is_the_caller_s_frame.__code__
 
 
 def test_dpctl_pointer_is_where_an_allocation_starts(sycl):
@@ -122,7 +127,7 @@ def test_no_other_private_name_is_in_use():
     """Every private attribute that the sources name is either defined in them, or tested above."""
     used, ours = set(), set()
     for path in (path for folder in ("gpudnn", "kernels", "host_fallback") for path in (ROOT / folder).rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "peers" else ():
+        for node in ast.walk(ast.parse(path.read_text())) if "peers" not in path.parts else ():
             if isinstance(node, ast.Attribute):
                 is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
                 (ours if is_own else used).add(node.attr)

@@ -16,12 +16,12 @@ from gpudnn.planning.binding import bind, operand_names, plan_key
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import Tensor, inspect, lowest_address, read_bytes
 from gpudnn.runtime.engine import Data, Engine
-from gpudnn.runtime.observers import IS_COMPARING, RECORDER, is_watched
+from gpudnn.runtime.observers import IS_COMPARING, RECORDER
 from gpudnn.runtime.toolchain import Recent
 from gpudnn.runtime.untraced import is_traced, outside_trace
 
 _PRIMITIVES = Recent(1024)
-_BOUND = Recent(1024)  # lists of bound calls, by `_index`
+_BOUND = Recent(1024)  # lists of bound calls, by their kind of op and the shape of their first operand
 _warned: set[str] = set()
 
 
@@ -29,23 +29,18 @@ def call(kind: type[Op], arguments: dict[str, Any]) -> Any:
     """`arguments` are a function's: those of its op, with arrays for descriptors, and `out` and `impl`."""
     if is_traced():
         return outside_trace(call)(kind, arguments)
-    if not is_watched():
-        try:
-            known = _BOUND.find(_index(kind, arguments), ())
-        except (TypeError, RuntimeError):  # a ragged or symbolic tensor
-            known = ()
-        for bound in known:
-            if (results := bound(arguments, ())) is not None:
-                return results
-    return _general_call(kind, arguments)
+    try:  # the index only has to keep the lists short
+        index = kind, getattr(arguments[kind.operands[0] if kind.operands else "out"], "shape", None)
+        known = _BOUND.find(index, ())
+    except (TypeError, RuntimeError):  # a ragged or symbolic tensor
+        index, known = (kind, None), ()
+    for bound in known:
+        if (results := bound(arguments, ())) is not None:
+            return results
+    return _general_call(kind, arguments, index)
 
 
-def _index(kind: type[Op], arguments: dict[str, Any]) -> Any:
-    """It only has to keep the lists of bound calls short."""
-    return kind, getattr(arguments[kind.operands[0] if kind.operands else "out"], "shape", None)
-
-
-def _general_call(kind: type[Op], arguments: dict[str, Any]) -> Any:
+def _general_call(kind: type[Op], arguments: dict[str, Any], index: Any) -> Any:
     arrays: dict[str, Data] = {}
     numbers: dict[str, Number] = {}
 
@@ -88,7 +83,7 @@ def _general_call(kind: type[Op], arguments: dict[str, Any]) -> Any:
         primitive.execute(arrays, numbers, (), out is None)
         if primitive.is_bindable():
             names = {name: operand_names(name, arguments[name]) for name in kind.operands} | {"out": ["dst"]}
-            bind(_BOUND.get(_index(kind, arguments), list), primitive.run, arguments, names, arrays, numbers, first)
+            bind(_BOUND.get(index, list), primitive.run, arguments, names, arrays, numbers, first)
     elif IS_COMPARING.get():
         Primitive.of(primitive.op, first.engine, impl).compile()
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ from torch.autograd import forward_ad
 
 from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.cuda.driver import Stream
-from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import ALL_TYPES, DataType
 from gpudnn.runtime.arrays import Allocator, Guard, Library, bytes_desc, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
@@ -56,8 +57,23 @@ def _no_memory(tensor: torch.Tensor) -> TypeError:
     )
 
 
+def _empty_strided(ordinal: int | None) -> Callable[[Shape, Shape, torch.dtype], Any]:
+    """Where it can, one that goes round the dispatcher, which takes longer than the allocation."""
+    if ordinal is None:
+        return _inductor._empty_strided_cpu  # type: ignore[no-any-return]
+    torch.cuda.init()
+    on_current_gpu: Callable[..., Any] = _inductor._empty_strided_cuda
+
+    def empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> Any:
+        if torch._C._cuda_getDevice() == ordinal:
+            return on_current_gpu(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=ordinal)
+
+    return on_current_gpu if torch.cuda.device_count() == 1 else empty
+
+
 class Torch(Library):
-    array_class, tracks_writes = torch.Tensor, True
+    array_class = torch.Tensor
 
     def inspect(self, tensor: torch.Tensor) -> Data:
         """Kernels go round torch's dispatcher, so this refuses whatever relies on that. It runs for every tensor."""
@@ -139,11 +155,15 @@ class Torch(Library):
         return data._replace(address=data.address + moved.address - first)
 
     def mark_written(self, data: Data) -> None:
-        """Autograd notices by the version counter that a tensor which it saved has changed."""
         _refuse_tracing()  # a replay inspects nothing
-        if data.owner.is_inference() and not torch.is_inference_mode_enabled():
+        self.note_write(data.owner)
+
+    @staticmethod
+    def note_write(tensor: torch.Tensor) -> None:
+        """Autograd notices by the version counter that a tensor which it saved has changed."""
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError("an inference tensor cannot be written outside torch.inference_mode(); write to a clone")
-        torch.autograd.graph.increment_version(data.owner)
+        torch.autograd.graph.increment_version(tensor)
 
     def has_type(self, engine: Engine, dtype: DataType) -> bool:
         return dtype in TORCH_TYPES
@@ -153,22 +173,12 @@ class Torch(Library):
         return _stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
 
     def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
-        shape, strides, dtype, ordinal = (
-            desc.shape,
-            desc.strides,
-            TORCH_TYPES[desc.dtype],
-            getattr(engine, "ordinal", None),
-        )
+        shape, strides, dtype = desc.shape, desc.strides, TORCH_TYPES[desc.dtype]
+        empty = _empty_strided(getattr(engine, "ordinal", None))
 
         def allocate() -> tuple[Any, int, Any]:
-            """The dispatcher would take twice as long as the allocation."""
             try:
-                if ordinal is None:
-                    tensor = _inductor._empty_strided_cpu(shape, strides, dtype)
-                elif like and torch._C._cuda_getDevice() == ordinal:  # an input shows that torch has set CUDA up
-                    tensor = _inductor._empty_strided_cuda(shape, strides, dtype)
-                else:
-                    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=ordinal)
+                tensor = empty(shape, strides, dtype)
             except RuntimeError as error:
                 if isinstance(error, torch.cuda.OutOfMemoryError) or "allocate memory" in str(error):
                     raise _OutOfMemory(str(error)) from error

@@ -10,8 +10,8 @@ A bound call is one straight-line function. That of `dnn.binary("add", x, 2.5)` 
         launch((a[0], address), (a[1], owner), {"b": arguments["b"]}, library, depends)
         return dst
 
-It returns None, with nothing written, for any call that differs. That call takes the general path, which alone
-validates, explains and makes copies.
+It returns None, with nothing written, for any call that differs, or that is observed or recorded. That call takes the
+general path, which alone validates, explains and makes copies.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.numbers import Number, number_class, plain
 from gpudnn.ops.operands import QUANT_FIELDS, exactly, frozen, map_operands
 from gpudnn.runtime.arrays import Library, guard_for
-from gpudnn.runtime.engine import Data, new_data
+from gpudnn.runtime.engine import Data
+from gpudnn.runtime.observers import OBSERVERS, RECORDER
 from gpudnn.runtime.runner import Runner
 from gpudnn.runtime.source import Source
 
@@ -98,6 +99,7 @@ class _Call:
 
     def check_arguments(self, arguments: Mapping[str, Any], operands: Mapping[str, Sequence[str]]) -> None:
         """All but the arrays, which cost the most."""
+        self._decline_if(f"{self._constant(OBSERVERS.get)}() or {self._constant(RECORDER.get)}() is not None")
         self._decline_if(f"len(arguments) != {len(arguments)}")
         for name, value in arguments.items():
             at = self.source.variable()
@@ -170,11 +172,9 @@ class _Call:
             self._arrays[name], self._addresses[name], self._owners[name] = self._unpacked(f"{allocate}()", 3)
         for name, alignment in runner.alignments:
             self._decline_if(f"{self._addresses[name]} % {constant(alignment)}")
-        for name in [name for name in runner.outputs if name in self._given and library.tracks_writes]:
-            data = self._data[name]
-            fields = constant(data.desc), self._addresses[name], self._owners[name], constant(data.engine)
-            written = f"{constant(new_data)}(({', '.join(fields)}, {constant(library)}, True))"
-            self.source.add(f"{constant(library.mark_written)}({written})")
+        for name in runner.outputs:
+            if name in self._given and library.note_write:
+                self.source.add(f"{constant(library.note_write)}({self._owners[name]})")
 
         program = runner.program
         addresses, owners = (", ".join(x[name] for name in program.tensors) for x in (self._addresses, self._owners))

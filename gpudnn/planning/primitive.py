@@ -23,7 +23,7 @@ from gpudnn.planning.tuning import fastest_plan
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.index_check import IndexCheck
-from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call, is_watched
+from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call
 from gpudnn.runtime.runner import Runner
 from gpudnn.runtime.toolchain import Recent
 from gpudnn.runtime.untraced import is_traced, outside_trace, untraced
@@ -132,7 +132,7 @@ class Primitive:
         if is_traced():
             return outside_trace(Primitive.__call__)(self, operands=operands, depends=depends, **arrays)
         arrays["operands"] = operands
-        for bound in () if is_watched() else self._bound:
+        for bound in self._bound:
             if (event := bound(arrays, depends)) is not None:
                 return event  # type: ignore[no-any-return]
         return self._general_call(arrays, depends)
@@ -163,7 +163,7 @@ class Primitive:
 
     def is_bindable(self) -> bool:
         """Whether to bind the call that has just run. One that checks the values of indices never is."""
-        return not is_watched() and not self.checks and is_due(self.run)
+        return not (self.checks or OBSERVERS.get()) and RECORDER.get() is None and is_due(self.run)
 
     def execute(
         self,

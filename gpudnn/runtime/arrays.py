@@ -25,7 +25,7 @@ class Library:
     array_class: Any = None
     namespace: Any = None  # its module, if that has NumPy's functions. Only then are its operators fused
     keeps_order = True  # whether an operator's result has its axes in the memory order of the operands
-    tracks_writes = False  # whether it has a `mark_written`
+    note_write: Callable[[Any], None] | None = None  # `mark_written`, for the owner that a guard has just returned
 
     def inspect(self, array: Any) -> Data:
         raise NotImplementedError

@@ -37,11 +37,6 @@ IS_COMPARING = ContextVar("is_comparing", default=False)
 RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)
 
 
-def is_watched() -> bool:
-    """Whether calls must take the general path. A comparison is among the observers."""
-    return bool(OBSERVERS.get()) or RECORDER.get() is not None
-
-
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)

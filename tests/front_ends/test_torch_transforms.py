@@ -186,7 +186,7 @@ def test_inductor_finds_the_strides_that_it_was_promised(device):
         for x in leaves(device, (2, 3, 6, 5), (4, 3, 2, 2))
     )
     compiled = torch.compile(lambda x, w: fast.max_pool(fast.conv(x, w), (2, 2)), fullgraph=True)
-    results = compiled(x, w), F.max_pool2d(F.conv2d(x, w), 2)
+    results = compiled(x, w), F.max_pool2d(F.conv2d(x.cpu(), w.cpu()), 2).to(device)  # cuDNN's f64 is channels-first
     assert_close(*((y, torch.autograd.grad(y.sum(), (x, w))) for y in results), check_stride=True)
 
 

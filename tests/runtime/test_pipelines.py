@@ -93,6 +93,15 @@ def test_dpnp_s_strided_fill_waits_for_our_kernels(sycl, filled):
     assert_array_equal(y.asnumpy(), expected)
 
 
+def test_dpnp_can_wait_for_a_run_of_our_calls(sycl, dpnp):
+    x = sycl.array(X)
+    add = dnn.Binary(sycl, "add", dnn.describe(x), 1)
+    keep_busy(sycl)
+    event = add(a=x, dst=x)
+    dpnp.synchronize_array_data(x)
+    assert event.execution_status.name == "complete"
+
+
 def test_the_engine_s_queue_is_the_one_that_dpnp_uses(sycl, dpnp):
     assert dpnp.ones(1, device=sycl.queue.sycl_device).sycl_queue == sycl.queue
 

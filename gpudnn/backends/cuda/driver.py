@@ -119,6 +119,18 @@ class GraphMemory:
             driver().cuMemFreeAsync(self.address, self._stream.handle)
 
 
+class _Mark:
+    """A recorded event of the driver's."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.handle = check(driver().cuEventCreate(int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        check(driver().cuEventRecord(self.handle, stream.handle))
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # it was never made, or the interpreter is shutting down
+            driver().cuEventDestroy(self.handle)
+
+
 class CudaEvent:
     """Marks a point on a stream. The mark is made when it is first needed, so a call that ignores it pays nothing."""
 
@@ -133,14 +145,12 @@ class CudaEvent:
     def recorded(self) -> CudaEvent:
         if self._mark is None:
             with Current(self._context):
-                mark = check(driver().cuEventCreate(int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)))
-                check(driver().cuEventRecord(mark, self.stream.handle))
-            self._mark = mark  # only now, or another thread could take it for done
+                self._mark = _Mark(self.stream)
         return self
 
     @property
     def handle(self) -> Any:
-        return self.recorded()._mark
+        return self.recorded()._mark.handle
 
     def wait(self) -> None:
         with Current(self._context):
@@ -151,8 +161,3 @@ class CudaEvent:
         """Work that has failed is over too."""
         with Current(self._context), outside_capture():
             return bool(driver().cuEventQuery(self.handle)[0] != _NOT_READY)
-
-    def __del__(self) -> None:
-        if self._mark is not None:
-            with suppress(Exception):  # the interpreter is shutting down
-                driver().cuEventDestroy(self._mark)

@@ -96,8 +96,11 @@ class _Program(Program):
             addresses.append(address)
             owners.append(owner)
         if not depends and stream.handle == usual.handle:
-            self.start(addresses, numbers, stream.handle)
-            return CudaEvent(engine.context, stream)
+            error = self._launch(self._pack(addresses, numbers), stream.handle)
+            if not error:
+                return CudaEvent(engine.context, stream)
+            if error != OTHER_CONTEXT:
+                _raise(error)
 
         with engine.current():
             for event in depends:
@@ -114,12 +117,13 @@ class _Program(Program):
         return event
 
     def start(self, addresses: list[int], numbers: Numbers, stream: int) -> None:
-        error = self._launch(self._pack(addresses, numbers), stream)
-        if error == OTHER_CONTEXT:
-            with self._engine.current():
-                error = self._launch(self._pack(addresses, numbers), stream)
-        if error:
-            check([driver().CUresult(error)])
+        """In the engine's context."""
+        if error := self._launch(self._pack(addresses, numbers), stream):
+            _raise(error)
+
+
+def _raise(error: int) -> None:
+    check([driver().CUresult(error)])
 
 
 @cache

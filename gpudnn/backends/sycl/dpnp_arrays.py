@@ -94,7 +94,8 @@ class Dpnp(Library):
         """A result is in the same kind of USM as the input."""
         kind, size, queue = like or dpctl.memory.MemoryUSMDevice, max(desc.nbytes, 8), engine.queue
         is_pooled = like is dpctl.memory.MemoryUSMDevice and size >= _POOLED_BYTES
-        shape, dtype, strides, wraps = desc.shape, desc.dtype.dtype, desc.strides or None, self._wraps
+        shape, strides, wraps = desc.shape, desc.strides or None, self._wraps
+        dtype = desc.dtype.dtype.str  # dpnp reads it in half the time of the type itself
 
         def allocate() -> tuple[Any, int, Any]:
             refuse_after_fork("dpctl")

@@ -185,6 +185,7 @@ class SyclEngine(Engine):
         self._in_flight = InFlight(lambda event: event.execution_status is complete)
         self.pool = Pool(self._allocate, min(MOST_IDLE_BYTES, queue.sycl_device.global_mem_size // 8))
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
+        self._submitted_count = 0  # of the order manager, after the last launch. dpnp's work also adds a host task
 
     def plan_as_gpu(self) -> SyclEngine:
         """Give this queue the kernels that a GPU would get. It is for tests, before the queue's first use."""
@@ -245,7 +246,9 @@ class SyclEngine(Engine):
         """
         refuse_after_fork("dpctl")
         queue, order = self.queue, self._orders[self.queue]
-        events, event = order.submitted_events, None
+        # A barrier already orders this after gpudnn's own launches, and listing a backlog of them takes quadratic time.
+        is_all_ours = not order.num_host_task_events and order.num_submitted_events == self._submitted_count
+        events, event = [] if is_all_ours else order.submitted_events, None
         for other in depends:
             events.append(other) if isinstance(other, self._event_type) else other.wait()
         try:
@@ -257,8 +260,9 @@ class SyclEngine(Engine):
         finally:
             if event is not None:
                 self._in_flight.hold(event, calls, duration)
-                order.add_event_pair(event, event)
                 queue.submit_barrier(events)
+                order.add_event_pair((), events)
+                self._submitted_count = order.num_submitted_events
         return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
 
 
