@@ -33,8 +33,8 @@ def data(shape, dtype, layout=None):
 
 def check(call, engine):
     """Every sum is a small integer, so any error shows."""
-    assert "matrix_tiles" in {launch.kernel.body.__name__ for launch in call.primitive(engine, "amx").plan.launches}
-    call.check(engine, "amx", tolerance=1e-9)
+    assert "matrix_tiles" in {launch.kernel.body.__name__ for launch in call.primitive(engine).plan.launches}
+    call.check(engine, tolerance=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,22 @@ def test_matmul(amx, types):
     for rows, depth, columns in (9, 36, 11), (70, 1204, 530), (801, 64, 33):
         a, b = data((2, rows, depth), types[0]), data((2, depth, columns), types[1])
         check(make_call("matmul", a, b, dtype=f32 if types[0] is bf16 else s32), amx)
+
+
+def test_random_convolutions(amx, request):
+    for seed in range(request.config.getoption("--soak") or 1):
+        draw = np.random.default_rng(seed)
+        axes, groups = draw.integers(1, 4), int(draw.choice([1, 1, 3]))
+        inputs, outputs = int(draw.choice([3, 17, 35, 64, 131, 600, 1301]) // axes), int(draw.integers(9, 100))
+        kernel, stride, padding = (draw.integers(low, 4, axes).tolist() for low in (1, 1, 0))
+        types = [(bf16, bf16), (u8, s8), (s8, s8)][seed % 3]
+        layouts = draw.choice(["axb", "axb", "abx", "aBx16b"], 2).tolist()
+        src = data((3, groups * inputs, *draw.integers(5, 12, axes).tolist()), types[0], layouts[0])
+        quant = dnn.Quant(src_zero_point=7) if seed % 3 and seed % 2 else None
+        options = {"stride": stride, "padding": padding, "groups": groups, "quant": quant, "layout": layouts[1]}
+        make_call("conv", src, data((groups * outputs, inputs, *kernel), types[1]), **options).check(
+            amx, tolerance=1e-9
+        )
 
 
 def test_the_phases_of_a_transposed_convolution(amx):
@@ -95,7 +111,7 @@ def test_a_xeon_gets_the_real_instructions(host):
     if "sse2" not in host.device.features:
         pytest.skip("it needs an x86 assembler")
     engine, machine = xeon(), native.target_machine(chip=("sapphirerapids", ""))
-    primitive = dnn.Matmul(engine, Desc((64, 256), u8), Desc((256, 64), s8, "any"), impl="amx")
+    primitive = dnn.Matmul(engine, Desc((64, 256), u8), Desc((256, 64), s8, "any"))
     (launch,) = primitive.plan.launches
     assembly = machine.emit_assembly(compiler.optimized_module(launch.kernel, engine.device, machine))
     found = " ".join(re.findall(r"^\s+(ldtilecfg|tile\w+|tdp\w+)", assembly, re.MULTILINE))

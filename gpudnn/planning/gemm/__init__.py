@@ -11,13 +11,12 @@ from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.staging import tiny
 from gpudnn.planning.selection import Implementation, first_of
 
-_KERNELS = [kernel.IMPLEMENTATIONS for kernel in (tensor_core, cpu, gpu)]  # each in place, and staged
+_KERNELS = [kernel.IMPLEMENTATIONS for kernel in (tensor_core, amx, cpu, gpu)]  # each in place, and staged
 _ANY_KERNEL = first_of("matmul", [implementation for pair in _KERNELS for implementation in pair])
 
 IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (
     first_of("via_reorder", [staged for _, staged in _KERNELS]),
     *(in_place for in_place, _ in _KERNELS),
-    first_of("amx", amx.IMPLEMENTATIONS),
     Implementation("general", lambda plan, gemm: plan.add(general.launch(gemm, plan.device))),
 )
 OF_OP = tuple(map(exactly, IMPLEMENTATIONS))

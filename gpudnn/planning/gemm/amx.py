@@ -6,12 +6,16 @@ from dataclasses import replace
 
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.gemm.amx import setup
+from gpudnn.kernels.gemm.amx.instructions import SIDE
+from gpudnn.kernels.gemm.amx.tuning import is_dense
 from gpudnn.kernels.gemm.amx.units import BLOCK
 from gpudnn.kernels.gemm.cpu.units import Bf16Dot, ByteDot, choose_unit
-from gpudnn.kernels.gemm.problem import CHANNEL, Gemm, used_taps
+from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, OC, TAP, Gemm, used_taps
+from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.plan import Plan
+from gpudnn.planning.elementwise import padded, unblocked
 from gpudnn.planning.gemm import cpu
-from gpudnn.planning.gemm.staging import in_place_and_staged, pack_weights
+from gpudnn.planning.gemm.staging import SourceFormat, in_place_and_staged, pack_weights, panels
 from gpudnn.planning.selection import Implementation
 
 _FEATURES = {Bf16Dot: "amx-bf16", ByteDot: "amx-int8"}  # for the types of each vector unit
@@ -29,15 +33,31 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
     return cpu.objection(gemm, device)
 
 
+def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
+    unit = choose_unit(gemm, device)
+    return SourceFormat(unit.src_type, 1 if is_dense(gemm, unit.pack) else unit.pack)
+
+
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
-    return "the source's channels are blocked" if gemm.src.block(CHANNEL) else cpu.wants_copy(gemm, device)
+    return (
+        "the source's channels are blocked"
+        if gemm.src.block(CHANNEL)
+        else cpu.misfit(gemm, *_source_format(gemm, device))
+    )
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
     unit = choose_unit(gemm, plan.device)
     # A part's weights must follow on without a gap, so a stride phase packs only its own taps.
     gemm = replace(gemm, weights=used_taps(gemm.weights, gemm.tap_ranges), tap_ranges=())
-    plan.add(setup.launch(pack_weights(plan, gemm, unit.weights_type, BLOCK, unit.pack), unit, plan.device))
+    if is_dense(gemm, unit.pack):
+        plain = unblocked(plan, gemm.weights, *range(gemm.weights.rank))
+        columns, step = plain.arranged(GROUP, OC, (*range(TAP, plain.rank), IC), ()), SIDE * unit.pack
+        shape = gemm.groups, gemm.columns, ceil_div(gemm.depth, step) * step, 1
+        weights = padded(plan, columns, panels(shape, unit.weights_type, BLOCK, unit.pack), [0] * len(shape))
+    else:
+        weights = pack_weights(plan, gemm, unit.weights_type, BLOCK, unit.pack).flat_weights()
+    plan.add(setup.launch(gemm, weights, unit, plan.device))
 
 
-IMPLEMENTATIONS = in_place_and_staged(Implementation("amx", _plan, _objection), _wants_copy, cpu.source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("amx", _plan, _objection), _wants_copy, _source_format)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm import partial_sums
@@ -25,14 +26,19 @@ def objection(gemm: Gemm, device: Device) -> str | None:
     return "it is for CPUs" if device.is_gpu else degenerate(gemm)
 
 
-def source_format(gemm: Gemm, device: Device) -> SourceFormat:
+def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
     unit = choose_unit(gemm, device)
     return SourceFormat(unit.src_type, unit.pack)
 
 
-def wants_copy(gemm: Gemm, device: Device) -> str | None:
-    src, (dtype, pack) = gemm.src, source_format(gemm, device)
-    if src.dtype is not dtype or (pack == 1 and gemm.zero_point is not None):
+def _wants_copy(gemm: Gemm, device: Device) -> str | None:
+    return misfit(gemm, *_source_format(gemm, device))
+
+
+def misfit(gemm: Gemm, dtype: DataType, pack: int) -> str | None:
+    """Why a kernel that reads runs of `pack` values of `dtype` cannot take the source as it lies."""
+    src = gemm.src
+    if src.dtype is not dtype or (dtype is gemm.dtype and gemm.zero_point is not None):
         return f"it multiplies {dtype} values, and the source's {src.dtype} would have to be converted for every tap"
     if gemm.channels > 1 and src.stride(CHANNEL) != 1:
         return "the source's channels are not neighbours in memory"
@@ -95,4 +101,4 @@ def weights_on_the_left(gemm: Gemm, device: Device) -> Gemm | None:
     return Gemm(left, src, (), output.arranged(1, COLUMN, (), POSITION), gemm.dtype, has_fixed_channels=False)
 
 
-IMPLEMENTATIONS = in_place_and_staged(Implementation("register_tile", _plan, objection), wants_copy, source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("register_tile", _plan, objection), _wants_copy, _source_format)

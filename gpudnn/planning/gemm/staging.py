@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
 from gpudnn.descriptors.types import DataType
@@ -74,8 +74,11 @@ def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm
     return replace(gemm, src=replace(plain, shape=src.shape), zero_point=zero_point)
 
 
-def pack_weights(plan: Plan, gemm: Gemm, dtype: DataType, columns: int, pack: int = 1) -> Gemm:
-    """The problem on weights in blocks of `columns`, each in the order of the reduction, `pack` channels to a word."""
-    order = (GROUP, OC, *range(TAP, gemm.weights.rank), IC)
+def panels(shape: Shape, dtype: DataType, columns: int, pack: int) -> Desc:
+    """Weights in blocks of `columns`, each in the order of the reduction, `pack` channels to a word."""
     blocks = tuple(block for block in (Block(columns, OC), Block(pack, IC)) if block.size > 1)
-    return replace(gemm, weights=packed(plan, gemm.weights, Desc(gemm.weights.shape, dtype, Layout(order, blocks))))
+    return Desc(shape, dtype, Layout((GROUP, OC, *range(TAP, len(shape)), IC), blocks))
+
+
+def pack_weights(plan: Plan, gemm: Gemm, dtype: DataType, columns: int, pack: int = 1) -> Gemm:
+    return replace(gemm, weights=packed(plan, gemm.weights, panels(gemm.weights.shape, dtype, columns, pack)))

@@ -70,6 +70,7 @@ class MatrixTiles(NamedTuple):
     taps: Index
     part_taps: Index
     run: Index  # channels
+    is_dense: bool  # see `tuning.is_dense`
 
     def workspace(self) -> Workspace:
         rows, dtype = self.loader.rows, self.store.dtype
@@ -102,8 +103,9 @@ class MatrixTiles(NamedTuple):
         matrix = self.loader.rows.matrix
         tap, run = divmod(number, self._runs) if matrix.slides else (0, number)
         tap, channel = tap * self.part_taps, run * self.run
-        words = ceil_div(length(channel, self.run, matrix.channels), self.unit.vectors.pack)
-        return Part(tap, length(tap, self.part_taps, self.taps), channel, words)
+        channels, pack = length(channel, self.run, matrix.channels), self.unit.vectors.pack
+        channels = channels if self.is_dense else ceil_div(channels, pack) * pack
+        return Part(tap, length(tap, self.part_taps, self.taps), channel, channels, pack)
 
     def row_blocks(self, job: Job) -> Span:
         return Span(0, job.rows, BLOCK)
@@ -131,7 +133,7 @@ class MatrixTiles(NamedTuple):
     def step_weights(self, space: Workspace, panel: Pointer, part: Part, word: Index) -> Pointer:
         """What follows a part's weights may be no memory, or NaN. So a short last step gets a copy, with zeros."""
         start, count = panel + word * BLOCK, (part.words - word) * BLOCK
-        is_whole = (isinstance(part.words, int) and part.words % SIDE == 0) or count >= SIDE * BLOCK
+        is_whole = self.is_dense or (isinstance(part.words, int) and part.words % SIDE == 0) or count >= SIDE * BLOCK
 
         def move(_: None, first: Index) -> None:
             space.last_step.store(first, start.load(first, Lanes(SIDE, count - first)))

@@ -14,21 +14,22 @@ from gpudnn.kernels.gemm.cpu.units import MultiplyUnit
 from gpudnn.kernels.gemm.im2col import Im2col
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.language import Launch, argument
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.view import Vectors
 
 from gpudnn.descriptors.device import Device
 
 
-def launch(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Launch:
-    """The source's channels must be neighbours, in whole words, and the weights packed in blocks of columns."""
+def launch(gemm: Gemm, weights: Operand, unit: MultiplyUnit, device: Device) -> Launch:
+    """The source's channels must be neighbours. The weights are packed, as (group, column, channel, tap)."""
     scalars, pack, has_offset = Vectors(device), unit.pack, gemm.zero_point is not None
     parts, pitch = tuning.choose_parts(gemm, pack), tuning.PART_WORDS + SIDE
     grid, jobs = tuning.choose_grid(gemm, parts, pack, has_offset, device)
-    longest = tuning.PART_WORDS // parts.joined * pack
+    longest = tuning.PART_WORDS * pack // parts.joined
     row = Tile(1, 2, 0, SIDE, pack, longest, parts.joined, 1, tuning.JOB_ROWS, lookahead=0, prefetches_weights=False)
     record = MatrixTiles(
         BlockLoader(RowLoader(Im2col.of(gemm, scalars), row, has_offset, 0), pitch),
-        scalars.view(gemm.flat_weights()),
+        scalars.view(weights),
         TileUnit(unit, pitch),
         choose_store(gemm, row, device),
         grid,
@@ -36,5 +37,6 @@ def launch(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Launch:
         gemm.size(gemm.taps) if gemm.windows else 1,
         gemm.size(parts.taps) if gemm.windows else 1,
         gemm.size(parts.run),
+        tuning.is_dense(gemm, pack),
     )
     return Launch.of(matrix_tiles, record, jobs)

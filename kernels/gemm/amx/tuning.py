@@ -28,8 +28,15 @@ class Parts(NamedTuple):
     joined: int  # taps that are copied as one, away from the left and right borders
 
 
+def is_dense(gemm: Gemm, pack: int) -> bool:
+    """Whether a tap's channels follow the last's within a word, as suits an image's three. There is then one part."""
+    return gemm.has_fixed_channels and gemm.channels % pack != 0 and gemm.depth <= PART_WORDS * pack
+
+
 def choose_parts(gemm: Gemm, pack: int) -> Parts:
     """Of about equal length."""
+    if is_dense(gemm, pack):
+        return Parts(gemm.taps, gemm.channels, joinable_taps(gemm, gemm.channels, 1, gemm.depth))
     words = ceil_div(gemm.channels, pack)
     if words > PART_WORDS:
         return Parts(1, _even_share(words, PART_WORDS, SIDE) * pack, 1)
