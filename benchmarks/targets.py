@@ -291,7 +291,7 @@ GPU: dict[str, Row] = {
         for name, word in PASSES.items()
     },
     **{f"backward-pool-{alg}": versus(f"{POOL} --mb 64 --dir BWD_D --alg {alg}", copy=0.7) for alg in ("max", "avg_p")},
-    **memory_bound(64, TYPES),
+    **memory_bound(32, TYPES),
     "call-time": call_time,
 }
 

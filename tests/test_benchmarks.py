@@ -16,6 +16,7 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 SMOKE = {
     "fusion.py": ("sobel --types f32 --sizes small --peers plain --seconds 0", r"times plain: geometric mean \d", ""),
     "amx.py": ("res5_reduce --types int8 --seconds 0", r"int8 conv fused +geometric mean \d", "torch"),
+    "calls.py": ("numpy --rounds 1 --batch 1 --only new", r"add a new number +\d", ""),
     "reductions.py": ("group_norm --types f32 --elements 1000 --seconds 0", r"group_norm +geometric mean \d", "torch"),
     "resnet.py": (
         "--weights random --rounds 1",
@@ -41,7 +42,8 @@ def test_a_script_runs(script, host, monkeypatch, capsys):
     for package in packages.split():
         pytest.importorskip(package)
     monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setattr(sys, "argv", [script, *words.split(), *([] if "dpnp" in packages else ["--engine", "host"])])
+    engine = ["--engine", "host"] * ('"--engine"' in (FOLDER / script).read_text())
+    monkeypatch.setattr(sys, "argv", [script, *words.split(), *engine])
     assert not runpy.run_path(str(FOLDER / script))["main"]()
     assert re.search(pattern, capsys.readouterr().out)
 
