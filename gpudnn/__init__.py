@@ -6,6 +6,7 @@ Import it before making the first dpnp array, so that dpnp finds the CPU device.
 import os as _os
 
 from gpudnn import backends, host_fallback, math, post  # noqa: F401 (the first two register their engines)
+from gpudnn.api.attention import attention
 from gpudnn.api.capture import Captured, capture
 from gpudnn.api.functions import (
     avg_pool,
@@ -29,6 +30,7 @@ from gpudnn.api.gradients import (
     max_pool_backward,
 )
 from gpudnn.api.primitives import (
+    Attention,
     AvgPool,
     AvgPoolBackward,
     BatchNorm,
@@ -90,6 +92,7 @@ from gpudnn.runtime.engine import Engine
 from gpudnn.tools.comparing import Comparison, compare
 
 __all__ = [
+    "Attention",
     "AvgPool",
     "AvgPoolBackward",
     "BatchNorm",
@@ -126,6 +129,7 @@ __all__ = [
     "Unsupported",
     "Where",
     "ZeroPad",
+    "attention",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",

@@ -28,6 +28,7 @@ CLASSES = {
     "resize": dnn.Resize,
     "conv": dnn.Convolution,
     "matmul": dnn.Matmul,
+    "attention": dnn.Attention,
     "max_pool": dnn.MaxPool,
     "avg_pool": dnn.AvgPool,
     "conv_transpose": dnn.ConvolutionTranspose,

@@ -60,6 +60,10 @@ class Matmul(Primitive, op=ops.Matmul):
     """
 
 
+class Attention(Primitive, op=ops.Attention):
+    """`dnn.attention`. Call it with `q=`, `k=`, `v=`, `dst=` and perhaps `mask=`."""
+
+
 class MaxPool(Primitive, op=ops.MaxPool):
     """`dnn.max_pool`. Call it with `src=`, `dst=`, and `indices=` if it returns them."""
 

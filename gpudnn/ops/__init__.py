@@ -1,5 +1,6 @@
 """Operations as frozen values. Each checks its arguments and infers its results, and knows nothing of a device."""
 
+from gpudnn.ops.attention import Attention
 from gpudnn.ops.convolution import (
     Convolution,
     ConvolutionBackwardData,
@@ -15,6 +16,7 @@ from gpudnn.ops.reduction import Reduce
 from gpudnn.ops.shaping import Concat, Pad, Resize, Take
 
 __all__ = [
+    "Attention",
     "AvgPool",
     "AvgPoolBackward",
     "BatchNorm",

@@ -10,7 +10,7 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.kernels.elementwise import zero_pad
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning import elementwise, gemm, shaping
+from gpudnn.planning import attention, elementwise, gemm, shaping
 from gpudnn.planning.gemm import backward_weights, convolution, transposed
 from gpudnn.planning.reduce import normalization, reduction
 from gpudnn.planning.selection import Choice, Implementation, choose, named
@@ -34,6 +34,7 @@ IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
     ops.ConvolutionBackwardData: transposed.OF_OP,
     ops.ConvolutionBackwardWeights: backward_weights.OF_OP,
     ops.Matmul: gemm.OF_OP,
+    ops.Attention: attention.IMPLEMENTATIONS,
     ops.MaxPool: pooling.IMPLEMENTATIONS,
     ops.AvgPool: pooling.IMPLEMENTATIONS,
     ops.MaxPoolBackward: pooling_backward.IMPLEMENTATIONS,

@@ -8,6 +8,7 @@ quantization. `convert` stores such values in a type, and `error` measures a sto
     assert reference.error(got, want, dnn.f16) <= reference.tolerance(dnn.f16)
 """
 
+from gpudnn.reference.attention import attention
 from gpudnn.reference.comparison import error, tolerance
 from gpudnn.reference.conversion import convert
 from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder, where, zero_pad
@@ -18,6 +19,7 @@ from gpudnn.reference.reductions import batch_norm, group_norm, layer_norm, log_
 from gpudnn.reference.shaping import concat, pad, resize, take
 
 __all__ = [
+    "attention",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",

@@ -55,6 +55,7 @@ MORE_PROBLEMS = [
     "bnorm mb5ic4ih3 --flags CH",
     "concat 5x4x3:5x2x3 --layout axb",
     "pad 5x4x3x3:0x0x1x2:0x0x2x0 --alg reflect",
+    "attention 5x2x3x4:5x1x6x4:5x1x6x2 --flags C",
     "take 5x7x3:9 --axis 1",
     "resampling mb5ic4_ih6oh4 --alg linear --flags S",
 ]

@@ -66,6 +66,7 @@ PRIMITIVES = [
     dnn.BatchNorm(PLANNER, X, CHANNELS, CHANNELS, post=[post.relu()]),
     dnn.Concat(PLANNER, [X, X.dense(f32)], -1),
     dnn.Pad(PLANNER, ROWS, [(0, 0), (1, 2), (3, 0)], value=-1.5),
+    dnn.Attention(PLANNER, *[Desc((2, 3, 5, 8))] * 3, mask=Desc((5, 5), dnn.boolean), causal=True),
     dnn.Take(PLANNER, ROWS, Desc((2, 4), dnn.s64), 1),
     dnn.Resize(PLANNER, X, scale=2, mode="cubic", align_corners=True),
 ]

@@ -30,7 +30,8 @@ _SETTINGS = {
     "dir": "FWD_B (default; conv has a bias), FWD_I, FWD_D (pool has indices), BWD_D, BWD_W or BWD_WB",
     "alg": "for pool: max, avg_p, avg_np; binary: add, mul, ...; eltwise: a post-op; reduction: sum, max, ...",
     "axis": "of softmax, lnorm, concat and take",
-    "flags": "of a norm: C a weight, H a bias, G given statistics, M for RMS; of resampling: A aligns, S smooths",
+    "flags": "of a norm: C a weight, H a bias, G given statistics, M for RMS; of resampling: A aligns, S smooths; "
+    "of attention: C for causal",
     "value": "that pad fills with",
     "math": "fast allows TF32 and Winograd",
     "mb": "override the batch size",

@@ -280,6 +280,14 @@ def _resampling(random: Random, elements: int) -> Drawn:
     return str(problem), {"dtype": dtype, "layout": _layout(random), "alg": mode, "flags": flags}
 
 
+def _attention(random: Random, elements: int) -> Drawn:
+    heads, depth = random.choice((4, 6, 8, 12, 16)), random.choice((32, 40, 64, 64, 128))
+    length = min(random.choice((77, 128, 197, 512, 1500)), max(elements // (heads * depth), 1))
+    batch = max(elements // (heads * length * max(length, depth)), 1)
+    q, k = ((batch, count, length, depth) for count in (heads, heads // random.choice((1, 1, 2))))
+    return _spelt(q, k, k), {"dtype": random.choice(_FLOATS), "flags": random.choice(("", "C"))}
+
+
 # By kind, how to draw one, and how many of them each round of a survey has.
 DRAWS: dict[str, tuple[Callable[[Random, int], Drawn], int]] = {
     "conv": (_conv, 6),
@@ -299,4 +307,5 @@ DRAWS: dict[str, tuple[Callable[[Random, int], Drawn], int]] = {
     "pad": (_pad, 2),
     "take": (_take, 2),
     "resampling": (_resampling, 2),
+    "attention": (_attention, 1),
 }

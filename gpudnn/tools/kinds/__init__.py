@@ -12,7 +12,7 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import s64
 from gpudnn.ops import Op
 from gpudnn.planning.primitive import Primitive
-from gpudnn.tools.kinds import elementwise, pooling, products, reductions, shaping
+from gpudnn.tools.kinds import attention, elementwise, pooling, products, reductions, shaping
 from gpudnn.tools.kinds.kind import Kind
 from gpudnn.tools.notation.attributes import spell_step
 
@@ -29,6 +29,7 @@ KINDS: dict[str, Kind] = {
             reductions.BatchNormKind,
         ),
         *(shaping.ConcatKind, shaping.PadKind, shaping.TakeKind, shaping.ResamplingKind),
+        attention.AttentionKind,
     )
 }
 KIND_OF_OP = {op: kind for kind in KINDS.values() for op in kind.ops}

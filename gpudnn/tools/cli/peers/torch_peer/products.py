@@ -139,7 +139,14 @@ def _matmul(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, 
     return found
 
 
+def _attention(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
+    arguments = tensors["q"], tensors["k"], tensors["v"], tensors.get("mask")
+    options = {"is_causal": task.op.causal, "enable_gqa": task.op.q.shape[1] != task.op.k.shape[1]}
+    return {"eager": then(task, partial(functional.scaled_dot_product_attention, *arguments, **options), steps)}
+
+
 FUNCTIONS = {
+    "attention": _attention,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "conv_backward_data": _conv_backward,
