@@ -26,6 +26,7 @@ VENDORS = {
     "cuda": {"backends"},
     "cupy": {"backends", "tools"},
     "torch": {"backends", "tools", "torch"},
+    "onnx": {"onnx", "tools"},
     "numba": {"backends", "host_fallback", "kernels"},
 }
 

@@ -1,0 +1,102 @@
+"""Divides a network into stages that can each be captured. Most networks are one.
+
+A stage ends where the host needs a value that the device computes: for a size, or for an operator of its own.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpudnn.api.capture import Captured
+from gpudnn.descriptors.types import DataType
+from gpudnn.onnx.reading import Network
+from gpudnn.onnx.table import Node
+from gpudnn.onnx.values import SETTINGS, Settings, Value, cast, contiguous, is_known, type_of
+from gpudnn.runtime.arrays import inspect, to_numpy
+from gpudnn.runtime.engine import Data
+from gpudnn.runtime.observers import setting
+
+_MOST_CAPTURES = 16  # of a stage; each has its own packed weights and temporaries
+
+
+@dataclass
+class Stage:
+    constants: Mapping[str, Value]
+    settings: Settings
+    is_on_host: bool = False
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    outputs: dict[str, DataType | None] = field(default_factory=dict)  # with the types of the model's own
+    static: set[str] = field(default_factory=set)  # the inputs that it is captured for each value of
+    captures: dict[Any, Captured] = field(default_factory=dict)  # the most recently used is last
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __call__(self, arrays: Sequence[Any], leader: Data) -> Sequence[Any]:
+        """The outputs, as arrays like the `leader`."""
+        if self.is_on_host:
+            results = self._run(dict(zip(self.inputs, map(to_numpy, arrays), strict=True)))
+            return [leader.library.upload(leader.engine, np.asarray(x, order="C")) for x in results]
+        known = {name: to_numpy(x) for name, x in zip(self.inputs, arrays, strict=True) if name in self.static}
+        arrays = arrays or [leader.library.upload(leader.engine, np.zeros(1, np.float32))]
+        types = [(desc.shape, desc.dtype) for desc in (inspect(x).desc for x in arrays)]
+        key = leader.engine, leader.library, *types, *(x.tobytes() for x in known.values())
+        with self.lock:
+            captured = self.captures.pop(key, None) or Captured(
+                lambda *lazies: self._record(lazies, known), tuple(arrays)
+            )
+            self.captures[key] = captured
+            if len(self.captures) > _MOST_CAPTURES:
+                del self.captures[next(iter(self.captures))]
+        return captured(*arrays)  # type: ignore[no-any-return]
+
+    def _record(self, arrays: Sequence[Value], known: Mapping[str, Value]) -> list[Value]:
+        values = dict(known)
+        with setting(SETTINGS, self.settings):
+            for name, x in zip(self.inputs, arrays, strict=False):
+                if name not in known:
+                    values[name] = (
+                        cast(x, self.settings.converted(type_of(x))) if x.size else np.empty(x.shape, x.dtype)
+                    )
+            results = self._run(values)
+            return [contiguous(x) if is_known(x) or not inspect(x).desc.is_c_contiguous else x for x in results]
+
+    def _run(self, given: dict[str, Value]) -> list[Value]:
+        values = ChainMap(given, self.constants)  # type: ignore[arg-type]
+        for node in self.nodes:
+            node.run(values)
+        return [cast(values[name], dtype) if dtype else values[name] for name, dtype in self.outputs.items()]
+
+
+def divide(network: Network, settings: Settings) -> list[Stage]:
+    constants = network.constants
+    stages, known, made = [Stage(constants, settings)], set(constants), set[str]()
+    for node in network.nodes:
+        kind, inputs = node.operator.kind, {*node.inputs} - {""}
+        is_on_host = kind == "host" and not inputs <= known
+        if is_on_host != stages[-1].is_on_host or (not is_on_host and (node.static_inputs - known) & made):
+            stages.append(Stage(constants, settings, is_on_host))
+            made = set()
+        stage = stages[-1]
+        stage.nodes.append(node)
+        stage.inputs += sorted(inputs - made - constants.keys() - {*stage.inputs})
+        if not is_on_host:
+            known |= node.static_inputs
+            stage.static |= (inputs & known) - made
+            known.update(node.outputs if kind == "shape" or (kind != "device" and inputs <= known) else ())
+        made.update(node.outputs)
+
+    # Some stage must copy an output that no node makes.
+    computed = {name for node in network.nodes for name in node.outputs}
+    copier = Stage(constants, settings, outputs={x.name: x.dtype for x in network.outputs if x.name not in computed})
+    copier.inputs = [name for name in copier.outputs if name not in constants]
+    needed: dict[str, DataType | None] = {name: None for stage in stages for name in stage.inputs}
+    needed |= {x.name: x.dtype for x in network.outputs}
+    for stage in stages:
+        stage.outputs = {name: needed[name] for node in stage.nodes for name in node.outputs if name in needed}
+    return [stage for stage in (*stages, copier) if stage.outputs]
