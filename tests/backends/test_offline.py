@@ -32,6 +32,7 @@ NOT_FOR_INTEL_GPUS = (
     "tensor_core",
     "depthwise_via_reorder",
     "pad_rows",
+    "short_rows",
     "passes",
     "normalize_in_passes",
 )
