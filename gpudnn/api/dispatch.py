@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.numbers import Number
 from gpudnn.ops import Op
@@ -45,9 +46,9 @@ def _general_call(kind: type[Op], arguments: dict[str, Any], index: Any) -> Any:
     numbers: dict[str, Number] = {}
 
     def describe(name: str, operand: Any) -> Any:
-        if isinstance(operand, Number):
+        if issubclass(type(operand), Number):
             return numbers.setdefault(name, operand)
-        if isinstance(operand, str) or callable(operand):
+        if issubclass(type(operand), str) or callable(operand):
             return operand  # for the op to refuse
         return arrays.setdefault(name, inspect(operand)).desc
 
@@ -66,9 +67,11 @@ def _general_call(kind: type[Op], arguments: dict[str, Any], index: Any) -> Any:
             return (out, *results[1:]) if isinstance(results, tuple) else out
 
     first, recorder = _leader(arrays, lambda: kind(**operands, **options)), RECORDER.get()
-    classes = [map_operands(name, operand, lambda *_: 1) for name, operand in operands.items()]
-    classes += [plan_key(*pair) for pair in numbers.items()] + [data.desc for data in arrays.values()]
-    key = kind, first.engine, impl, recorder is None, exactly((*options.values(), *classes, *arrays))
+    forms = [map_operands(name, x, lambda *_: 1) if type(x) is not Desc else None for name, x in operands.items()]
+    classes = [(name, plan_key(name, x)) for name, x in numbers.items()] + [
+        (name, x.desc) for name, x in arrays.items()
+    ]
+    key = kind, first.engine, impl, recorder is None, exactly((*options.values(), *forms)), *classes
     primitive = _PRIMITIVES.find(key)
     if primitive is None or (primitive.engine is not first.engine and IS_COMPARING.get()):
         op = kind(**operands, **options, has_f64=first.engine.device.has_f64)

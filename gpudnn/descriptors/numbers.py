@@ -34,7 +34,7 @@ def integer_bits(number: int) -> int:
 def number_class(number: Number) -> Any:
     """All that a plan may know of a number. Calls whose numbers have equal classes share one plan."""
     if number in SPECIAL_NUMBERS:
-        return type(number), number
+        return repr(number)  # which tells 1 from 1.0 and True, and 0.0 from -0.0
     return integer_bits(number) if isinstance(number, int) else "float" if number == number else "nan"
 
 

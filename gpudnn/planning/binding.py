@@ -142,11 +142,11 @@ class _Call:
         self._numbers[name] = at
 
     def check_arrays(self) -> bool:
-        """Returns whether each has a guard."""
+        """Returns whether each has a guard that passes it."""
         runner = self._runner
         for name, (at, array) in self._given.items():
             guard = guard_for(array, self._data[name], name in runner.outputs)
-            if guard is None:
+            if guard is None or guard(array) is None:
                 return False
             found = self.source.assign(f"{self._constant(guard)}({at})")
             self._decline_if(f"{found} is None")

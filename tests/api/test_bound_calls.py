@@ -132,6 +132,17 @@ def test_each_number_is_used_and_its_class_is_noticed(every_engine, bound):
             assert (result.dtype, result.tobytes()) == (expected.dtype, expected.tobytes())
 
 
+def test_the_sign_of_a_zero_is_noticed(every_engine, bound):
+    x = every_engine.array(np.full(4, -0.0, np.float32))
+    for call in (lambda zero: dnn.eltwise(x, [post.linear(1, zero)]), lambda zero: dnn.pad(x, [(4, 0)], value=zero)):
+        for zero in (0.0, -0.0):
+            with observing(lambda call: call.run()):
+                expected = dnn.to_numpy(call(zero))
+            bound(lambda: call(-zero))  # noqa: B023
+            assert dnn.to_numpy(call(zero)).tobytes() == expected.tobytes()
+    assert binding.plan_key("b", 0.0) != binding.plan_key("b", -0.0)
+
+
 def test_options_that_are_equal_but_invalid(engine, bound):
     image = engine.array(IMAGE)
     bound(lambda: dnn.max_pool(image, (2, 2), stride=1))
