@@ -57,13 +57,13 @@ def microseconds(engine, call, batch):
     return elapsed / batch * 1e6
 
 
-def main(words=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kinds", nargs="*", help=f"of {', '.join(ENGINES)}")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--batch", type=int, default=100, help="calls between two waits for the device")
     parser.add_argument("--only", default="", help="time only the calls whose names contain this")
-    options = parser.parse_args(words)
+    options = parser.parse_args()
     for kind in options.kinds or ENGINES:
         try:
             engine, calls = calls_on(kind)

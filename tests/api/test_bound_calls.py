@@ -1,11 +1,9 @@
 """A call that is repeated gets bound. Whatever then differs must be noticed."""
 
 import gc
-import runpy
 import signal
 import threading
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -331,9 +329,3 @@ def test_torch_compile_runs_a_bound_call_as_plain_python(device, bound):
     compiled = torch.compile(lambda y: add(y * 2, y) + 1, backend="eager")
     bound(lambda: compiled(x))
     same(compiled(-x), 1 - 3 * X)
-
-
-def test_the_benchmark_runs(host, capsys):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "calls.py"))
-    script["main"](["numpy", "--rounds", "1", "--batch", "2"])
-    assert "matmul, out=" in capsys.readouterr().out

@@ -78,8 +78,12 @@ class Cupy(Library):
         strides = tuple([stride * dtype.itemsize for stride in desc.strides])
 
         def allocate() -> tuple[Any, int, Any]:
-            array = cupy.ndarray(shape, dtype, memory := self._memory(engine, size), strides)
-            return array, memory.ptr, array
+            refuse_after_fork("cuda.bindings")
+            if desc.is_c_contiguous and cupy.cuda.runtime.getDevice() == engine.ordinal:
+                array = cupy.ndarray(shape, dtype)  # with no strides to check
+            else:
+                array = cupy.ndarray(shape, dtype, self._memory(engine, size), strides)
+            return array, array.data.ptr, array
 
         return allocate
 
