@@ -14,16 +14,13 @@ from dask.distributed import Client, LocalCluster
 
 import gpudnn as dnn
 
-# The volume is u8 and the weights are s8, so sums are exact, and do not depend on how the work is divided.
-BINOMIAL = np.array([1, 2, 1], np.int8)
-WEIGHTS = np.einsum("d,h,w->dhw", BINOMIAL, BINOMIAL, BINOMIAL)
-HALO = len(BINOMIAL) // 2
+SIGMA, HALO = 1.5, 6
 
 
-def blur(volume: np.ndarray, engine_name: str, post: list[dnn.PostOp]) -> np.ndarray:
-    engine = dnn.Engine(engine_name)
-    src, weights = engine.array(volume[None, None]), engine.array(WEIGHTS[None, None])  # a batch of one, one channel
-    return dnn.to_numpy(dnn.conv(src, weights, padding=HALO, padding_mode="reflect", post=post))[0, 0]
+def blur(volume: np.ndarray, engine_name: str) -> np.ndarray:
+    """Each sum adds its terms in one order, so it does not depend on how the work is divided."""
+    src = dnn.Engine(engine_name).array(volume)
+    return dnn.to_numpy(dnn.ndimage.gaussian_filter(src, SIGMA, radius=HALO, output=np.float32))
 
 
 def main() -> None:
@@ -32,12 +29,13 @@ def main() -> None:
     args = parser.parse_args()
 
     volume = np.random.default_rng(0).integers(0, 256, (96, 128, 128), np.uint8)
-    options = {"engine_name": args.engine, "post": [dnn.post.div(int(WEIGHTS.sum()))]}  # post-ops pickle
-    whole = blur(volume, **options)
+    whole = blur(volume, args.engine)
 
-    # Each chunk borrows a halo from its neighbours. At the volume's faces it gets none, and `padding_mode` takes over.
+    # Each chunk borrows a halo from its neighbours. At the volume's faces it gets none, and `mode` takes over.
     chunks = da.from_array(volume, chunks=(48, 64, 64))
-    blurred = chunks.map_overlap(blur, depth=HALO, boundary="none", meta=np.empty((0, 0, 0), np.float32), **options)
+    blurred = chunks.map_overlap(
+        blur, depth=HALO, boundary="none", meta=np.empty((0, 0, 0), np.float32), engine_name=args.engine
+    )
     no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # without an address it takes port 8787
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", scheduler_kwargs=no_dashboard)
     with cluster, Client(cluster):

@@ -5,7 +5,7 @@ Import it before making the first dpnp array, so that dpnp finds the CPU device.
 
 import os as _os
 
-from gpudnn import backends, host_fallback, math, post  # noqa: F401 (the first two register their engines)
+from gpudnn import backends, host_fallback, math, ndimage, post  # noqa: F401 (the first two register their engines)
 from gpudnn.api.attention import attention
 from gpudnn.api.capture import Captured, capture
 from gpudnn.api.functions import (
@@ -17,6 +17,7 @@ from gpudnn.api.functions import (
     eltwise,
     matmul,
     max_pool,
+    min_pool,
     reorder,
     where,
     zero_pad,
@@ -48,6 +49,7 @@ from gpudnn.api.primitives import (
     Matmul,
     MaxPool,
     MaxPoolBackward,
+    MinPool,
     Pad,
     Reduce,
     Reorder,
@@ -116,6 +118,7 @@ __all__ = [
     "Matmul",
     "MaxPool",
     "MaxPoolBackward",
+    "MinPool",
     "Pad",
     "PostOp",
     "Quant",
@@ -162,6 +165,8 @@ __all__ = [
     "matmul",
     "max_pool",
     "max_pool_backward",
+    "min_pool",
+    "ndimage",
     "pad",
     "post",
     "reduce",

@@ -30,6 +30,7 @@ CLASSES = {
     "matmul": dnn.Matmul,
     "attention": dnn.Attention,
     "max_pool": dnn.MaxPool,
+    "min_pool": dnn.MinPool,
     "avg_pool": dnn.AvgPool,
     "conv_transpose": dnn.ConvolutionTranspose,
     "conv_backward_data": dnn.ConvolutionBackwardData,

@@ -14,6 +14,7 @@ from gpudnn.tools.cli.options import parse
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 # For each script: its words, a pattern for what it prints, and the packages that it needs.
 SMOKE = {
+    "filters.py": ("2d-u8-maximum-3$ --seconds 0", r"SciPy: geometric mean \d", "scipy"),
     "fusion.py": ("sobel --types f32 --sizes small --peers plain --seconds 0", r"times plain: geometric mean \d", ""),
     "amx.py": ("res5_reduce --types int8 --seconds 0", r"int8 conv fused +geometric mean \d", "torch"),
     "calls.py": ("numpy --rounds 1 --batch 1 --only new", r"add a new number +\d", ""),

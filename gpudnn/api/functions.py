@@ -150,6 +150,7 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: str = "zeros",
     return_indices: bool = False,
     post: Sequence[PostOp] = (),
     dtype: Any = None,
@@ -160,8 +161,29 @@ def max_pool(
     """The maximum of each window, or NaN if it holds one. `stride` defaults to `kernel`.
 
     With `return_indices` the result is a pair, whose second array holds each winner's position in its input plane.
+    Padding takes no part, unless `padding_mode` is one of those of `conv` that show the image itself.
     """
     return call(ops.MaxPool, locals())
+
+
+def min_pool(
+    src: Array,
+    kernel: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    padding_mode: str = "zeros",
+    return_indices: bool = False,
+    post: Sequence[PostOp] = (),
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Array = None,
+    impl: str | None = None,
+) -> Array:
+    """`max_pool` for the minimum."""
+    return call(ops.MinPool, locals())
 
 
 def avg_pool(
@@ -172,6 +194,7 @@ def avg_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: str = "zeros",
     count_include_pad: bool = True,
     post: Sequence[PostOp] = (),
     dtype: Any = None,

@@ -68,6 +68,10 @@ class MaxPool(Primitive, op=ops.MaxPool):
     """`dnn.max_pool`. Call it with `src=`, `dst=`, and `indices=` if it returns them."""
 
 
+class MinPool(Primitive, op=ops.MinPool):
+    """`dnn.min_pool`. Call it as a `MaxPool`."""
+
+
 class AvgPool(Primitive, op=ops.AvgPool):
     """`dnn.avg_pool`. Call it with `src=` and `dst=`."""
 

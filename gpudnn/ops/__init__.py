@@ -8,10 +8,11 @@ from gpudnn.ops.convolution import (
     ConvolutionTranspose,
 )
 from gpudnn.ops.elementwise import Binary, Elementwise, Eltwise, EltwiseBackward, Reorder, Where, ZeroPad
+from gpudnn.ops.filters import Filter
 from gpudnn.ops.matmul import Matmul
 from gpudnn.ops.normalization import BatchNorm, GroupNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from gpudnn.ops.op import Op
-from gpudnn.ops.pooling import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
+from gpudnn.ops.pooling import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, MinPool
 from gpudnn.ops.reduction import Reduce
 from gpudnn.ops.shaping import Concat, Pad, Resize, Take
 
@@ -29,12 +30,14 @@ __all__ = [
     "Elementwise",
     "Eltwise",
     "EltwiseBackward",
+    "Filter",
     "GroupNorm",
     "LayerNorm",
     "LogSoftmax",
     "Matmul",
     "MaxPool",
     "MaxPoolBackward",
+    "MinPool",
     "Op",
     "Pad",
     "Reduce",

@@ -86,8 +86,7 @@ class Convolution(_Convolving):
     def infer(self, chain: Chain) -> tuple[Conv, int, str]:
         src, weights, mode = chain.image("src", self.src), chain.tensor("weights", self.weights), self.padding_mode
         groups, outputs, inputs, *kernel = self._geometry[0]
-        if mode not in pad.MODES or (mode != "zeros" and 0 in src.shape[2:]):
-            raise ValueError(f"padding_mode must be one of {pad.MODES}, and 'zeros' for an empty image; got {mode!r}")
+        pad.check_mode(mode, src.shape[2:])
         shape = (src.shape[0], groups * outputs, *(window.outputs for window in self.windows))
         factors, layout, bias = (src, weights), chain.tensors["src"].layout, _bias(chain, self.bias, shape)
         sums = self._sums(

@@ -1,4 +1,4 @@
-"""Max and average pooling, and their gradients."""
+"""Max, min and average pooling, and their gradients."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from gpudnn.descriptors.desc import Desc, Shape, as_shape
 from gpudnn.descriptors.geometry import pooling_windows
 from gpudnn.descriptors.types import f32, s64
 from gpudnn.descriptors.window import Padding, PerAxis, Window
+from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.window.pooling import Pooling
@@ -47,6 +48,7 @@ class _Pool(_Windowed):
 
     src: Desc
     kernel: Sequence[int]
+    padding_mode: str = field(default="zeros", kw_only=True)
     post: Sequence[PostOp] = field(default=(), kw_only=True)
 
     @property
@@ -55,21 +57,31 @@ class _Pool(_Windowed):
 
     def _pooled(self, chain: Chain, is_mean: bool) -> tuple[Operand, tuple[Window, ...], Output]:
         src, shape = chain.image("src", self.src), self._pooled_shape
+        pad.check_mode(self.padding_mode, src.shape[2:])
         x = chain.computed(f32 if is_mean and not src.dtype.is_float else src.dtype, src.dtype)
         return src, self.windows, chain.finish(chain.post(x, self.post, shape), shape, chain.tensors["src"].layout)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class MaxPool(_Pool):
-    name, results = "max_pool", ("dst", "indices")
+class _ExtremePool(_Pool):
+    results = "dst", "indices"
 
     return_indices: bool = False
 
     def infer(self, chain: Chain) -> Pooling:
         pooled = self._pooled(chain, is_mean=False)
-        return Pooling(
-            *pooled, chain.tensor("indices", self.tensors["dst"].dense(s64)) if self.return_indices else None
-        )
+        if self.return_indices and self.padding_mode != "zeros":
+            raise ValueError(f"return_indices needs padding_mode 'zeros', got {self.padding_mode!r}")
+        indices = chain.tensor("indices", self.tensors["dst"].dense(s64)) if self.return_indices else None
+        return Pooling(*pooled, indices, is_max=isinstance(self, MaxPool), padding_mode=self.padding_mode)
+
+
+class MaxPool(_ExtremePool):
+    name = "max_pool"
+
+
+class MinPool(_ExtremePool):
+    name = "min_pool"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -79,7 +91,11 @@ class AvgPool(_Pool):
     count_include_pad: bool = True
 
     def infer(self, chain: Chain) -> Pooling:
-        return Pooling(*self._pooled(chain, is_mean=True), counts_padding=bool(self.count_include_pad))
+        return Pooling(
+            *self._pooled(chain, is_mean=True),
+            counts_padding=bool(self.count_include_pad),
+            padding_mode=self.padding_mode,
+        )
 
 
 class _PoolBackward(_Windowed):

@@ -14,7 +14,7 @@ from gpudnn.planning import attention, elementwise, gemm, shaping
 from gpudnn.planning.gemm import backward_weights, convolution, transposed
 from gpudnn.planning.reduce import normalization, reduction
 from gpudnn.planning.selection import Choice, Implementation, choose, named
-from gpudnn.planning.window import pooling, pooling_backward
+from gpudnn.planning.window import filters, pooling, pooling_backward
 
 # For each operation, the implementations that take its `problem`, in the order that they are tried.
 IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
@@ -36,7 +36,9 @@ IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
     ops.Matmul: gemm.OF_OP,
     ops.Attention: attention.IMPLEMENTATIONS,
     ops.MaxPool: pooling.IMPLEMENTATIONS,
+    ops.MinPool: pooling.IMPLEMENTATIONS,
     ops.AvgPool: pooling.IMPLEMENTATIONS,
+    ops.Filter: filters.IMPLEMENTATIONS,
     ops.MaxPoolBackward: pooling_backward.IMPLEMENTATIONS,
     ops.AvgPoolBackward: pooling_backward.IMPLEMENTATIONS,
     ops.Reduce: reduction.IMPLEMENTATIONS,

@@ -13,7 +13,7 @@ from gpudnn.reference.comparison import error, tolerance
 from gpudnn.reference.conversion import convert
 from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder, where, zero_pad
 from gpudnn.reference.layouts import offsets, pack, unpack
-from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward, min_pool
 from gpudnn.reference.products import conv, conv_backward_data, conv_backward_weights, conv_transpose, matmul
 from gpudnn.reference.reductions import batch_norm, group_norm, layer_norm, log_softmax, reduce, rms_norm, softmax
 from gpudnn.reference.shaping import concat, pad, resize, take
@@ -39,6 +39,7 @@ __all__ = [
     "matmul",
     "max_pool",
     "max_pool_backward",
+    "min_pool",
     "offsets",
     "pack",
     "pad",

@@ -1,8 +1,9 @@
-"""Max and average pooling. Both are separable, so they pool one axis at a time and a large window stays cheap."""
+"""Pooling. It is separable, so it takes one axis at a time and a large window stays cheap."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,14 +13,15 @@ from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.types import as_type
 from gpudnn.descriptors.window import Padding, PerAxis, Window, make_windows
 from gpudnn.reference.epilogue import apply_post
-from gpudnn.reference.taps import axis_taps
+from gpudnn.reference.taps import NUMPY_MODES, axis_taps
 from gpudnn.reference.values import Array, is_integer, load, real
 
 # Turns the last axis into the first spatial one. After a turn per spatial axis, each is back in its place.
 _TURN = (-1, 2)
 
 
-def max_pool(
+def _extreme_pool(
+    beats: Any,
     src: Any,
     kernel: Sequence[int],
     *,
@@ -27,26 +29,30 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: str = "zeros",
     return_indices: bool = False,
     post: Sequence[PostOp] = (),
     dtype: Any = None,
     out: Any = None,
 ) -> Array | tuple[Array, Array]:
-    """As in PyTorch, the first of equal maxima wins, and so does the last NaN."""
-    x = load(src)
-    lowest = as_type(src.dtype).lowest if is_integer(x) else -np.inf
+    """As in PyTorch, the first of equal extremes wins, and so does the last NaN."""
+    x, windows = _padded(load(src), _windows(src.shape, kernel, stride, padding, dilation, ceil_mode), padding_mode)
+    limits = (as_type(src.dtype).lowest, as_type(src.dtype).highest) if is_integer(x) else (-np.inf, np.inf)
     indices = np.broadcast_to(np.arange(prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
-    for window in reversed(_windows(x.shape, kernel, stride, padding, dilation, ceil_mode)):
-        best = np.full((*x.shape[:-1], window.outputs), lowest, x.dtype)
+    for window in reversed(windows):
+        best = np.full((*x.shape[:-1], window.outputs), limits[beats is np.less], x.dtype)
         winners = np.full(best.shape, -1)
         for outputs, positions in axis_taps(window):
             rival = x[..., positions]
-            wins = (winners[..., outputs] < 0) | (rival > best[..., outputs]) | (rival != rival)
+            wins = (winners[..., outputs] < 0) | beats(rival, best[..., outputs]) | (rival != rival)
             np.copyto(best[..., outputs], rival, where=wins)
             np.copyto(winners[..., outputs], indices[..., positions], where=wins)
         x, indices = np.moveaxis(best, *_TURN), np.moveaxis(winners, *_TURN)
     dst = apply_post(x, post, out, inputs=[src])
     return (dst, indices) if return_indices else dst
+
+
+max_pool, min_pool = partial(_extreme_pool, np.greater), partial(_extreme_pool, np.less)
 
 
 @np.errstate(all="ignore")
@@ -77,13 +83,13 @@ def avg_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    padding_mode: str = "zeros",
     count_include_pad: bool = True,
     post: Sequence[PostOp] = (),
     dtype: Any = None,
     out: Any = None,
 ) -> Array:
-    x = real(src)
-    windows = _windows(x.shape, kernel, stride, padding, dilation, ceil_mode)
+    x, windows = _padded(real(src), _windows(src.shape, kernel, stride, padding, dilation, ceil_mode), padding_mode)
     for window in reversed(windows):
         sums = np.zeros((*x.shape[:-1], window.outputs))
         for outputs, positions in axis_taps(window):
@@ -118,6 +124,14 @@ def _windows(
     shape: Sequence[int], kernel: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
 ) -> tuple[Window, ...]:
     return make_windows(shape[2:], kernel, kernel if stride is None else stride, padding, dilation, ceil_mode)
+
+
+def _padded(x: Array, windows: Sequence[Window], mode: str) -> tuple[Array, Sequence[Window]]:
+    """Where padding shows the image, it is part of it, as far as any window reaches."""
+    if mode == "zeros":
+        return x, windows
+    widths = [(0, 0), (0, 0), *((window.before, max(window.reach - window.size, 0)) for window in windows)]
+    return np.pad(x, widths, NUMPY_MODES[mode]), [window.on_padded() for window in windows]
 
 
 def _divisors(windows: Sequence[Window], count_include_pad: bool) -> Array:

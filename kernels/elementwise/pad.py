@@ -45,6 +45,11 @@ MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 _THIN_BORDERS, _LONGEST_ROW = 8, 4096  # elements
 
 
+def check_mode(mode: str, image: Sequence[int]) -> None:
+    if mode not in MODES or (mode != "zeros" and 0 in image):
+        raise ValueError(f"padding_mode must be one of {MODES}, and 'zeros' for an empty image; got {mode!r}")
+
+
 class Padding(NamedTuple):
     """`src` lands at index `before` of the destination, which may be negative. "zeros" fills with `fill`."""
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Index, Launch, Value, argument, index, maximum, when
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.view import Place
+from gpudnn.kernels.layout.sweep import Sweep, schedule
+from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.reduce.problem import comparing_type, fractional_type
 from gpudnn.kernels.reduce.reducers import Extreme, MaxWithPosition, Mean, Reducer, State, position_type
 from gpudnn.kernels.reduce.reduction import Results
@@ -36,6 +37,8 @@ class Pooling:
     output: Output
     indices: Operand | None = None
     counts_padding: bool | None = None
+    is_max: bool = True
+    padding_mode: str = "zeros"  # which only planning sees, like that of a convolution
 
     @property
     def taps(self) -> int:
@@ -45,9 +48,9 @@ class Pooling:
         if self.counts_padding is not None:
             return Mean(fractional_type(self.src.dtype, self.output, device.has_f64), is_long)
         if self.indices is None:
-            return Extreme(comparing_type(self.src.dtype))
+            return Extreme(comparing_type(self.src.dtype), self.is_max)
         return MaxWithPosition(
-            comparing_type(self.src.dtype), True, position_type(prod(self.src.shape[FIRST_SPATIAL:]))
+            comparing_type(self.src.dtype), self.is_max, position_type(prod(self.src.shape[FIRST_SPATIAL:]))
         )
 
 
@@ -93,6 +96,28 @@ class Pool(NamedTuple):
     def store(self, sliding: Sliding, place: Place, states: list[State]) -> None:
         for (output, exists), state in zip(sliding.outputs(place), states, strict=True):
             when(exists, partial(self._store, sliding, output, state))
+
+
+class TapCounts(NamedTuple):
+    sweep: Sweep
+    slide: Slide
+    count: TapCount  # type: ignore[assignment]
+    dst: View
+
+    def store(self, place: Place) -> None:
+        self.dst.store(place, self.count.at([self.slide], [self.slide.position(place.at[0])], self.dst.dtype))
+
+
+def tap_counts(p: TapCounts) -> None:
+    for place in p.sweep.places():
+        p.store(place)
+
+
+def launch_tap_counts(window: Window, dst: Operand, device: Device) -> Launch:
+    """For each output along one axis, how many of its taps are not padding."""
+    vectors = Vectors(device)
+    grid, slide = schedule(dst, vectors), Slide.of(window, is_constant=False)
+    return grid.launch(tap_counts, TapCounts(grid.sweep, slide, TapCount.of([window], False), vectors.target(dst)))
 
 
 def passes(problem: Pooling, blocking: Blocking) -> Passes | None:

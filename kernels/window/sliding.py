@@ -201,9 +201,11 @@ class Sliding(NamedTuple):
 
 
 def _stored_form(fill: Any, dtype: DataType) -> Any:
-    """What `constant` takes for a fill of zero or of the least value, if the type has that."""
+    """What `constant` takes for a fill of zero or of either infinity, if the type has that."""
     if not is_narrow_float(dtype):
         return fill
     if fill == 0:
         return None if dtype is e8m0 else 0
-    return -1 << dtype.mantissa if dtype.specials == "ieee" else None
+    if dtype.specials != "ieee":
+        return None
+    return -1 << dtype.mantissa if fill < 0 else (1 << dtype.exponent) - 1 << dtype.mantissa

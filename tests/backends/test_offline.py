@@ -27,6 +27,7 @@ INTEL_MODELS = {"tgllp": INTEL, "dg2": INTEL, "pvc": INTEL_MAX}
 NOT_FOR_INTEL_GPUS = (
     "register_tile",
     "amx",
+    "filter_in_tiles",
     "matrix_tiles",
     "winograd",
     "tensor_core",
@@ -78,7 +79,8 @@ PROBLEMS = {
     "weight gradient depthwise": lambda e: weight_gradient(e, f32, 64, with_bias=False),
     "max pool": lambda e: dnn.MaxPool(e, image(s8), (3, 3), stride=2, padding=1, return_indices=True),
     "average pool": lambda e: dnn.AvgPool(e, image(bf16, "nchw"), (3, 3), padding=1, impl="general"),
-    "large pool": lambda e: dnn.AvgPool(e, image(f32), (7, 7), stride=1, padding=3),
+    "large pool": lambda e: dnn.AvgPool(e, image(f32), (7, 7), stride=1, padding=3, impl="vector"),
+    "separable pool": lambda e: dnn.AvgPool(e, image(u8, "nchw"), (9, 3), stride=1, padding=1, count_include_pad=False),
     "global pool": lambda e: dnn.AvgPool(e, image(f16, "nchw"), SHAPE[2:]),
     "pooling gradient": lambda e: pooling_gradient(e, "vector"),
     "pooling gradient general": lambda e: pooling_gradient(e, "general"),

@@ -38,6 +38,7 @@ def doublers(device, engine):
         "post-op": lambda x: dnn.eltwise(example, [dnn.post.mul(x), dnn.post.add(x)]),
         "primitive": lambda x: by_primitive(x, primitive),
         "new primitive": lambda x: by_primitive(x, dnn.Binary(engine.name, "add", dnn.describe(x), desc)),
+        "ndimage": lambda x: dnn.ndimage.correlate1d(x, [2]),
         "capture": captured,
         "new capture": lambda x: dnn.capture(doubled, x)(x),
         "Tensor": lambda x: doubled(dnn.Tensor(desc, x)),

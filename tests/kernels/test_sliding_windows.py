@@ -69,8 +69,9 @@ def test_a_large_pooling_window_takes_several_passes(every_engine, function, opt
     values = RNG.integers(-60, 0, shape).astype(np.float32)  # with ties, and below any fill of zero
     values.flat[::211] = np.nan
     call = make_call(function, stored(values, layout=layout), kernel, **keywords, **option, layout=layout)
-    assert call.primitive(every_engine).impl == "vector"
-    call.check(every_engine)
+    is_separable = function == "avg_pool" and "stride" in keywords
+    assert call.primitive(every_engine).impl == ("separable" if is_separable else "vector")
+    call.check(every_engine, "vector")
 
 
 @pytest.mark.parametrize(("channels", "layout"), [(128, "axb"), (96, "axb"), (3, "abx")])
@@ -144,3 +145,31 @@ def test_a_pooling_gradient_tries_taps_where_they_are_fewer_than_windows(host):
 
 def test_a_convolution_may_crop_more_than_there_is(every_engine):
     check_all(every_engine, make_call("conv", data((2, 3, 1, 4)), data((2, 3, 1, 1)), padding=[(2, -2), 0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "layout", "kernel", "keywords"),
+    [
+        ("min_pool", (2, 3, 20, 70), dnn.f16, "axb", (9, 8), {"padding": [(11, 0), (2, 9)]}),
+        ("avg_pool", (2, 2, 20, 70), dnn.f32, "abx", (9, 33), {"padding": "same", "count_include_pad": False}),
+        ("max_pool", (1, 40, 9, 12), dnn.s8, "axb", (1, 9), {"padding": (0, 14), "padding_mode": "symmetric"}),
+    ],
+)
+def test_a_window_with_stride_1_is_separated(every_engine, name, shape, dtype, layout, kernel, keywords):
+    src = stored(RNG.integers(-99, 99, shape), dtype, layout)
+    call = make_call(name, src, kernel, stride=1, layout=layout, **keywords)
+    call.check(every_engine, "separable")
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
+def test_pooling_pads_with_the_image(host, mode):
+    src, window = stored(RNG.integers(-99, 99, (1, 2, 7, 20)), dnn.f32), {"padding": 3, "ceil_mode": True}
+    make_call("min_pool", src, (3, 4), stride=2, padding_mode=mode, **window).check(host)
+    with pytest.raises(ValueError, match=f"return_indices needs padding_mode 'zeros', got '{mode}'"):
+        dnn.max_pool(np.ones((1, 1, 4)), (2,), padding_mode=mode, return_indices=True)
+
+
+@pytest.mark.parametrize("dtype", [dnn.f16, dnn.bf16, dnn.u8])
+def test_padding_never_wins_a_minimum(host, dtype):
+    src = stored(RNG.integers(1, 99, (1, 8, 7, 9)), dtype, "axb")
+    make_call("min_pool", src, (3, 3), stride=2, padding=1, return_indices=dtype is dnn.u8).check(host)

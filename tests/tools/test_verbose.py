@@ -47,6 +47,7 @@ PRIMITIVES = [
     dnn.ConvolutionBackwardWeights(PLANNER, X, Y, W.shape, **WINDOW, with_bias=False),
     dnn.MaxPool(PLANNER, X, (2, 2), ceil_mode=True, return_indices=True),
     dnn.AvgPool(PLANNER, X, (3, 3), padding=1, count_include_pad=False, dtype=f32),
+    dnn.MinPool(PLANNER, X, (5, 5), stride=1),
     dnn.MaxPoolBackward(PLANNER, POOLED, POOLED.dense(dnn.s64), X.shape, (2, 2)),
     dnn.AvgPoolBackward(PLANNER, POOLED, X.shape, (2, 2)),
     dnn.Binary(PLANNER, "sub", X, Desc((2, 1, 9, 1), dnn.u8), layout="nchw"),
