@@ -114,7 +114,7 @@ def _runtime() -> tuple[Any, Any, NativeCode]:
     code, word, pointer = NativeCode(str(module), ("serve", "run", "skip")), ctypes.c_int64, ctypes.c_void_p
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))  # helpers may still be spinning in it when Python exits
     serve = ctypes.CFUNCTYPE(None, pointer, word)(code.address("serve"))
-    return ctypes.CFUNCTYPE(None, pointer, ctypes.c_char_p)(code.address("run")), serve, code
+    return ctypes.CFUNCTYPE(None)(code.address("run")), serve, code  # declaring its arguments would slow each call
 
 
 def cancel(jobs: ctypes.Array[ctypes.c_char]) -> None:

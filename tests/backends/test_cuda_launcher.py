@@ -38,11 +38,14 @@ def driver():
         driver.launches.append((function, *sizes, [table[i][0] for i in range(counts[function])], extra))
         return driver.error
 
-    first = launcher.job(11, launch_of(5, Buffer("b", 0, 1, False, offset=8), 7, Scalar("x", dnn.f32)))
-    pack = packer([*first, *launcher.job(12, launch_of(2**31 - 1, Buffer("a", 0, 1, True))), launcher.END], ["a", "b"])
+    launches = (
+        (11, launch_of(5, Buffer("b", 0, 1, False, offset=8), 7, Scalar("x", dnn.f32))),
+        (12, launch_of(2**31 - 1, Buffer("a", 0, 1, True))),
+    )
+    pack = packer(launcher.jobs_of(launches), ["a", "b", launcher.STREAM.name])
     addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in (get_context, launch_kernel))
     launch = launcher.launcher(*addresses, CONTEXT)
-    driver.run = lambda: launch(pack([1000, 2**47], {"x": 1.5}), STREAM)
+    driver.run = lambda: launch(pack([1000, 2**47, STREAM], {"x": 1.5}))
     yield driver
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from gpudnn.backends.cuda import launcher
 from gpudnn.backends.cuda.driver import (
     INSTALL,
     CudaEvent,
@@ -20,7 +19,7 @@ from gpudnn.backends.cuda.driver import (
     outside_capture,
     refuse_if_too_old,
 )
-from gpudnn.backends.cuda.launcher import END, OTHER_CONTEXT
+from gpudnn.backends.cuda.launcher import OTHER_CONTEXT, STREAM, jobs_of, launcher
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.descriptors.numbers import Numbers
@@ -56,9 +55,9 @@ class _Program(Program):
     def __init__(self, engine: CudaEngine, plan: Plan) -> None:
         refuse_after_fork("cuda.bindings")
         super().__init__(plan)
-        parts = [part for launch in plan.launches for part in launch.parts()]
-        words = [word for part in parts for word in launcher.job(int(engine.kernel(part.kernel)), part)]
-        self._engine, self._launch, self._pack = engine, _launcher(engine.ordinal), packer([*words, END], self.buffers)
+        jobs = jobs_of((int(engine.kernel(part.kernel)), part) for launch in plan.launches for part in launch.parts())
+        self._engine, self._launch = engine, _launcher(engine.ordinal)
+        self._pack = packer(jobs, [*self.buffers, STREAM.name])
 
     def __call__(self, arrays: Mapping[str, Data], numbers: Numbers, depends: Sequence[Any]) -> Event:
         """In order with the streams that some of the arrays name. A graph cannot be ordered with work outside it."""
@@ -96,7 +95,7 @@ class _Program(Program):
             addresses.append(address)
             owners.append(owner)
         if not depends and stream.handle == usual.handle:
-            error = self._launch(self._pack(addresses, numbers), stream.handle)
+            error = self._launch(self._pack([*addresses, stream.handle], numbers))
             if not error:
                 return CudaEvent(engine.context, stream)
             if error != OTHER_CONTEXT:
@@ -118,7 +117,7 @@ class _Program(Program):
 
     def start(self, addresses: list[int], numbers: Numbers, stream: int) -> None:
         """In the engine's context."""
-        if error := self._launch(self._pack(addresses, numbers), stream):
+        if error := self._launch(self._pack([*addresses, stream], numbers)):
             _raise(error)
 
 
@@ -127,10 +126,10 @@ def _raise(error: int) -> None:
 
 
 @cache
-def _launcher(ordinal: int) -> Callable[[bytes, int], int]:
+def _launcher(ordinal: int) -> Callable[[bytes], int]:
     first_version, names = 4000, (b"cuCtxGetCurrent", b"cuLaunchKernel")
     get_context, launch_kernel = (int(check(driver().cuGetProcAddress(name, first_version, 0))) for name in names)
-    return launcher.launcher(get_context, launch_kernel, int(engine_of(ordinal).context))
+    return launcher(get_context, launch_kernel, int(engine_of(ordinal).context))
 
 
 class CudaEngine(Engine):
