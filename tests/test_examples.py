@@ -207,6 +207,13 @@ def test_the_fused_unet_agrees_with_the_plain_one(run, sycl):
     assert float(re.search(r"differ by (\S+)", output)[1]) < 1e-4
 
 
+@downloads
+def test_a_published_onnx_model_finds_the_answer(example, run, one_engine):
+    pytest.importorskip("onnx")
+    _, best, *others = run("examples/sentences.py", "--engine", one_engine).splitlines()
+    assert "Young cats" in best and float(best.split()[0]) > 0.5 > float(others[0].split()[0])
+
+
 def test_two_queues_agree_with_one(run, sycl):
     assert "all 8 frames equal" in run("examples/two_queues.py")
 

@@ -16,7 +16,7 @@ from gpudnn.graph.schedule import Schedule
 from gpudnn.graph.trace import State, overlaps
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect
-from gpudnn.runtime.engine import Data, Event
+from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.observers import IS_COMPARING, RECORDER, setting
 from gpudnn.runtime.untraced import untraced
 
@@ -63,7 +63,7 @@ class Captured:
     """
 
     @untraced
-    def __init__(self, function: Callable[..., Any], arrays: tuple[Array, ...]) -> None:
+    def __init__(self, function: Callable[..., Any], arrays: tuple[Array, ...], engine: Engine | None = None) -> None:
         if not arrays or RECORDER.get() is not None:
             raise ValueError("capture needs an example of at least one argument, and cannot be nested")
         if IS_COMPARING.get():
@@ -72,7 +72,7 @@ class Captured:
             )
         self.inputs = tuple(map(_lasting_copy, arrays))
         leader, *_ = inputs = [inspect(array) for array in self.inputs]
-        self.engine, self._lock, run = leader.engine, threading.Lock(), _traced(function, inputs)
+        self.engine, self._lock, run = engine or leader.engine, threading.Lock(), _traced(function, inputs)
         self._last_copy: Event | None = None
 
         graph, homes = run.trace.finish(run.results)

@@ -20,6 +20,7 @@ from gpudnn.ops.chain import Fused, Placed
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import bytes_desc, inspect
 from gpudnn.runtime.engine import Data, Engine
+from gpudnn.runtime.progress import compile_all
 from gpudnn.runtime.runner import extent
 from gpudnn.runtime.toolchain import Recent
 
@@ -88,7 +89,7 @@ class Schedule:
         if call is None:
             primitive = self._primitive(ops.Elementwise(**changes), None)
         elif call.primitive is None:
-            constants = tuple(name for name in ("weights",) if name in views and views[name].buffer in self._constants)
+            constants = tuple(x for x in ("weights", "b") if x in views and views[x].buffer in self._constants)
             primitive = self._primitive(call.op.with_operands(descs, **changes, constants=constants), call.impl)
         else:
             primitive = call.primitive
@@ -138,7 +139,7 @@ class Schedule:
         return plan, size
 
     def compile(self) -> None:
-        self.engine.toolchain.build_all(linked.launch.kernel for linked in self.launches)
+        compile_all(self.engine, (linked.launch.kernel for linked in self.launches))
 
     @cached_property
     def program(self) -> Any:

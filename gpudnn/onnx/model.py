@@ -13,6 +13,7 @@ from gpudnn.onnx.passes import simplify
 from gpudnn.onnx.reading import Port, read
 from gpudnn.onnx.stages import divide
 from gpudnn.onnx.values import SETTINGS, Settings
+from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect, to_numpy
 from gpudnn.runtime.engine import Data, Engine
 from gpudnn.runtime.observers import RECORDER, setting
@@ -52,6 +53,8 @@ class Model:
                 raise TypeError(f"the model is on {self.engine}, but its inputs are on {leader.engine}; move them")
             values = {name: self.engine.array(x) for name, x in values.items()}
             leader = inspect(self.engine.array(np.empty(1, np.uint8)))
+        if self.engine is not None and self.engine.name == "host":  # whose arrays do not tell its threads
+            leader = leader._replace(engine=self.engine)
         for stage in self._stages:
             values.update(zip(stage.outputs, stage([values[name] for name in stage.inputs], leader), strict=True))
         return tuple(to_numpy(values[x.name]) if is_moved else values[x.name] for x in self.outputs)
@@ -79,12 +82,16 @@ class Model:
         if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
             raise ValueError(f"the model takes {port}, but got the shape {shape}")
 
+    @property
+    def calls(self) -> list[Primitive]:
+        """The primitive of each step of the latest call."""
+        return [call for stage in self._stages if stage.latest for call in stage.latest.calls]
+
     def explain(self) -> str:
         """The inputs and outputs, and the kernels of the latest call, with what was fused into each."""
         lines = [*(f"input {x}" for x in self.inputs), *(f"output {x}" for x in self.outputs)]
         for stage in self._stages:
-            with stage.lock:
-                latest = next(reversed(stage.captures.values()), None)
+            latest = stage.latest
             if stage.is_on_host:
                 lines.append(f"on the host: {', '.join(node.op for node in stage.nodes)}")
             else:

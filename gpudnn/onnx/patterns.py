@@ -25,6 +25,11 @@ _MEAN = ("ReduceMean", "x")
 _CENTRED = ("Sub", "x", _MEAN)
 _VARIANCE = ("ReduceMean", ("Pow", _CENTRED, 2))
 _LAYER_NORM = ("Div", _CENTRED, ("Sqrt", ("Add", _VARIANCE, "eps")))
+_PRODUCTS = [
+    ("MatMul", q, keys) for q in (("Mul", "q", "q factor"), "q") for keys in (("Mul", "keys", "k factor"), "keys")
+]
+_SCALED = [x for product in _PRODUCTS for x in (("Div", product, "divisor"), ("Mul", product, "factor"), product)]
+_SCORES = [*_SCALED, *(("Add", scaled, "mask") for scaled in _SCALED)]
 _SOURCE, _WEIGHTS = (("DequantizeLinear", name, f"{name} scale") for name in "xw")
 
 
@@ -74,6 +79,16 @@ class _Rewriter:
         attributes = {"axes": axes, "epsilon": eps, "outputs": 1}
         return [node._replace(op="LayerNormalization", inputs=(bound["x"], ""), attributes=attributes)]
 
+    def attention(self, node: Node, bound: Bound) -> list[Node]:
+        factor, divisor = (self.number(bound[name]) if name in bound else 1 for name in ("factor", "divisor"))
+        softmax = self.makers[node.inputs[0]].attributes
+        if not divisor or not np.isfinite(factor / divisor):
+            return []
+        inputs = tuple(bound.get(name, "") for name in ("q", "q factor", "keys", "k factor", "v", "mask"))
+        return [
+            node._replace(op="recognized.Attention", inputs=inputs, attributes={"scale": factor / divisor, **softmax})
+        ]
+
     def integer_product(self, node: Node, bound: Bound) -> list[Node]:
         """A product of dequantized bytes is their exact product, scaled. That needs a scale for each sum."""
         source, weights = (self.makers[bound[x]] for x in (_SOURCE, _WEIGHTS))
@@ -110,6 +125,7 @@ class _Rewriter:
 _RULES: list[tuple[Any, Callable[[_Rewriter, Node, Bound], list[Node]]]] = [
     *((pattern, _Rewriter.gelu) for pattern in _GELUS),
     (_LAYER_NORM, _Rewriter.layer_norm),
+    *((("MatMul", ("Softmax", scores), "v"), _Rewriter.attention) for scores in _SCORES),
     *(((op, _SOURCE, _WEIGHTS), _Rewriter.integer_product) for op in ("Conv", "MatMul", "Gemm")),
 ]
 

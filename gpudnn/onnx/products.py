@@ -14,7 +14,7 @@ from gpudnn.descriptors.attributes import Quant
 from gpudnn.descriptors.types import DataType, f32, s8, s16, s32, u8
 from gpudnn.onnx.elementwise import clip
 from gpudnn.onnx.shapes import gather
-from gpudnn.onnx.table import operator
+from gpudnn.onnx.table import OPERATORS, operator
 from gpudnn.onnx.values import (
     SETTINGS,
     Value,
@@ -76,6 +76,40 @@ def attend(
     options: Any = {"mask": lazy(mask), "causal": bool(is_causal), "scale": scale, "dtype": type_of(q)}
     y = attention(q, k, v, **options, layout="acbd" if is_merged else None)
     return reshape(_swapped(y, 1, 2), (y.shape[0], y.shape[2], -1)) if is_merged else y
+
+
+@operator("recognized.Attention")
+def attend_by_parts(
+    q: Value,
+    q_factor: Value,
+    keys: Value,
+    k_factor: Value,
+    v: Value,
+    mask: Value,
+    *,
+    scale: float,
+    opset: int,
+    axis: int | None = None,
+) -> Value:
+    """`softmax(scale * (q * q_factor) @ (keys * k_factor) + mask) @ v`, in any shapes. Its heads are merged next.
+
+    `dnn.attention` gives zeros for a masked row where these operators give NaN, and has no narrow weights for `v`.
+    """
+    sides = [q, keys]
+    for side, factor in enumerate((q_factor, k_factor)):
+        if factor is not None and is_known(factor) and factor.size == 1 and factor.ndim <= sides[side].ndim:
+            scale *= factor.item()
+        elif factor is not None:
+            sides[side] = apply("mul", sides[side], factor)
+    q, keys, v = map(lazy, (*sides, v))
+    has_heads = all(x.ndim == 4 and x.shape[:2] == q.shape[:2] for x in (q, keys, v))
+    layout, is_strict = "acbd" if has_heads and getattr(mask, "ndim", 0) <= 4 else None, SETTINGS.get().math == "strict"
+    is_last = axis in (-1, 3) or (axis is None and opset >= 13)
+    if has_heads and is_last and mask is None and type_of(q).bits >= 32 and is_strict:
+        return attention(q, _swapped(keys, 2, 3), v, scale=scale, layout=layout)
+    scores = apply("mul", matmul(q, keys), scale)
+    scores = scores if mask is None else apply("add", scores, mask)
+    return matmul(OPERATORS["Softmax"].function(scores, axis=axis, opset=opset), v, layout=layout)
 
 
 def _labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:

@@ -20,7 +20,7 @@ from gpudnn.onnx.table import Node
 from gpudnn.onnx.values import SETTINGS, Settings, Value, cast, contiguous, is_known, type_of
 from gpudnn.runtime.arrays import inspect, to_numpy
 from gpudnn.runtime.engine import Data
-from gpudnn.runtime.observers import setting
+from gpudnn.runtime.observers import IS_COMPARING, setting
 
 _MOST_CAPTURES = 16  # of a stage; each has its own packed weights and temporaries
 
@@ -35,6 +35,7 @@ class Stage:
     outputs: dict[str, DataType | None] = field(default_factory=dict)  # with the types of the model's own
     static: set[str] = field(default_factory=set)  # the inputs that it is captured for each value of
     captures: dict[Any, Captured] = field(default_factory=dict)  # the most recently used is last
+    latest: Captured | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, arrays: Sequence[Any], leader: Data) -> Sequence[Any]:
@@ -46,11 +47,11 @@ class Stage:
         arrays = arrays or [leader.library.upload(leader.engine, np.zeros(1, np.float32))]
         types = [(desc.shape, desc.dtype) for desc in (inspect(x).desc for x in arrays)]
         key = leader.engine, leader.library, *types, *(x.tobytes() for x in known.values())
-        with self.lock:
+        with self.lock, setting(IS_COMPARING, False):
             captured = self.captures.pop(key, None) or Captured(
-                lambda *lazies: self._record(lazies, known), tuple(arrays)
+                lambda *lazies: self._record(lazies, known), tuple(arrays), leader.engine
             )
-            self.captures[key] = captured
+            self.latest = self.captures[key] = captured
             if len(self.captures) > _MOST_CAPTURES:
                 del self.captures[next(iter(self.captures))]
         return captured(*arrays)  # type: ignore[no-any-return]

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import gpudnn as dnn
+from gpudnn.tools.cli import main
 
 onnx = pytest.importorskip("onnx")
 
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from gpudnn.onnx import Backend, load  # noqa: E402
+from gpudnn.onnx.table import OPERATORS  # noqa: E402
 
 f4 = np.float32
 
@@ -160,6 +162,34 @@ def test_an_exported_network_matches_onnx_runtime(request, every_engine, name):
         np.testing.assert_allclose(got, want, 1e-4, 1e-5)
         assert got.flags.c_contiguous
     assert "gelu_erf" in model.explain() and "LayerNorm" in model.explain()
+    assert ("Attention" in model.explain()) == (name == "Encoder")
+
+
+def test_a_masked_attention_is_recognized_and_keeps_its_meaning(host):
+    body = "{ s = MatMul(q, q)  t = Div(s, two)  m = Add(mask, t)  p = Softmax(m)  y = MatMul(p, q) }"
+    proto = parsed(
+        f"(float[1, 2, 2, 2] q) => (float[1, 2, 2, 2] y) {body}", two=f4(2), mask=f4([[0, 1], [-np.inf] * 2])
+    )
+    model, q = load(proto), np.random.default_rng(0).standard_normal((1, 2, 2, 2), f4)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(model(q)[0], ReferenceEvaluator(proto).run(None, {"q": q})[0], 1e-5)
+    assert "1 nodes" in model.explain()
+
+
+def test_the_commands_take_a_model(engine, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    onnx.save(affine(), path := str(tmp_path / "a.onnx"))
+    words = [path, "--engine", engine.name, "--mb", "2"]
+    assert main(["compare", *words]) == (2 if engine.name == "host" else 0)
+    assert main(["bench", *words, "--seconds", "0"]) == 0
+    assert "ms, error 0.0e+00" in capsys.readouterr().out
+    monkeypatch.setitem(OPERATORS, "Mul", OPERATORS["Sub"])
+    assert main(["bench", *words]) == 1 and "WRONG" in capsys.readouterr().out
+
+
+def test_a_model_runs_on_the_threads_of_its_engine(host):
+    model = load(affine(), engine := dnn.Engine("host", threads=3))
+    assert model(A, B)[0].tolist() == Y and {call.engine for call in model.calls} == {engine}
 
 
 def test_external_data_is_read_from_the_model_s_folder_only(host, tmp_path):

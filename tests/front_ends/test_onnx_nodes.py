@@ -12,9 +12,9 @@ onnx = pytest.importorskip("onnx")
 
 from onnx.backend.test.case.node import collect_testcases  # noqa: E402
 
-from gpudnn.onnx import Backend  # noqa: E402
-from gpudnn.onnx.table import OPERATORS  # noqa: E402
+from gpudnn.onnx import Backend, table  # noqa: E402
 
+OPERATORS = {name: x for name, x in table.OPERATORS.items() if not name.startswith("recognized.")}
 # docs/onnx.md gives the reasons.
 DEPARTURES = re.compile(
     "training_dropout|logsoftmax_small_log_probability|dilations_large_count_include_pad_is_1_ceil_mode_is_True"

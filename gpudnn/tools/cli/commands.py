@@ -8,21 +8,19 @@ import json
 import os
 import shlex
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.host_fallback import numpy_arrays
-from gpudnn.kernels.language import Kernel
 from gpudnn.runtime import cache
 from gpudnn.runtime import engine as engines
 from gpudnn.runtime.engine import Engine
+from gpudnn.runtime.progress import compile_all
 from gpudnn.tools.cli import report, survey
 from gpudnn.tools.cli.bench import Bench, Result
 from gpudnn.tools.cli.cases import Case, Skip, read_cases
@@ -70,6 +68,8 @@ def _cache(options: Namespace) -> int:
 
 
 def _verdict(options: Namespace) -> int:
+    if any(word.endswith(".onnx") for word in options.problems):
+        return _models(options)
     if options.list:
         for case in _cases(options, Engine(options.engine[0]) if options.engine else Engine("host")):
             print(f"# {case}" if isinstance(case, Skip) else shlex.join(case.words))
@@ -84,6 +84,13 @@ def _verdict(options: Namespace) -> int:
         counts = {status: statuses.count(status) for status in ("ok", "wrong", "declined")} | {"skipped": len(skips)}
         print(", ".join(f"{count} {status}" for status, count in counts.items() if count))
     return int("wrong" in statuses)
+
+
+def _models(options: Namespace) -> int:
+    if not importlib.util.find_spec("onnx"):
+        raise ValueError("a model needs the onnx package; install gpudnn with its [onnx] extra")
+    engines = _engines(options, Engine("host", threads=options.threads))
+    return int(importlib.import_module("gpudnn.onnx.command").run(engines, options))
 
 
 def _cases(options: Namespace, engine: Engine) -> Iterator[Case | Skip]:
@@ -178,27 +185,9 @@ def _outcomes(bench: Bench, cases: Sequence[Case | Skip]) -> Iterable[Result | S
 
     def running() -> Iterator[Result | Skip]:
         kernels = (kernel for each in planned if not isinstance(each, Skip) for kernel in each)
-        _compile(bench.engine, list(dict.fromkeys(kernels)))
+        compile_all(bench.engine, kernels)
         bar = tqdm(cases, f"running on {bench.engine.name}", unit="problem", leave=False, disable=None)
         for case, plan in zip(bar, planned, strict=True):
             yield case if isinstance(case, Skip) else plan if isinstance(plan, Skip) else bench.run(case)
 
     return running()
-
-
-def _compile(engine: Engine, kernels: Sequence[Kernel]) -> None:
-    """Several processes share the work, so the bar counts what has reached the cache. It shows only on a terminal."""
-    done = threading.Event()
-
-    def follow(bar: tqdm[Any]) -> None:
-        while not bar.disable and not done.wait(0.3):
-            bar.update(sum(engine.toolchain.cached(kernel) is not None for kernel in kernels) - bar.n)
-
-    with tqdm(desc=f"compiling for {engine.name}", total=len(kernels), unit="kernel", leave=False, disable=None) as bar:
-        follower = threading.Thread(target=follow, args=[bar])
-        follower.start()
-        try:
-            engine.toolchain.build_all(kernels)
-        finally:
-            done.set()
-            follower.join()

@@ -56,8 +56,8 @@ def variants(task: Task) -> dict[str, Run]:
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape) for name, array in feeds.items()]
     result = helper.make_tensor_value_info("result", TensorProto.FLOAT, None)
     graph, logical = helper.make_graph(nodes, "case", inputs, [result], constants), np.argsort(task.dst.layout.order)
-    session = cache(lambda: _session(graph, task.engine.device.units))  # so that a refusal comes with the first run
-    return {"session": lambda: session().run(None, feeds)[0].transpose(logical)}
+    opened = cache(lambda: _session(graph, task.engine.device.units))  # so that a refusal comes with the first run
+    return {"session": lambda: opened().run(None, feeds)[0].transpose(logical)}
 
 
 def _attributes(task: Task) -> dict[str, Any]:
@@ -71,7 +71,11 @@ def _attributes(task: Task) -> dict[str, Any]:
 
 def _session(graph: Any, threads: int) -> Any:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+    return session(model.SerializeToString(), threads)
+
+
+def session(path_or_bytes: str | bytes, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it spins through the next one's turn
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path_or_bytes, options, providers=["CPUExecutionProvider"])
