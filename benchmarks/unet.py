@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import gpudnn as dnn
-from gpudnn.graph.trace import map_tree
+from gpudnn.graph.containers import map_tree
 from gpudnn.tools.cli import clocks
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/unet.py"))

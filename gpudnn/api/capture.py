@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, cast
 
 from gpudnn.api.functions import Array, reorder
 from gpudnn.graph.capturing import UNSEEN_USE, Capturing
 from gpudnn.graph.fusion import optimize
-from gpudnn.graph.namespaces import rebound
+from gpudnn.graph.namespaces import call, package_of
 from gpudnn.graph.replay import Replay
 from gpudnn.graph.schedule import Schedule
-from gpudnn.graph.trace import State, overlaps
+from gpudnn.graph.states import State
+from gpudnn.graph.trace import overlaps
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event
@@ -26,13 +27,13 @@ class _Run:
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Data], root: State, *checks: Any) -> None:
         self.trace = trace = Capturing(inputs[0], root, *checks)
-        trace.package = getattr(function, "__module__", "").partition(".")[0]
+        trace.package = package_of(function)
         try:
             arguments = [trace.wrap(None, data) for data in inputs]
             for argument in arguments:
                 trace.enter(argument._storage)
             with setting(RECORDER, trace):
-                returned = rebound(function)(*arguments)
+                returned = call(function, arguments, {})
                 self.is_single = not isinstance(returned, tuple | list)
                 self.results = [self._own(result) for result in ([returned] if self.is_single else returned)]
         finally:
@@ -98,7 +99,7 @@ class Captured:
     def replay(self) -> Event:
         """Run again on what `inputs` hold now, and overwrite `outputs`."""
         if (recorder := RECORDER.get()) is not None:
-            return _outside(recorder, self.replay)  # type: ignore[no-any-return]
+            return cast(Event, _outside(recorder, self.replay))
         return self._replay.in_steps() if IS_COMPARING.get() else self._replay()
 
     @untraced
@@ -146,6 +147,7 @@ class Captured:
 def _outside(recorder: Any, function: Callable[..., Any], *arrays: Array) -> Any:
     if recorder.is_frozen:
         raise ValueError("a captured function cannot be replayed inside another capture; call the function itself")
+    recorder.compute("a captured function")  # which may read or write an argument that it closes over
     return recorder.eagerly("a captured function", function, *arrays)
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cache, wraps
-from types import FunctionType
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+from types import FunctionType, ModuleType
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import CannotCompile
+from gpudnn.graph.containers import PLAIN, Copy, is_record, map_tree, replace_within
 from gpudnn.graph.fusing import Fusing, Tree
-from gpudnn.graph.namespaces import rebound, substitute
-from gpudnn.graph.trace import Traced, is_describable, map_tree
+from gpudnn.graph.library.dispatch import ARRAY_LIBRARIES
+from gpudnn.graph.namespaces import StandIn, call, is_opaque, package_of
+from gpudnn.graph.trace import Traced, is_describable
 from gpudnn.runtime import registry
 from gpudnn.runtime.arrays import Tensor, inspect
 from gpudnn.runtime.engine import Engine
@@ -24,7 +27,6 @@ from gpudnn.runtime.untraced import untraced
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
-_DEEPEST = 4  # levels of containers and attributes in which a lazy array that outlives its call is replaced
 
 
 class Fused(Protocol[P, R]):
@@ -41,19 +43,37 @@ def _is_lazy_class(kind: Any) -> bool:
     return bool(library and library.namespace and library.array_class is kind)
 
 
-def _first_array(values: Any) -> Any:
-    for x in values:
-        kind: Any = type(x)
-        if kind in (tuple, list, dict) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-            if (x := _first_array(x.values() if kind is dict else x)) is not None:
-                return x
-        elif issubclass(kind, Traced):
-            return _first_array([x._trace.real(x, "another fused function")])
-        elif (_is_lazy_class(kind) and is_describable(x)) or (
-            kind is Tensor and _is_lazy_class(cast(Any, type(x.raw)))
-        ):
-            return x
-    return None
+def _can_be_lazy(x: Any) -> bool:
+    kind: Any = type(x)
+    return is_describable(x) if _is_lazy_class(kind) else kind is Tensor and _can_be_lazy(x.raw)
+
+
+def _within(values: Any) -> Iterator[Any]:
+    """The arrays in containers and objects, and the modules of array libraries."""
+    found: list[Any] = []
+
+    def note(x: Any) -> Any:
+        found.append(x._trace.real(x, "another fused function") if isinstance(x, Traced) else x)
+        return x if is_opaque(x) else None
+
+    replace_within(values, note, set(), depth=3)
+    return (x for x in found if _can_be_lazy(x) or (type(x) is ModuleType and x.__name__ in ARRAY_LIBRARIES))
+
+
+def _example(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """An array that decides where the function runs. NumPy's often serve as tables beside those of a device."""
+    host = None
+    for x in (*arguments, *keywords.values()):
+        if type(x) not in PLAIN:
+            for array in (x,) if _can_be_lazy(x) else _within((x,)):
+                if type(array) is not ModuleType and type(array) is not np.ndarray:
+                    return array
+                host = array if type(host) is not np.ndarray else host
+    if type(host) is np.ndarray:
+        return host
+    found = [x for x in (host, *_within((function,))) if x is not None]
+    best = min(found, key=lambda x: (x is np or type(x) is np.ndarray, type(x) is ModuleType), default=None)
+    return best.empty(0) if type(best) is ModuleType else best
 
 
 @cache
@@ -64,54 +84,41 @@ def _compiles(engine: Engine) -> bool:
         return False
 
 
-def _replace_lazy(holder: Any, depth: int = _DEEPEST) -> Any:
-    """Put the library's own arrays in place of lazy ones that a function has left in an object."""
-    if isinstance(holder, Traced):
-        return holder._trace.real(holder, "")
-    kind = type(holder)
-    if depth and kind is tuple and any(isinstance(x, Traced) for x in holder):
-        return tuple(_replace_lazy(x, depth - 1) for x in holder)
-    if depth and kind is FunctionType:
-        for cell in holder.__closure__ or ():
-            with suppress(ValueError):  # it is not assigned yet
-                cell.cell_contents = _replace_lazy(cell.cell_contents, depth - 1)
-        names = holder.__globals__
-        names.update(
-            {name: _replace_lazy(names[name], depth - 1) for name in holder.__code__.co_names if name in names}
-        )
-    elif depth and not isinstance(holder, type | type(np)):
-        items = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", None)
-        pairs = enumerate(items) if isinstance(items, list) else items.items() if isinstance(items, dict) else ()
-        for key, value in list(pairs):
-            if (found := _replace_lazy(value, depth - 1)) is not value:
-                items[key] = found  # type: ignore[index]
-    return holder
+def _made_real(holder: Any, originals: dict[int, Any]) -> Any:
+    """Put the library's own arrays in place of lazy ones, and the caller's containers in place of their copies."""
+
+    def real(x: Any) -> Any:
+        if isinstance(x, Traced):
+            return x._trace.real(x, "")
+        if issubclass(type(x), StandIn):
+            return x.__wrapped__
+        return originals.get(id(x)) if type(x) in (list, dict) else x if is_opaque(x) else None
+
+    return real(holder) if isinstance(holder, Traced) else replace_within(holder, real, set())
 
 
-def _write_back(original: Any, given: Any, trace: Fusing) -> None:
-    """The function got a copy of each list or dict that holds arrays, and may have changed it."""
-    if given is not original and type(original) in (list, dict):
-        changed = trace.unwrapped(given)
-        pairs = zip(*((x.items() if type(x) is dict else enumerate(x)) for x in (original, changed)), strict=False)
-        if len(changed) != len(original) or any(a[0] != b[0] or a[1] is not b[1] for a, b in pairs):
-            original.clear()
-            (original.update if type(original) is dict else original.extend)(changed)
+def _write_back(copies: dict[int, Copy]) -> dict[int, Any]:
+    """Returns each original by the identity of its copy, which is dropped."""
+    originals = {id(x.copy): x.original for x in copies.values()}
+    for each in copies.values():
+        if each.is_changed:
+            each.write_back()
+            _made_real(each.original, originals)
+    copies.clear()
+    return originals
 
 
 def _copied(x: Any) -> Any:
     kind: Any = type(x)
+    if is_record(x):
+        vars(x := copy(x)).update(map_tree(vars(x), _copied))
     return x.copy("K") if _is_lazy_class(kind) else x
 
 
 def _run(function: Any, trees: dict[Any, Tree], arguments: Any, keywords: Any, log: list[str] | None = None) -> Any:
-    if (outer := RECORDER.get()) is not None:  # it becomes part of the function that called it
-        return (
-            rebound(function)(*map(substitute, arguments), **keywords)
-            if outer.thread
-            else function(*arguments, **keywords)
-        )
-    example = _first_array(arguments)
-    if example is None and (example := _first_array(keywords.values())) is None:
+    if RECORDER.get() is not None:  # it becomes part of the function that called it
+        return call(function, arguments, keywords)
+    if (example := _example(function, arguments, keywords)) is None:
         return function(*arguments, **keywords)
     leader = inspect(example)
     if not _compiles(leader.engine) or (leader.library.namespace is np and "raise" in np.geterr().values()):
@@ -119,28 +126,17 @@ def _run(function: Any, trees: dict[Any, Tree], arguments: Any, keywords: Any, l
 
     key = leader.engine, leader.library
     trace = Fusing(example, leader, trees.get(key) or trees.setdefault(key, Tree()))
-    trace.log, trace.package = log, (function.__module__ or "").partition(".")[0]
-    token, copies = RECORDER.set(trace), list[tuple[Any, Any]]()
-
-    def argument(x: Any) -> Any:
-        lazy = trace.argument(x)
-        return substitute(x) if lazy is x and (callable(x) or type(x) is type(np)) else lazy
-
+    trace.log, trace.package = log, package_of(function)
+    result, token = None, RECORDER.set(trace)
     try:
-        lazy_arguments, lazy_keywords = (
-            map_tree(arguments, argument, copies),
-            keywords and map_tree(keywords, argument, copies),
-        )
-        result = rebound(function)(*lazy_arguments, **lazy_keywords)
+        result = call(function, trace.arguments(arguments), keywords and trace.arguments(keywords))
     finally:
         RECORDER.reset(token)
-        trace.close()
-        for original, given in copies:
-            _write_back(original, given, trace)
-    result = trace.unwrapped(result)
-    lazy_arguments = lazy_keywords = copies = given = None  # type: ignore[assignment]
-    if any(storage() for storage in trace.storages):
-        _replace_lazy([function, result, *arguments, *keywords.values()])
+        trace.stop()
+        originals = trace.copies and _write_back(trace.copies)
+        result = _made_real(result, originals)
+        if any(storage() for storage in trace.storages):  # it has left a lazy array somewhere
+            _made_real((function, arguments, keywords), originals)
     return result
 
 
@@ -153,10 +149,11 @@ def fuse(function: Callable[P, R]) -> Fused[P, R]:
     if not callable(function):
         raise TypeError(f"fuse takes a function, got {function!r}")
     trees: dict[Any, Tree] = {}
+    runs_later = isgeneratorfunction(function) or iscoroutinefunction(function) or isasyncgenfunction(function)
 
-    @wraps(function)
+    @wraps(function, updated=() if type(function) is not FunctionType else ["__dict__"])
     def fused(*arguments: Any, **keywords: Any) -> Any:
-        return _run(function, trees, arguments, keywords)
+        return function(*arguments, **keywords) if runs_later else _run(function, trees, arguments, keywords)
 
     def explain(*arguments: Any, **keywords: Any) -> str:
         """Call it on copies of the arrays, and list the kernels, what each fused, and what made it compute early."""

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from gpudnn import ops
 from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.expression import Builder
+from gpudnn.descriptors.expression import COPY, Builder, Built
 from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.descriptors.types import DataType, boolean, f64, s64, u64
 from gpudnn.graph import ufuncs
 from gpudnn.graph.forms import NotLazy
 from gpudnn.graph.statements import Assign, Call
-from gpudnn.graph.trace import Array, Given, State, Trace, Traced
-from gpudnn.graph.views import View
+from gpudnn.graph.states import Array, Given, State
+from gpudnn.graph.trace import Trace, Traced
+from gpudnn.graph.views import View, whole_box
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.planning.primitive import Primitive
@@ -46,18 +48,45 @@ def _is_epilogue_alone(op: ops.Op) -> bool:
     return isinstance(op, _ELEMENTWISE) and (not isinstance(op, ops.Reorder) or op.src.rank == op.output.dst.rank)
 
 
+def _is_plain_concat(op: ops.Op, views: Mapping[str, View]) -> bool:
+    """Whether it only copies, to a buffer that it does not read."""
+    is_apart = [view.buffer for view in views.values()].count(views["dst"].buffer) == 1
+    return isinstance(op, ops.Concat) and is_apart and not op.post and len({x.dtype for x in op.tensors.values()}) == 1
+
+
+def _copy(dst: View, src: View) -> Assign:
+    return Assign((dst,), Built(COPY, (src,)))
+
+
+def _part(view: View, axis: int, start: int, stop: int) -> View:
+    box = whole_box(view.shape)
+    return view.cut((*box[:axis], range(start, stop), *box[axis + 1 :]))
+
+
+def _as_copies(op: Any, views: Mapping[str, View]) -> list[Assign]:
+    """A concatenation as writes to slices, so that whatever computes a part stores it there."""
+    axis, parts = op.problem.axis, [views[part.name] for part in op.problem.parts]
+    bounds = pairwise(accumulate((part.shape[axis] for part in parts), initial=0))
+    return [_copy(_part(views["dst"], axis, *ends), x) for x, ends in zip(parts, bounds, strict=True) if x.size]
+
+
 def record_primitive(
     trace: Trace, primitive: Primitive, arrays: Mapping[str, Traced], numbers: Mapping[str, Number]
 ) -> None:
     """One that the user made runs as it is. A function's only says what the op is. A capture keeps each call whole."""
 
-    def describe(state: State, *operands: Any) -> None:
+    def describe(trace: Trace, state: State, *operands: Any) -> None:
         op, found = primitive.op, dict(zip([*arrays, *numbers], operands, strict=True))
         names = {name: x.name for name, x in found.items() if isinstance(x, Given)}
         views = {name: x.view for name, x in found.items() if isinstance(x, Array)}
         call = Call(op, views, names, primitive.forced_impl, primitive if primitive.is_given else None)
-        dissolves = _is_epilogue_alone(op) and call.is_flexible and not trace.is_frozen
-        state.statements.append(_as_assign(op.output, found, names) if dissolves else call)
+        dissolves = call.is_flexible and not trace.is_frozen
+        if dissolves and _is_epilogue_alone(op):
+            state.statements.append(_as_assign(op.output, found, names))
+        elif dissolves and _is_plain_concat(op, views):
+            state.statements += _as_copies(op, views)
+        else:
+            state.statements.append(call)
 
     trace.step((primitive.run, *arrays), (*arrays.values(), *numbers.values()), describe)
 
@@ -83,7 +112,7 @@ def reduce(trace: Trace, name: str, x: Any, axis: Any, keepdims: bool, correctio
     if axis is not None:
         axis = tuple(map(operator.index, axis)) if isinstance(axis, tuple) else operator.index(axis)
 
-    def describe(state: State, src: Array) -> None:
+    def describe(trace: Trace, state: State, src: Array) -> None:
         dtype, desc = _reduced_type(trace, name, src), src.form.desc
         if not desc.size or (name.startswith("arg") and isinstance(axis, tuple)):
             raise NotLazy("the library has its own rules for these axes")
@@ -97,7 +126,7 @@ def reduce(trace: Trace, name: str, x: Any, axis: Any, keepdims: bool, correctio
 
 
 def matmul(trace: Trace, operands: Sequence[Any]) -> Any:
-    def describe(state: State, a: Any, b: Any) -> None:
+    def describe(trace: Trace, state: State, a: Any, b: Any) -> None:
         if isinstance(a, Given) or isinstance(b, Given):
             raise NotLazy("an operand is a number")
         dtype = ufuncs.result_type(trace, operator.mul, a, b)
@@ -111,7 +140,25 @@ def matmul(trace: Trace, operands: Sequence[Any]) -> Any:
     return trace.step("matmul", operands, describe)
 
 
+def rolled(trace: Trace, x: Any, shift: int, axis: int) -> Any:
+    size = x.shape[axis]
+    shift %= size
+
+    def describe(trace: Trace, state: State, src: Array) -> None:
+        dtype = ufuncs.result_type(trace, lambda array: array, src)
+        dst = state.new(ufuncs.result_desc(trace, src.form.shape, dtype, [src.form.desc]))
+        state.statements.append(_copy(_part(dst, axis, shift, size), _part(src.view, axis, 0, size - shift)))
+        if shift:
+            state.statements.append(_copy(_part(dst, axis, 0, shift), _part(src.view, axis, size - shift, size)))
+
+    return trace.step(("roll", shift, axis), (x,), describe)
+
+
 def new_array(trace: Trace, shape: Any, dtype: Any, like: Sequence[Desc] = ()) -> Any:
     """Uninitialized, with its axes in the order of those that it is `like`."""
     shape, dtype, like = tuple(map(operator.index, shape)), ufuncs.lazy_type(trace, dtype), tuple(like)
-    return trace.step((shape, dtype, like), (), lambda state: state.new(ufuncs.result_desc(trace, shape, dtype, like)))
+    if min(shape, default=0) < 0:
+        raise NotLazy("a size is negative")
+    return trace.step(
+        (shape, dtype, like), (), lambda trace, state: state.new(ufuncs.result_desc(trace, shape, dtype, like))
+    )

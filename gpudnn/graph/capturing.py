@@ -11,11 +11,11 @@ import numpy as np
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.expression import COPY, Built
 from gpudnn.descriptors.numbers import Number
-from gpudnn.graph import namespaces
 from gpudnn.graph.calls import record_primitive
 from gpudnn.graph.lazy import lazy_class
 from gpudnn.graph.statements import Assign, Graph
-from gpudnn.graph.trace import State, Trace, Traced, overlaps
+from gpudnn.graph.states import State
+from gpudnn.graph.trace import Trace, Traced, overlaps
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect, lowest_address, read_bytes
 from gpudnn.runtime.engine import Data, Engine
@@ -86,7 +86,7 @@ class Capturing(Trace):
 
     exposed = real
 
-    def eagerly(self, reason: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def eagerly(self, reason: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         if function in (repr, str):
             return f"Placeholder({arguments[0]._form.desc})"
         if function is hash:
@@ -98,9 +98,6 @@ class Capturing(Trace):
 
     def as_bytes(self, array: Any) -> NoReturn:
         self._refuse("a Tensor around it")
-
-    def namespace(self) -> Any:
-        return namespaces.substitute(self.library.namespace)
 
     def inspect(self, lazy: Any) -> Data:
         if RECORDER.get() is not self:
@@ -142,7 +139,7 @@ class Capturing(Trace):
         if key[2]:
             self._is_read = True
             return self._known.setdefault(key, self.wrap(None, data))
-        if lazy is None or not np.array_equal(read_bytes(data), read_bytes(lazy._storage.data)):  # type: ignore[arg-type]
+        if lazy is None or not np.array_equal(read_bytes(data), read_bytes(lazy._storage.data)):
             self.constants.append(snapshot(self.engine, data, self.library))
             lazy = self._known[key] = self.wrap(None, self.constants[-1])
             self.enter(lazy._storage, "constant")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from operator import itemgetter, mul
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.graph.views import View, intersection, whole_box
 
+T = TypeVar("T")
 _MOST_DERIVED = 4096
 _NOWHERE = np.zeros(1, np.uint8)
 
@@ -29,27 +32,14 @@ def _changed(shape: Shape, strides: Shape, change: Callable[[Any], Any]) -> tupl
 
 
 def reshaped(shadow: Any, shape: Any) -> Any:
-    """Raises `NotLazy` where NumPy would have to copy."""
+    """Raises `NotLazy` where NumPy would have to copy, which is where it would merge axes with a gap between them."""
     wanted = np.broadcast_to(0, shadow.shape).reshape(shape).shape  # checked, and with any -1 worked out
-    try:
-        if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
-            return shadow.reshape(wanted, copy=False)
-        rows = np.lib.stride_tricks.as_strided(_NOWHERE, shadow.shape, shadow.strides, writeable=False)
-        if not _merges_evenly(rows, wanted):
-            raise ValueError
-        return shadow.reshape(wanted)
-    except ValueError:
-        raise NotLazy("needs a copy") from None
-
-
-def _merges_evenly(array: Any, shape: Shape) -> bool:
-    """Whether the axes that a reshape merges follow on without gaps. Asked to, an older NumPy would try to copy."""
-    kept = {prod(shape[axis:]) for axis in range(len(shape) + 1)}
-    axes = [(size, stride) for size, stride in zip(array.shape, array.strides, strict=True) if size != 1]
-    return not array.size or all(
-        prod(size for size, _ in axes[inner:]) in kept or axes[inner - 1][1] == prod(axes[inner])
-        for inner in range(1, len(axes))
-    )
+    cuts = set(accumulate(wanted, mul))
+    axes = [(size, stride) for size, stride in zip(shadow.shape, shadow.strides, strict=True) if size != 1]
+    for cut, ((_, outer), (size, inner)) in zip(accumulate((n for n, _ in axes), mul), pairwise(axes), strict=False):
+        if shadow.size and cut not in cuts and outer != size * inner:
+            raise NotLazy("it needs a copy")
+    return shadow.reshape(wanted)
 
 
 def _as_map(shape: Shape, change: Callable[[Any], Any]) -> View | None:
@@ -68,16 +58,23 @@ def _as_map(shape: Shape, change: Callable[[Any], Any]) -> View | None:
     return view if view.size and intersection(view.bounds(), whole_box(shape)) == view.bounds() else None
 
 
+def _remember(known: dict[Hashable, T], key: Hashable, value: T) -> T:
+    if len(known) > _MOST_DERIVED:
+        known.clear()
+    return known.setdefault(key, value)
+
+
 class Form:
     """Equal forms are nearly always one object, so a trace looks them up by identity."""
 
-    __slots__ = ("_derived", "_offset", "desc", "is_scalar", "is_writable", "shape", "view")
+    __slots__ = ("_derived", "_indexed", "_offset", "desc", "is_scalar", "is_writable", "shape", "view")
 
     def __init__(self, desc: Desc, view: View, offset: int, is_scalar: bool, is_writable: bool) -> None:
         """A scalar is what NumPy returns in place of an array without axes: it is a value, and has no views."""
         self.desc, self.shape, self.view, self._offset = desc, desc.shape, view, offset
         self.is_scalar, self.is_writable = is_scalar, is_writable
         self._derived: dict[Hashable, Form] = {}
+        self._indexed: dict[Hashable, tuple[Form, Callable[[Any], Any]]] = {}
 
     @staticmethod
     @lru_cache(1 << 14)
@@ -86,12 +83,21 @@ class Form:
 
     def derived(self, key: Hashable, change: Callable[[Any], Any], is_writable: bool = True) -> Form:
         """The view that `change` makes of a NumPy array. `key` stands for the change."""
-        found = self._derived.get(key)
-        if found is None:
-            if len(self._derived) > _MOST_DERIVED:
-                self._derived.clear()
-            found = self._derived[key] = self._derive(change, is_writable)
-        return found
+        return self._derived.get(key) or _remember(self._derived, key, self._derive(change, is_writable))
+
+    def has_view(self, key: Hashable, change: Callable[[Any], Any]) -> bool:
+        try:
+            return bool(self.derived(key, change))
+        except NotLazy:
+            return False
+
+    def indexed(self, key: tuple[Any, ...]) -> tuple[Form, Callable[[Any], Any]]:
+        """The view for a basic index whose slices are tuples, and the function that takes it of an array."""
+        if found := self._indexed.get(key):
+            return found
+        entries = tuple(slice(*entry) if type(entry) is tuple else entry for entry in key)
+        change: Callable[[Any], Any] = itemgetter(entries if ... in key else (*entries, ...))
+        return _remember(self._indexed, key, (self._derive(change, True), change))
 
     def _derive(self, change: Callable[[Any], Any], is_writable: bool) -> Form:
         if not self.desc.is_native or self.is_scalar:

@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.numbers import Number
-from gpudnn.graph import namespaces
 from gpudnn.graph.calls import record_primitive
+from gpudnn.graph.containers import Copy, is_record, map_tree, replace_within
+from gpudnn.graph.eager import EagerCall
 from gpudnn.graph.forms import NotLazy
 from gpudnn.graph.fusion import optimize
 from gpudnn.graph.lazy import lazy_class
+from gpudnn.graph.library.dispatch import ARRAY_LIBRARIES
+from gpudnn.graph.namespaces import is_opaque
+from gpudnn.graph.parts import PART, Cutter
 from gpudnn.graph.schedule import Schedule
-from gpudnn.graph.trace import State, Storage, Trace, Traced, is_describable, map_tree, overlaps
+from gpudnn.graph.states import State
+from gpudnn.graph.trace import Describe, Storage, Trace, Traced, is_describable, overlaps
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import Tensor, inspect, lowest_address
 from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.observers import OBSERVERS, RECORDER, setting
 from gpudnn.runtime.runner import snapshot
 
-_PART = 160  # operations after which a trace looks for the end of a loop's turn, to compute what it has
 _MOST_STATES = 1 << 16  # that one function remembers
 _MOST_COPIED_BYTES = 256 << 20
-_PLAIN_RESULTS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype)
+_COPIED_BY_NUMPY = 1 << 16  # bytes, below which that is quicker than a launch
+_LIBRARIES = ARRAY_LIBRARIES | {"gpudnn"}
 
 
 class Tree:
@@ -41,76 +46,115 @@ class Tree:
 
 class Fusing(Trace):
     is_frozen = False
+    log: list[str] | None = None
 
     def __init__(self, example: Any, leader: Data, tree: Tree) -> None:
         if tree.size > _MOST_STATES:
             tree.root, tree.size = State(), 0
         super().__init__(example, leader, tree.root, lazy_class(leader.library))
-        self._tree, self._lock = tree, threading.RLock()
+        self._tree = tree
         self._arguments: dict[int, Traced] = {}
-        self._written: list[Storage] = []  # those among the arguments and earlier results
+        self._variables: weakref.WeakValueDictionary[int, Traced] | None = None  # arrays that are not arguments
+        self._searched: set[int] = set()
+        self.copies: dict[int, Copy] = {}  # of the lists and dicts among the arguments
         self.storages: list[weakref.ref[Storage]] = []  # that have values
-        self.log: list[str] | None = None
 
     def _start(self) -> None:
         super()._start()
-        self._sites: dict[Hashable, int] = {}  # where the function has been of late, and how much was alive there
-        self._anchor: Hashable = None
+        self._written: list[Storage] = []  # those with values, to which a write is pending
+        self._cutter: Cutter | None = None
         self._copied_bytes = 0
 
-    # Arrays on their way in and out.
+    # Arrays on their way in.
 
-    def is_ours(self, x: Any) -> bool:
+    def takes(self, x: Any) -> bool:
         kind = type(x)
         return (kind is self.library.array_class and is_describable(x)) or kind is Tensor
 
-    def argument(self, x: Any) -> Any:
-        """A lazy array in place of one that lives where the trace runs."""
-        if isinstance(x, Traced):
-            x = x._trace.real(x, "another fused function")
-        if not self.is_ours(x):
-            return x
-        lazy = self._arguments.get(id(x))
-        if lazy is None:
-            data = self.leader if x is self.example else inspect(x)
-            if data.library is not self.library or (
-                data.engine is not self.engine and data.engine.memory != self.engine.memory
-            ):
-                return x
-            lazy = self._arguments[id(x)] = self.wrap(x, data)
-            self.storages.append(weakref.ref(lazy._storage))
+    def is_here(self, data: Data) -> bool:
+        """The kind of USM that holds a result follows from those of its operands, so a trace keeps to one."""
+        return super().is_here(data) and type(data.owner) is type(self.leader.owner)
+
+    def take_over(self, array: Any, data: Data) -> Traced:
+        """A lazy array that takes the place of a real one."""
+        lazy = self.wrap(array, data)
+        self.storages.append(weakref.ref(lazy._storage))
         return lazy
 
-    def notice(self, x: Any) -> Any:
-        """For an array that the function finds in a variable. It may be an argument, or overlap one."""
+    def arguments(self, tree: Any) -> Any:
+        """With lazy arrays in place of those that live where the trace runs."""
+        found = map_tree(tree, self._argument, self.copies)
+        self._searched.update(id(x.copy) for x in self.copies.values() if x.holds_only(self.lazy_class))
+        return found
+
+    def _argument(self, x: Any) -> Any:
+        if type(x) is not self.library.array_class and is_record(x):
+            for value in vars(x).values():  # which the function then finds through `notice`
+                if self.takes(value):
+                    self._argument(value)
+        if isinstance(x, Traced):
+            x = x._trace.real(x, "another fused function")
+        if id(x) not in self._arguments and (x is self.example or self.takes(x)):
+            data = self.leader if x is self.example else inspect(x)
+            if data is self.leader or (data.library is self.library and self.is_here(data)):
+                self._arguments[id(x)] = self.take_over(x, data)
+        return self._arguments.get(id(x), x)
+
+    def notice(self, x: Any, /, is_searched: bool = True) -> Any:
+        """It may be an argument. dpnp's own operations are so slow that its other arrays are lazy too, but exposed."""
+        if isinstance(x, Traced) and not x._trace.thread:
+            x = x._trace.real(x, "")
         if id(x) in self._arguments:
             return self._arguments[id(x)]
-        if self.is_ours(x):
-            for lazy in self._overlapping(inspect(x)):
-                self.exposed(lazy, "a variable that overlaps an argument")
-        return x
+        if id(x) in self.copies:
+            return self.copies[id(x)].copy
+        if is_searched:
+            self.watch(x)
+        if not (self.thread and self.lazy_class.__array_ufunc__ is None and self.takes(x)):  # type: ignore[attr-defined]
+            return x
+        if self._variables is None:
+            self._variables = weakref.WeakValueDictionary()
+        lazy = self._variables.get(id(x))
+        if lazy is None and (data := inspect(x)).library is self.library and self.is_here(data):
+            lazy = self._variables[id(x)] = self.take_over(x, data)
+            lazy._storage.is_exposed = True
+        return x if lazy is None else lazy
 
-    def _overlapping(self, data: Data | None) -> list[Traced]:
-        return [x for x in self._arguments.values() if data and x._storage.data and overlaps(x._storage.data, data)]
+    def watch(self, value: Any) -> None:
+        """Expose the arguments whose memory can be reached from it."""
+
+        def check(x: Any) -> Any:
+            if is_opaque(x):
+                for lazy in self._overlapping(inspect(x)) if self.takes(x) else ():
+                    self.exposed(lazy, "a variable that overlaps an argument")
+                return x
+
+        if self._arguments and id(value) not in self._searched:
+            replace_within(value, check, self._searched)
+
+    def _overlapping(self, data: Data) -> list[Traced]:
+        return [x for x in self._arguments.values() if overlaps(x._storage.data, data)]
 
     def foreign(self, data: Data) -> Traced:
         """Nothing tells the trace when such an array changes, so it takes a copy."""
         self._copied_bytes += data.desc.nbytes
-        if self._copied_bytes > _MOST_COPIED_BYTES or any(x.data and overlaps(x.data, data) for x in self._written):
+        if self._copied_bytes > _MOST_COPIED_BYTES or any(overlaps(x.data, data) for x in self._written):
             self.compute("a read of an array that is not an argument")
+        if type(data.owner) is np.ndarray and data.desc.nbytes < _COPIED_BY_NUMPY and data.desc.is_c_contiguous:
+            copy = data.owner.copy()
+            return self.wrap(copy, data._replace(address=inspect(copy).address, owner=copy))
         return self.wrap(None, snapshot(self.engine, data, self.library, self.leader))
+
+    # Arrays on their way out.
 
     def real(self, lazy: Traced, reason: str) -> Any:
         if not lazy._storage.is_exposed:
             self.compute(reason)
-        changes, x = [], lazy
-        while x._origin and x._origin[0] is not None:
-            changes.append(x)
-            x = x._origin[0]
-        array = x._origin[1] if x._origin else x._storage.array[()] if x._form.is_scalar else x._storage.array
-        for view in reversed(changes):
-            view._origin = None, (array := view._origin[1](array))
-        return array
+        return _values(lazy)
+
+    def settled(self, lazy: Traced) -> Any:
+        storage = lazy._storage
+        return None if storage.array is None or storage in self._written else _values(lazy)
 
     def exposed(self, lazy: Traced, reason: str) -> Any:
         array = self.real(lazy, reason)
@@ -118,62 +162,39 @@ class Fusing(Trace):
             x._storage.is_exposed = True
         return array
 
-    def unwrapped(self, tree: Any, reason: str = "") -> Any:
-        return map_tree(tree, lambda x: x._trace.real(x, reason) if isinstance(x, Traced) else x)
+    def eagerly(self, reason: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return EagerCall(self, reason)(function, arguments, keywords)
 
-    def eagerly(self, reason: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        given: dict[int, Traced] = {}
-        others: list[Any] = []
+    # Writes.
 
-        def unwrap(x: Any) -> Any:
-            if not isinstance(x, Traced):
-                others.extend([x] * self.is_ours(x))
-                return x
-            given[id(array := x._trace.real(x, reason))] = x
-            return array
-
-        def wrap(x: Any) -> Any:
-            if id(x) in given or isinstance(x, _PLAIN_RESULTS):
-                return given.get(id(x), x)
-            data = inspect(x) if self.is_ours(x) else None
-            shared = [y for y in given.values() if data is None or overlaps(y._storage.data, data)]  # type: ignore[arg-type]
-            for lazy in shared:
-                if data is not None or not isinstance(x, self.library.array_class) or getattr(x, "base", x) is not None:
-                    lazy._trace.exposed(lazy, reason)
-            is_fresh = data and not shared and not any(overlaps(inspect(other), data) for other in others)
-            if not (data and is_fresh and data.library is self.library and data.engine.memory == self.engine.memory):
-                return x
-            lazy = self.wrap(x, data)
-            self.storages.append(weakref.ref(lazy._storage))
-            return lazy
-
-        self.compute(reason)
-        arguments, keywords = map_tree((arguments, keywords), unwrap)
-        with setting(RECORDER, None):
-            result = function(*arguments, **keywords)
-        return map_tree(result, wrap) if self.thread and given else result
-
-    def check_write(self, lazy: Traced) -> None:
-        super().check_write(lazy)
-        storage = lazy._storage
-        if storage.is_exposed or len(self._overlapping(storage.data)) > 1:
+    def _check_sole_name(self, storage: Storage) -> None:
+        is_checked = storage.data is None or storage in self._written
+        if storage.is_exposed or not (is_checked or len(self._overlapping(storage.data)) < 2):
             raise NotLazy("it writes to memory that is known by another name too")
-        if storage.data and storage not in self._written:
+
+    def write(self, head: Any, operands: Sequence[Any], out: Any, describe: Describe) -> None:
+        self.check_writable(out)
+        if out._storage.is_exposed:
+            array = _values(out)
+            self.step(head, (*operands, self.wrap(array, inspect(array))), describe)
+            self.compute("a write to an array that other code may read")
+        else:
+            self._check_sole_name(out._storage)
+            self.step(head, (*operands, out), describe)
+            self.wrote(out._storage)
+
+    def wrote(self, storage: Storage) -> None:
+        super().wrote(storage)
+        if storage.data and storage.number >= 0 and storage not in self._written:
             self._written.append(storage)
-
-    def stop(self, reason: str) -> None:
-        self.compute(reason)
-        self.thread = 0
-
-    def namespace(self) -> Any:
-        return namespaces.substitute(self.library.namespace)
 
     # As the library of its lazy arrays, and the recorder of gpudnn's calls.
 
     def inspect(self, lazy: Any) -> Data:
         if RECORDER.get() is self:
             return super().inspect(lazy)
-        return inspect(np.asarray(x) if isinstance(x := self.real(lazy, "a call of gpudnn's"), np.generic) else x)
+        array = self.real(lazy, "a call of gpudnn's")
+        return inspect(np.asarray(array) if isinstance(array, np.generic) else array)
 
     def copy(self, data: Data, to: int, source: int, size: int) -> None:
         with setting(RECORDER, None):
@@ -185,31 +206,35 @@ class Fusing(Trace):
 
     def empty(self, engine: Engine, desc: Desc, like: Data | None = None) -> Any:
         assert like is not None
-        is_here = like.library in (self, self.library) and engine.memory == self.engine.memory and self.thread
-        return (
-            super().empty(engine, desc, like)
-            if is_here
-            else (self.library if like.library is self else like.library).empty(engine, desc)
-        )
+        if like.library is self:
+            like = self.leader
+        if like.library is self.library and self.is_here(like) and self.thread == get_ident():
+            return super().empty(engine, desc, like)
+        return like.library.empty(engine, desc, like)
 
     def record(
         self, primitive: Primitive, arrays: Mapping[str, Data], numbers: Mapping[str, Number], depends: Sequence[Any]
     ) -> Event | None:
         outputs = [arrays[name].owner for name in primitive.op.outputs]
+        numbers = {name: self.real(x, "a number") if isinstance(x, Traced) else x for name, x in numbers.items()}
         try:
-            if primitive.is_given or not any(
-                x.library is self for name, x in arrays.items() if name not in primitive.op.outputs
-            ):
-                raise NotLazy("it is a primitive, or has no lazy input")
+            if primitive.is_given:
+                raise NotLazy("a primitive returns its event at once")
             if primitive.checks:
                 raise NotLazy("an index out of range must raise its error here")
+            if all(x.library is not self or name in primitive.op.outputs for name, x in arrays.items()):
+                raise NotLazy("it has no lazy input")
             for output in outputs:
-                self.writable(output)
+                self.check_writable(output)
+                self._check_sole_name(output._storage)
             lazy = {name: self.own(x.owner) if x.library is self else self.foreign(x) for name, x in arrays.items()}
             record_primitive(self, primitive, lazy, numbers)
             return None
         except NotLazy as refusal:
             self.compute(f"{primitive.op.name}: {refusal}")
+        finally:
+            for output in (x for x in outputs if isinstance(x, Traced)):
+                self.wrote(output._storage)
         with setting(RECORDER, None):
             real = {name: inspect(x.owner) if x.library is self else x for name, x in arrays.items()}
             return primitive.execute(real, numbers, depends)
@@ -217,68 +242,71 @@ class Fusing(Trace):
     # Computing.
 
     def _grown(self, state: State) -> None:
-        """A long trace is cut where a loop has the least alive. Later turns then find the same states and kernels."""
         self._tree.size += 1
-        if state.depth < _PART:
-            return
-        site = _stack()
-        if self._anchor is None and site in self._sites:
-            self._anchor = min(self._sites, key=lambda site: (self._sites[site], site))
-        self._sites.setdefault(site, sum(storage() is not None for storage in self.pending))
-        state.ends_part = site == self._anchor or state.depth >= 4 * _PART
+        if state.depth >= PART:
+            self._cutter = self._cutter or Cutter()
+            state.ends_part = self._cutter.cuts(state.depth, sum(storage() is not None for storage in self.pending))
 
-    def end_part(self) -> None:
+    def _end_part(self) -> None:
         self.compute("the trace has grown long")
 
     def compute(self, reason: str = "") -> None:
         """Run what is pending, into the arrays that anything still refers to."""
-        with self._lock:
+        with self.lock:
             state = self.state
             if state is self.root:
                 return
             alive = [storage for reference in self.pending if (storage := reference()) is not None]
-            key = tuple([storage.number for storage in alive])
-            schedule = state.schedules.get(key)
-            if schedule is None:
-                optimize(graph := state.graph(key))
-                schedule = state.schedules[key] = Schedule(graph, self.engine)
+            results = tuple([storage.number for storage in alive])
+            schedule = state.schedules.get(results) or self._schedule(results)
             if self.log is not None:
-                self.log += [*schedule.explain(), *[f"computed early, at {_users_line()}: {reason}"] * bool(reason)]
+                self.log += schedule.explain()
+                self.log += [f"computed early, at {_users_line()}: {reason}"] if reason and schedule.steps else []
 
-            program, library, leader, buffers = schedule.program, self.library, self.leader, schedule.graph.buffers
-            arrays = [library.empty(self.engine, buffers[number].desc, leader) for number in key]
+            program, leader, numbers = schedule.program, self.leader, self.numbers
+            arrays = [self.library.fresh(self.engine, schedule.graph.buffers[n].desc, leader) for n in results]
             for storage, array in zip(alive, arrays, strict=True):
-                storage.array, storage.data = array, inspect(array)
+                storage.array, storage.data = array
                 self.storages.append(weakref.ref(storage))
-            homes, numbers = {"dst": leader}, self.numbers
+            homes = {}
             for storage in alive + self.entered:
-                homes[str(storage.number)], storage.number = storage.data, -1  # type: ignore[assignment]
-            self._written = []
+                homes[storage.number], storage.number = storage.data, -1
             self._start()
             if OBSERVERS.get():
                 with setting(RECORDER, None):
-                    schedule.run_in_steps({int(name): x for name, x in homes.items() if name != "dst"}, numbers, leader)
+                    schedule.run_in_steps(homes, numbers, leader)
             elif schedule.launches:
-                program(homes, numbers, ())
+                used = [homes[int(name)] for name in program.tensors]
+                program.launch([x.address for x in used], [x.owner for x in used], numbers, leader.library, ())
 
-    def close(self) -> None:
+    def _schedule(self, results: tuple[int, ...]) -> Schedule:
+        optimize(graph := self.state.graph(results))
+        return self.state.schedules.setdefault(results, Schedule(graph, self.engine))
+
+    def stop(self, reason: str = "") -> None:
+        """Compute what is pending, and record no more."""
         try:
-            self.compute()
+            self.compute(reason)
         finally:
             self.thread, self._arguments = 0, {}
+            self.stand_ins.clear()
 
 
-def _stack() -> tuple[tuple[int, int], ...]:
-    frame: Any = sys._getframe(2)
-    found = []
-    while frame:
-        found.append((id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return tuple(found)
+def _values(lazy: Traced) -> Any:
+    """The library's own array or view, once its storage has values. Each view is made once."""
+    views, x = [], lazy
+    while x._origin and x._origin[0] is not None:
+        views.append(x)
+        x = x._origin[0]
+    array = x._origin[1] if x._origin else x._storage.array[()] if x._form.is_scalar else x._storage.array
+    for view in reversed(views):
+        array = view._origin[1](array)
+        view._origin = None, array
+    return array
 
 
 def _users_line() -> str:
     frame: Any = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in namespaces.LIBRARIES:
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

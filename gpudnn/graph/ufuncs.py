@@ -8,7 +8,8 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from gpudnn.descriptors.numbers import Scalar, rounded_to_odd
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import MASK, DataType, as_type, bf16, boolean, f32, s32, s64, u64
 from gpudnn.graph.forms import NotLazy
+from gpudnn.graph.selections import first_selection, selection_of
 from gpudnn.graph.statements import Assign
-from gpudnn.graph.trace import Array, Given, State, Trace, Traced
+from gpudnn.graph.states import Array, Given, State
+from gpudnn.graph.trace import Trace, Traced
 from gpudnn.graph.views import View
-from gpudnn.kernels.math.ops import OPS
+from gpudnn.kernels.math.ops import OPS, UFUNCS
 
 Operand = Array | Given
 _OF_FLOATS = frozenset(["isnan", "isinf", "isfinite", "signbit"])
@@ -110,9 +113,9 @@ def _leaf(builder: Builder, state: State, x: Operand, shape: Shape, dtype: DataT
 
 
 def _shape(operands: Sequence[Operand]) -> Shape:
-    shape = broadcast_shapes(*(x.form.shape for x in operands if isinstance(x, Array)))
-    if shape is None:
-        raise NotLazy(f"the shapes {[x.form.shape for x in operands if isinstance(x, Array)]} do not broadcast")
+    shapes = [x.form.shape for x in operands if isinstance(x, Array)]
+    if not shapes or (shape := broadcast_shapes(*shapes)) is None:
+        raise NotLazy(f"the shapes {shapes} do not broadcast")
     return shape
 
 
@@ -137,51 +140,80 @@ def _operand_type(trace: Trace, op: str, result: DataType, operands: Sequence[Op
     return dtype
 
 
-def _describe(
-    trace: Trace, op: str, function: Any, writer: Any, exponent: Any, state: State, *arguments: Operand
-) -> None:
-    operands = arguments[:-1] if writer else arguments
-    fixed = function if exponent is None else lambda x: function(x, exponent)
-    result, shape = result_type(trace, fixed, *operands), _shape(arguments)
-    dtype, builder = _operand_type(trace, op, result, operands), Builder()
-    if op == "nextafter" and dtype.bits < 32:
-        raise NotLazy("nextafter is not recorded for narrow floats")
-    if op == "power" and not dtype.is_float:  # NumPy refuses a negative exponent
-        last = operands[-1]
-        if exponent < 0 if exponent is not None else isinstance(last, Array) and last.form.desc.dtype.lowest:
-            raise NotLazy("an integer's exponent may be negative")
-        state.limits += [(last.name, 0, dtype.highest)] if isinstance(last, Given) else []
+def _check_integer_power(state: State, exponent: Any, dtype: DataType) -> None:
+    """NumPy refuses a negative exponent."""
+    if isinstance(exponent, Given):
+        state.limits.append((exponent.name, 0, dtype.highest))
+    elif (exponent.form.desc.dtype.lowest if isinstance(exponent, Array) else exponent) < 0:
+        raise NotLazy("an integer's exponent may be negative")
 
-    types = [boolean if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
-    nodes = [_leaf(builder, state, x, shape, each) for x, each in zip(operands, types, strict=True)]
-    nodes += [] if exponent is None else [builder.constant(exponent)]
-    node = builder.apply(op, _computing_type(dtype), *nodes)
-    node = builder.apply("convert", result, node) if _computing_type(result) not in (result, MASK) else node
-    if writer:
-        out = arguments[-1]
-        assert isinstance(out, Array)
-        result_type(trace, writer if exponent is None else lambda x, out: writer(x, exponent, out), *arguments)
+
+@dataclass(frozen=True, eq=False)
+class Ufunc:
+    """An operator or a library's elementwise `function`, which the op table calls `op`."""
+
+    op: str
+    function: Callable[..., Any]
+    in_place: Callable[..., Any] | None = None  # the operator that writes to its first operand
+    exponent: float | None = None  # that is compiled in, and so is no operand
+
+    def _call(self, *operands: Any, **out: Any) -> Any:
+        operands += () if self.exponent is None else (self.exponent,)
+        return self.in_place(*operands) if out and self.in_place else self.function(*operands, **out)
+
+    def _node(
+        self, trace: Trace, state: State, builder: Builder, operands: Sequence[Operand], shape: Shape
+    ) -> tuple[int, DataType]:
+        op, result = self.op, result_type(trace, self._call, *operands)
+        dtype = _operand_type(trace, op, result, operands)
+        if op == "nextafter" and dtype.bits < 32:
+            raise NotLazy("nextafter is not recorded for narrow floats")
+        if op == "power" and not dtype.is_float:
+            _check_integer_power(state, operands[-1] if self.exponent is None else self.exponent, dtype)
+        types = [boolean if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
+        nodes = [_leaf(builder, state, x, shape, each) for x, each in zip(operands, types, strict=True)]
+        nodes += [] if self.exponent is None else [builder.constant(self.exponent)]
+        node = builder.apply(op, _computing_type(dtype), *nodes)
+        return builder.apply("convert", result, node) if _computing_type(result) not in (result, MASK) else node, result
+
+    def describe(self, trace: Trace, state: State, *operands: Operand) -> None:
+        builder, shape = Builder(), _shape(operands)
+        node, dtype = self._node(trace, state, builder, operands, shape)
+        dst = _new(trace, state, shape, dtype, operands, is_value=self.op != "where")
+        state.statements.append(Assign((dst,), builder.finish(node)))
+
+    def describe_write(self, trace: Trace, state: State, *arguments: Any) -> None:
+        (*operands, out), builder, shape = arguments, Builder(), _shape(arguments)
+        node, dtype = self._node(trace, state, builder, operands, shape)
+        result_type(trace, lambda *x: self._call(*x[:-1], out=x[-1]), *arguments)
         if shape != out.form.shape:
             raise NotLazy(f"the result has shape {shape}, but out has {out.form.shape}")
-        dst, node = out.view, cast_node(builder, node, result, out.form.desc.dtype)
-    else:
-        dst = _new(trace, state, shape, result, operands, is_value=op != "where")
-    state.statements.append(Assign((dst,), builder.finish(node)))
+        node = cast_node(builder, node, dtype, out.form.desc.dtype)
+        state.statements.append(Assign((out.view,), builder.finish(node)))
 
 
-def apply(trace: Trace, op: str, function: Any, operands: Sequence[Any], out: Any = None, writer: Any = None) -> Any:
-    """`function(*operands)`, which the op table calls `op`. Into `out`, it is `writer(*operands, out)`."""
-    exponent = None
-    if op == "power" and type(operands[1]) in (int, float) and operands[1] in OPS[op].constants:
-        *operands, exponent = operands
-    head, describe = (
-        (function, writer, exponent, type(exponent)),
-        partial(_describe, trace, op, function, writer, exponent),
-    )
+ufunc_of = lru_cache(None, typed=True)(Ufunc)  # an edge knows one by its identity
+
+
+def named(trace: Trace, name: str) -> Ufunc:
+    """One of the library's."""
+    return ufunc_of(UFUNCS[name], getattr(trace.library.namespace, name))
+
+
+def apply(trace: Trace, ufunc: Ufunc, operands: Sequence[Any], out: Any = None) -> Any:
+    if trace.has_selections and (selection := first_selection(operands)):
+        operands = [*map(selection.unselected, operands)]
+        if out is None:
+            return selection._replace(values=apply(trace, ufunc, operands)).lazy(trace)
+        if not selection_of(out):
+            raise NotLazy("the number of elements that the mask selects is not known")
+        apply(trace, ufunc, operands, selection.unselected(out))
+        return out
+    if ufunc.op == "power" and type(operands[-1]) in (int, float) and operands[-1] in OPS["power"].constants:
+        ufunc, operands = ufunc_of("power", ufunc.function, ufunc.in_place, operands[-1]), operands[:-1]
     if out is None:
-        return trace.step(head, operands, describe)
-    trace.writable(out)
-    trace.step(head, (*operands, out), describe)
+        return trace.step(ufunc, operands, ufunc.describe)
+    trace.write((ufunc, "out"), operands, out, ufunc.describe_write)
     return out
 
 
@@ -201,15 +233,15 @@ def _describe_copy(trace: Trace, state: State, source: Operand, dst: Array) -> N
 
 def assign(trace: Trace, dst: Any, value: Any) -> None:
     """`dst[...] = value`."""
-    trace.writable(dst)
+    trace.check_writable(dst)
     if not (isinstance(value, Traced) and value._storage is dst._storage and value._form is dst._form):
-        trace.step("assign", (value, dst), partial(_describe_copy, trace))
+        trace.write("assign", (value,), dst, _describe_copy)
 
 
 def cast(trace: Trace, x: Any, dtype: DataType, keeps_order: bool = True, is_value: bool = False) -> Any:
     """A copy of an array in a type."""
 
-    def describe(state: State, source: Array) -> None:
+    def describe(trace: Trace, state: State, source: Array) -> None:
         if not source.form.desc.is_native:
             raise NotLazy(f"{source.form.desc} is not an array of the library")
         shape, builder = source.form.shape, Builder()

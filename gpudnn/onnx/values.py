@@ -20,9 +20,10 @@ from gpudnn.descriptors.numbers import Scalar
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import MASK, DataType, as_type, boolean, f32, f64
 from gpudnn.graph.forms import NotLazy, reshaped
-from gpudnn.graph.library_functions import view
+from gpudnn.graph.library.viewing import view
 from gpudnn.graph.statements import Assign
-from gpudnn.graph.trace import Given, State, Traced
+from gpudnn.graph.states import Given, State
+from gpudnn.graph.trace import Trace, Traced
 from gpudnn.graph.ufuncs import cast_node
 from gpudnn.kernels.math.ops import OPS
 from gpudnn.runtime.arrays import inspect
@@ -143,7 +144,7 @@ def _new(shape: Shape, dtype: DataType, like: Sequence[Value] = ()) -> Value:
 def _store(dst: Value, operands: Sequence[Value], formula: Callable[..., int] | None = None) -> Value:
     """Record `dst[...] = formula(builder, *nodes)`, or a copy. A number among the operands is a run-time scalar."""
 
-    def describe(state: State, target: Any, *sources: Any) -> None:
+    def describe(trace: Trace, state: State, target: Any, *sources: Any) -> None:
         builder, floating = Builder(), f64 if any(type_of(x) is f64 for x in operands if not is_known(x)) else f32
         nodes = [
             builder.scalar(Scalar(x.name, floating))

@@ -39,6 +39,7 @@ def doublers(device, engine):
         "primitive": lambda x: by_primitive(x, primitive),
         "new primitive": lambda x: by_primitive(x, dnn.Binary(engine.name, "add", dnn.describe(x), desc)),
         "ndimage": lambda x: dnn.ndimage.correlate1d(x, [2]),
+        "fuse": dnn.fuse(doubled),
         "capture": captured,
         "new capture": lambda x: dnn.capture(doubled, x)(x),
         "Tensor": lambda x: doubled(dnn.Tensor(desc, x)),
@@ -184,6 +185,7 @@ def through_tensor(b):
 WRITERS = {
     "out": lambda b: (b, lambda: dnn.binary("add", b, 1, out=b)),
     "view": lambda b: (b, lambda: dnn.reorder(b[:3], out=b[1:])),
+    "fuse": lambda b: (b, lambda: dnn.fuse(lambda x: dnn.binary("add", x, 1, out=x))(b)),
     "Tensor": through_tensor,
     "second output": second_output,
     "argument of a capture": written_by_capture,

@@ -150,7 +150,7 @@ def test_explain_lists_each_call(host):
     [
         (lambda x: np.sort(x), TypeError, "only gpudnn's functions"),
         (lambda x: x + 1j, TypeError, "only gpudnn's functions"),
-        (lambda x: x[[0]], TypeError, "only gpudnn's functions"),
+        (lambda x: x[np.arange(2)], TypeError, "only gpudnn's functions"),
         (lambda x: x or None, TypeError, "no values"),
         (lambda x: dnn.to_numpy(x), TypeError, "no values"),
         (lambda x: dnn.Engine("host").array(x), TypeError, "no values"),

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from comparing import module_of, noise, steps_of
 from numpy import tanh
 
 import gpudnn as dnn
@@ -24,25 +25,7 @@ TABLE = np.zeros(6, np.float32)
 
 @pytest.fixture
 def xp(engine):
-    return sys.modules[type(engine.array(X)).__module__.partition(".")[0]]
-
-
-def noise(engine, *shapes, dtype="f4"):
-    random = np.random.default_rng(0)
-    return [engine.array(random.normal(size=shape).astype(dtype)) for shape in shapes]
-
-
-def steps_of(function, *arrays, tolerance=1e-5):
-    """The primitives that the fused function runs, once it is seen to agree with the plain one."""
-    fused, seen = dnn.fuse(function), []
-    with observing(lambda call: seen.append(call.primitive) or call.run()):
-        fused(*(x.copy() for x in arrays))
-    got, wanted = (each(*(x.copy() for x in arrays)) for each in (fused, function))
-    for a, b in zip(*(x if isinstance(x, tuple) else (x,) for x in (got, wanted)), strict=True):
-        assert (type(a), a.dtype, a.shape) == (type(b), b.dtype, b.shape)
-        a, b = (x if np.isscalar(x) else dnn.to_numpy(x) for x in (a, b))
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
-    return seen
+    return module_of(engine)
 
 
 def kinds(steps):

@@ -1,0 +1,1 @@
+"""The functions of NumPy, dpnp and CuPy that can be recorded."""
