@@ -112,8 +112,8 @@ EXTREMES = {
 
 @pytest.mark.parametrize("name", EXTREMES)
 def test_extreme_windows(every_engine, name):
-    if "32 bits" in name and not every_engine.device.is_gpu:
-        pytest.skip("a CPU's indices have 64 bits")
+    if not every_engine.device.is_gpu and ("32 bits" in name or every_engine.name != "host"):
+        pytest.skip("the CPU engines share their indexing, which has 64 bits")
     src, geometry = stored(RNG.integers(1, 9, (2, 4, 3, 4)), dnn.f32, "axb"), EXTREMES[name]
     for call in pooling_calls(src, (2, 2), **geometry):
         check_all(every_engine, call)
@@ -143,8 +143,9 @@ def test_a_pooling_gradient_tries_taps_where_they_are_fewer_than_windows(host):
         call.check(host, "general")
 
 
-def test_a_convolution_may_crop_more_than_there_is(every_engine):
-    check_all(every_engine, make_call("conv", data((2, 3, 1, 4)), data((2, 3, 1, 1)), padding=[(2, -2), 0]))
+@pytest.mark.parametrize("impl", [None, "general"])
+def test_a_convolution_may_crop_more_than_there_is(every_engine, impl):
+    make_call("conv", data((2, 3, 1, 4)), data((2, 3, 1, 1)), padding=[(2, -2), 0]).check(every_engine, impl)
 
 
 @pytest.mark.parametrize(
