@@ -131,6 +131,11 @@ def test_the_ways_of_a_reduction(every_engine, op, shape, axis):
     make_call("reduce", op, stored(RNG.integers(-99, 99, shape), dnn.f32), axis).check(every_engine)
 
 
+@pytest.mark.parametrize(("op", "shape"), [("argmax", (1001, 3)), ("mean", (2000, 77))])
+def test_a_cpu_reduces_columns_that_fill_no_whole_vectors(host, op, shape):
+    make_call("reduce", op, stored(RNG.integers(-999, 999, shape), dnn.f32), 0).check(host)
+
+
 @pytest.mark.parametrize("layout", ["nchw", "nhwc", "nChw8c"])
 def test_groups_that_are_no_power_of_two(host, layout):
     src, affine = (

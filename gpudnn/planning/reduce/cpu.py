@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
+from gpudnn.kernels.layout.view import MOST_INTERLEAVED
 from gpudnn.kernels.reduce.reducers import Reducer
 from gpudnn.planning.reduce.lines import GATHERED_LINE, MOST_BUNDLES, Lines, Route
 
@@ -20,9 +21,11 @@ def _power_of_two_below(n: int) -> int:
 
 
 def _neighbours(lines: Lines, most: int) -> int:
+    """As few as leave a row with the least number of places."""
     axis = lines.vectors.axis
     has_runs = all(x.is_plain(axis) and x.stride(axis) in (0, 1) for x in lines.tensors)
-    return _power_of_two_below(min(most, lines.columns)) if has_runs and lines.steps > _HELD_VECTORS else 1
+    places = ceil_div(lines.columns, max(most, 1))
+    return ceil_div(lines.columns, places) if has_runs and lines.steps > _HELD_VECTORS else 1
 
 
 def _bundle(lines: Lines) -> int:
@@ -30,9 +33,9 @@ def _bundle(lines: Lines) -> int:
 
 
 def _is_strided(lines: Lines, neighbours: int) -> bool:
-    """Whether a place reads short runs that lie far apart."""
+    """Whether a place reads runs with gaps between them."""
     run = neighbours * lines.vectors.width
-    return not lines.is_along and any(abs(x.stride(lines.last)) > 2 * run for x in lines.streams)
+    return not lines.is_along and any(abs(x.stride(lines.last)) > run for x in lines.streams)
 
 
 def _ahead(lines: Lines, neighbours: int = 1) -> int:
@@ -51,7 +54,8 @@ def reducing_route(lines: Lines, reducer: Reducer) -> Route:
     """Lines are cut into segments where they are too few for the threads, or where rows would be read too far apart."""
     device, fields = lines.device, len(reducer.fields)
     if fields > 1 and len(lines.streams) == len(lines.tensors) == 1:
-        lines = replace(lines, short=GATHERED_LINE)
+        is_interleaved = 0 < lines.tensors[0].stride(lines.last) <= MOST_INTERLEAVED and lines.shape[-1] > GATHERED_LINE
+        lines = replace(lines, short=GATHERED_LINE, few=MOST_INTERLEAVED if is_interleaved else 1)
     unrolled = min(16, 320 // lines.cost)
     neighbours = _neighbours(lines, min(unrolled // 4, device.registers // 4 // fields))
     bundle = min(_bundle(lines), _power_of_two_below(unrolled // neighbours))

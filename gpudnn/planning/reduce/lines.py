@@ -45,6 +45,7 @@ class Lines:
     cost: int  # in vector operations for each vector
     widest: int = 16
     short: int = MOST_INTERLEAVED  # the longest line that a CPU takes across, to fill its lanes
+    few: int = 1  # neighbouring lines that are too few to take across
 
     @staticmethod
     def of(
@@ -72,7 +73,7 @@ class Lines:
     def vectors(self) -> Vectors:
         """Along the axis where neighbours lie closest."""
         short = 1 if self.device.is_gpu else self.short
-        axes = [axis for axis in self.order if self.shape[axis] > (short if axis == self.last else 1)]
+        axes = [axis for axis in self.order if self.shape[axis] > (short if axis == self.last else self.few)]
         gaps = {axis: sum(min(max(abs(x.stride(axis)), 1), 64) for x in self.tensors) for axis in axes}
         axis = min(gaps, key=gaps.__getitem__, default=self.last)
         width = self._gpu_width(axis) if self.device.is_gpu else self._cpu_width(axis)
