@@ -74,7 +74,8 @@ def is_for(device, impl):
         return "sm_80" in device.features
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
-    return not impl.startswith(("register_tile", "winograd", "depthwise_via_reorder") if device.is_gpu else "tiled")
+    for_cpus = ("register_tile", "winograd", "depthwise_via_reorder", "passes")
+    return not impl.startswith(for_cpus if device.is_gpu else "tiled")
 
 
 @pytest.mark.parametrize("generator", dict.fromkeys(GENERATORS), ids=lambda generator: generator.__name__)
