@@ -75,6 +75,8 @@ def problems() -> Iterator[Problem]:
 
 def least_time(call: Callable[[], Any], wait: Callable[[], Any], seconds: float, clock: Callable[[], float]) -> float:
     """Short calls are timed in a row, with one wait."""
+    call()
+    wait()
     best, calls, end = float("inf"), 1, time.perf_counter() + seconds
     while best == float("inf") or time.perf_counter() < end:
         start = clock()

@@ -1,8 +1,9 @@
-"""Checks the arguments that the filters share. An error has the class that SciPy gives it."""
+"""Checks the arguments that the filters share. An error has SciPy's class, and its key words."""
 
 from __future__ import annotations
 
 import operator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,12 +47,23 @@ def on_host(name: str, values: Any, dtype: Any) -> np.ndarray[Any, Any]:
 
 def for_each(name: str, value: Any, count: int) -> list[Any]:
     """One value for each of `count` axes."""
-    if isinstance(value, str) or not np.iterable(value):
+    if isinstance(value, str | int | float | None) or not np.iterable(value):
         return [value] * count
     values = list(value)
     if len(values) != count:
-        raise RuntimeError(f"{name} needs one value, or one for each of {count} axes; got {value!r}")
+        raise RuntimeError(
+            f"{name} is {value!r}; a sequence argument must have length equal to input rank or len(axes): {count}"
+        )
     return values
+
+
+@lru_cache(1024)
+def _stage(axis: int, length: int, size: int, origin: int, mode: str) -> Stage:
+    if size < 1:
+        raise RuntimeError(f"a filter's size must be at least 1, got {size}")
+    if not 0 <= (before := size // 2 + origin) < size:
+        raise ValueError(f"origin must be from {-(size // 2)} to {(size - 1) // 2} for size {size}, got {origin}")
+    return Stage(axis, Window(length, size, before=before, after=size - 1 - before), _PADDING_MODES[mode])
 
 
 class Image(NamedTuple):
@@ -92,7 +104,7 @@ class Image(NamedTuple):
 
     def axis(self, axis: int) -> int:
         if not -len(self.shape) <= operator.index(axis) < len(self.shape):
-            raise np.exceptions.AxisError(axis, len(self.shape))
+            raise np.exceptions.AxisError(f"axis {axis} is out of range for an input of shape {self.shape}")
         return operator.index(axis) % len(self.shape)
 
     def axes(self, axes: Any) -> list[int]:
@@ -104,15 +116,9 @@ class Image(NamedTuple):
         return found
 
     def stage(self, axis: int, size: int, origin: int, mode: str) -> Stage:
-        size, origin = operator.index(size), operator.index(origin)
-        if size < 1:
-            raise RuntimeError(f"a filter's size must be at least 1, got {size}")
-        if not 0 <= (before := size // 2 + origin) < size:
-            raise ValueError(f"origin must be from {-(size // 2)} to {(size - 1) // 2} for size {size}, got {origin}")
         if not isinstance(mode, str) or mode not in _PADDING_MODES:
             raise RuntimeError(f"mode must be one of {', '.join(_PADDING_MODES)}; got {mode!r}")
-        window = Window(self.shape[axis], size, before=before, after=size - 1 - before)
-        return Stage(axis, window, _PADDING_MODES[mode])
+        return _stage(axis, self.shape[axis], operator.index(size), operator.index(origin), mode)
 
     def box(self, axes: list[int], size: Any, origin: Any, mode: Any) -> list[Stage]:
         """A stage for each axis along which the box is more than one element."""

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import hermite_e
 
+from gpudnn.descriptors.types import boolean, u64
 from gpudnn.ndimage import passes
 from gpudnn.ndimage.arguments import Array, Image, for_each, on_host
 from gpudnn.ndimage.passes import NOTHING, Then, Weights
 from gpudnn.runtime.untraced import untraced
 
-_DIFFERENCE, _SECOND_DIFFERENCE = np.array([-1.0, 0, 1]), np.array([1.0, -2, 1])
+_DIFFERENCE, _SECOND_DIFFERENCE = Weights.of([-1, 0, 1]), Weights.of([1, -2, 1])
+_TENT, _BOX = Weights.of([1, 2, 1]), Weights.of([1, 1, 1])
 _NEGLIGIBLE_SIGMA = 1e-15
 
 
@@ -24,9 +26,9 @@ def _along(image: Image, weights: Any, axis: int, mode: str, origin: int, is_fli
     if weights.ndim != 1 or not weights.size:
         raise RuntimeError(f"weights must have one axis and at least one value, got shape {weights.shape}")
     stage = image.stage(image.axis(axis), weights.size, origin, mode)
-    return passes.weighted(
-        image, [stage.flipped() if is_flipped else stage], [weights[::-1] if is_flipped else weights]
-    )
+    if is_flipped:
+        weights, stage = weights[::-1], stage.flipped()
+    return passes.weighted(image, [stage], Weights.of(weights))
 
 
 @untraced
@@ -62,7 +64,7 @@ def _over(image: Image, weights: Any, mode: str, origin: Any, axes: Any, is_flip
     stages = image.whole_window("weights", weights.shape, image.axes(axes), origin, mode)
     if is_flipped:
         weights, stages = np.flip(weights), [stage.flipped() for stage in stages]
-    return passes.weighted_window(image, stages, weights)
+    return passes.weighted_window(image, stages, Weights.of(weights))
 
 
 @untraced
@@ -123,7 +125,8 @@ def uniform_filter(
 ) -> Array:
     """The mean of a box."""
     image = Image.of(input, output, cval)
-    return passes.means(image, image.box(image.axes(axes), size, origin, mode))
+    stages = image.box(image.axes(axes), size, origin, mode)
+    return passes.means(image, stages) if stages else passes.copy(image)
 
 
 @lru_cache(256)
@@ -132,8 +135,7 @@ def _sampled_gaussian(sigma: float, order: int, radius: int) -> Weights:
     x = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(-x * x / 2)
     polynomial = hermite_e.hermeval(x, [0] * order + [1])  # type: ignore[no-untyped-call, unused-ignore]
-    weights: Weights = bell / bell.sum() * polynomial / sigma**order
-    return weights
+    return Weights.of(bell / bell.sum() * polynomial / sigma**order)
 
 
 def _gaussian_weights(sigma: float, order: int, truncate: float, radius: int | None) -> Weights:
@@ -159,7 +161,7 @@ def gaussian_filter1d(
     radius: int | None = None,
 ) -> Array:
     """Convolution with a Gaussian, or its derivative of `order`, cut off at `radius` or at `truncate` sigmas."""
-    return correlate1d(input, _gaussian_weights(sigma, order, truncate, radius), axis, output, mode, cval)
+    return correlate1d(input, _gaussian_weights(sigma, order, truncate, radius).values, axis, output, mode, cval)
 
 
 def _gaussian(
@@ -178,8 +180,8 @@ def _gaussian(
     for axis, own_sigma, own_order, own_mode, own_radius in rows:
         if own_sigma > _NEGLIGIBLE_SIGMA:
             weights.append(_gaussian_weights(own_sigma, own_order, truncate, own_radius))
-            stages.append(image.stage(axis, weights[-1].size, 0, own_mode))
-    return passes.weighted(image, stages, weights, then)
+            stages.append(image.stage(axis, weights[-1].shape[0], 0, own_mode))
+    return passes.weighted(image, stages, *weights, then=then) if stages else passes.copy(image, then)
 
 
 @untraced
@@ -204,19 +206,19 @@ def _edges(image: Image, axis: int, mode: Any, smoothing: Weights) -> Array:
     axis, modes = image.axis(axis), for_each("mode", mode, len(image.shape))
     others = [other for other in range(len(modes)) if other != axis]
     stages = [image.stage(each, 3, 0, modes[each]) for each in (axis, *others)]
-    return passes.weighted(image, stages, [_DIFFERENCE, *[smoothing] * len(others)])
+    return passes.weighted(image, stages, _DIFFERENCE, *[smoothing] * len(others))
 
 
 @untraced
 def sobel(input: Array, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: float = 0.0) -> Array:
     """The difference `[-1, 0, 1]` along `axis`, smoothed by `[1, 2, 1]` along all others."""
-    return _edges(Image.of(input, output, cval), axis, mode, np.array([1.0, 2, 1]))
+    return _edges(Image.of(input, output, cval), axis, mode, _TENT)
 
 
 @untraced
 def prewitt(input: Array, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: float = 0.0) -> Array:
     """The difference `[-1, 0, 1]` along `axis`, smoothed by `[1, 1, 1]` along all others."""
-    return _edges(Image.of(input, output, cval), axis, mode, np.ones(3))
+    return _edges(Image.of(input, output, cval), axis, mode, _BOX)
 
 
 def _summed(
@@ -236,13 +238,13 @@ def laplace(input: Array, output: Any = None, mode: Any = "reflect", cval: float
     """The sum of the second differences `[1, -2, 1]` along `axes`."""
     image = Image.of(input, output, cval)
     axes = image.axes(axes)
-    has_no_fractions = not image.dtype.is_float and image.cval % 1 == 0 and image.result_type.kind != "bool"
+    has_no_fractions = not image.dtype.is_float and image.cval % 1 == 0 and image.result_type not in (boolean, u64)
     if 1 < len(axes) <= 3 and isinstance(mode, str) and (image.result_type.is_float or has_no_fractions):
         distances = np.abs(np.indices([3] * len(axes)) - 1).sum(0)
         return _over(image, (distances == 1) - 2 * len(axes) * (distances == 0), mode, 0, axes, is_flipped=False)
 
     def term(image: Image, axis: int, mode: str, then: Then) -> Array:
-        return passes.weighted(image, [image.stage(axis, 3, 0, mode)], [_SECOND_DIFFERENCE], then)
+        return passes.weighted(image, [image.stage(axis, 3, 0, mode)], _SECOND_DIFFERENCE, then=then)
 
     return _summed(image, axes, mode, term)
 

@@ -11,7 +11,7 @@ import numpy as np
 from gpudnn.kernels.window.filters import Operation, Stage
 from gpudnn.ndimage import passes
 from gpudnn.ndimage.arguments import Array, Image, on_host
-from gpudnn.ndimage.passes import NOTHING, Then, Weights
+from gpudnn.ndimage.passes import NOTHING, Floats, Then, Weights
 from gpudnn.runtime.untraced import untraced
 
 
@@ -19,7 +19,7 @@ class Element(NamedTuple):
     """A flat structuring element: a box, or a footprint within one."""
 
     stages: Sequence[Stage]
-    footprint: Weights | None
+    footprint: Floats | None
 
     @staticmethod
     def of(image: Image, size: Any, footprint: Any, structure: Any, mode: Any, origin: Any, axes: Any) -> Element:
@@ -46,7 +46,8 @@ class Element(NamedTuple):
         return Element(image.box(image.axes(axes), size, origin, mode), None)
 
     def extremes(self, image: Image, operation: Operation, then: Then = NOTHING) -> Array:
-        return passes.extremes(image, operation, self.stages, then, self.footprint)
+        footprint = None if self.footprint is None else Weights.of(self.footprint)
+        return passes.extremes(image, self.stages, operation, footprint, then=then)
 
     def erode(self, image: Image, then: Then = NOTHING) -> Array:
         return self.extremes(image, "min", then)
@@ -78,7 +79,7 @@ def maximum_filter1d(
 ) -> Array:
     """The maximum of `size` neighbours along `axis`, or NaN if one of them is."""
     image = Image.of(input, output, cval)
-    return passes.extremes(image, "max", [image.stage(image.axis(axis), size, origin, mode)])
+    return passes.extremes(image, [image.stage(image.axis(axis), size, origin, mode)], "max", None)
 
 
 @untraced
@@ -110,7 +111,7 @@ def minimum_filter1d(
 ) -> Array:
     """The minimum of `size` neighbours along `axis`, or NaN if one of them is."""
     image = Image.of(input, output, cval)
-    return passes.extremes(image, "min", [image.stage(image.axis(axis), size, origin, mode)])
+    return passes.extremes(image, [image.stage(image.axis(axis), size, origin, mode)], "min", None)
 
 
 @untraced

@@ -33,6 +33,7 @@ class Filter(Op):
     weights: Desc | None = None
     taps: Desc | None = None
     commutes: bool = False
+    is_bounded: bool = False
     steps: tuple[str, ...] = ()
     other: Desc | None = None
 
@@ -45,7 +46,8 @@ class Filter(Op):
         if self.steps:
             output = output.starting_from(lambda builder: self._steps(builder, stored, other))
         types, fill = (self.computing_type, stored), Scalar("fill", filters.fill_type(self.computing_type))
-        return filters.Filter(src, self.stages, self.operation, *types, fill, output, weights, taps, self.commutes)
+        known = self.commutes, self.is_bounded
+        return filters.Filter(src, self.stages, self.operation, *types, fill, output, weights, taps, *known)
 
     def _steps(self, builder: Builder, stored: DataType, other: Operand | None) -> int:
         dtype = u8 if stored is boolean else stored

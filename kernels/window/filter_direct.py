@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.evaluation import scalar_argument
-from gpudnn.kernels.language import Index, Launch, Span, Value, all_of, either, minimum, when
+from gpudnn.kernels.language import Index, Lanes, Launch, Span, Value, all_of, either, minimum, vector, when
 from gpudnn.kernels.layout import view
 from gpudnn.kernels.layout.sweep import Sweep, schedule, widest
 from gpudnn.kernels.layout.view import Place, View
@@ -30,6 +30,7 @@ class Direct(NamedTuple):
     taps: Taps | None
     run: int
     shares_taps: bool
+    stores_vector: bool  # where the run lies along the fastest axis
     fill: Any
     epilogue: Epilogue
 
@@ -61,10 +62,14 @@ class Direct(NamedTuple):
 
     def store(self, place: Place, totals: Sequence[Value]) -> None:
         first, outputs = place.at[1], self.edges[0].outputs
+        if self.stores_vector:
+            whole = Place(place.at, 1, Lanes(self.run, outputs - first))
+            return self.epilogue.store(whole, self.arithmetic.finish(vector(totals)))
         places = [place.at_position(1, minimum(first + output, outputs - 1)) for output in range(self.run)]
         inputs = list(map(self.epilogue.load, places))
         for output, (each, total, loaded) in enumerate(zip(places, totals, inputs, strict=True)):
             when(first + output < outputs, partial(self.epilogue.store, each, self.arithmetic.finish(total), loaded))
+        return None
 
 
 def direct_filter(p: Direct) -> None:
@@ -85,6 +90,7 @@ def launch(problem: Filter, device: Device) -> Launch:
     is_long = problem.taps is None and stages[0].window.kernel >= _LONG_RUN
     run = _LONG_RUN if is_long and device.is_gpu else _RUN
     shares_taps = is_long and problem.weights is None
+    stores_vector = device.is_gpu and len(stages) == 1 and not inner
     work = run * (problem.taps.shape[0] if problem.taps else stages[0].window.kernel)
     grid = schedule(output.dst, vectors, steps={1: run}, work=work, order=range(last, -1, -1))
     record = Direct(
@@ -95,7 +101,8 @@ def launch(problem: Filter, device: Device) -> Launch:
         Taps.of(problem, stages),
         run,
         shares_taps,
+        stores_vector,
         scalar_argument(problem.fill),
-        output.epilogue(vectors),
+        output.epilogue(view.Vectors(device, 1, run) if stores_vector else vectors),
     )
     return grid.launch(direct_filter, record)

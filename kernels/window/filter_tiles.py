@@ -80,7 +80,7 @@ class Tiles(NamedTuple):
     taps: Taps | None
     width: int
     count: int  # type: ignore[assignment]  # of vectors that are computed together
-    run: int  # the rows of a tile, where the vertical pass has weights
+    run: int  # the rows of a tile, if the vertical pass keeps them in registers; else 0
     fill: Any
     epilogue: Epilogue
 

@@ -31,7 +31,7 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.math.convert import convert, truncate
 
 from gpudnn.descriptors.numbers import Known, Scalar
-from gpudnn.descriptors.types import DataType, boolean, s32, s64, u8, u64
+from gpudnn.descriptors.types import UNSIGNED, DataType, boolean, s32, s64, u8, u32, u64
 from gpudnn.descriptors.window import Window
 
 MOST_PLAIN_TERMS = 2048  # whose sum stays accurate in f32
@@ -46,7 +46,7 @@ class Stage(NamedTuple):
     axis: int
     window: Window
     mode: str = "zeros"
-    scale: float = 1.0  # of a sum
+    scale: float = 1.0  # of a sum of floats. A sum of integers is divided by the window's length
     first_weight: int = 0
 
     def flipped(self) -> Stage:
@@ -67,6 +67,7 @@ class Filter:
     weights: Operand | None = None  # in `dtype`: one for each tap of each stage, or for each of `taps`
     taps: Operand | None = None  # s32 (tap, stage): the positions in the window that take part
     commutes: bool = False  # whether the stages may run in any order
+    is_bounded: bool = False  # whether every sum is known to be within the range of s32
 
 
 def extreme(operation: Operation, dtype: DataType) -> float:
@@ -121,6 +122,23 @@ class Edge(NamedTuple):
         return (first >= self.before) & (first - self.before + self.kernel + (count - 1) <= self.size)
 
 
+class Reciprocal(NamedTuple):
+    """Divides by a window's length, as a multiplication. It is exact for sums that leave their top bit clear."""
+
+    multiplier: Value
+    shift: Value
+
+    @staticmethod
+    def of(length: int, dtype: DataType) -> Reciprocal:
+        shift = (length - 1).bit_length() - 1
+        return Reciprocal(argument(ceil_div(1 << dtype.bits + shift, length), u32), argument(shift, u32))
+
+    def times(self, total: Value) -> Value:
+        dtype, wide = total.dtype, UNSIGNED[2 * total.dtype.bits]
+        product = total.cast(wide) * self.multiplier.cast(dtype).spread(total.width).cast(wide)
+        return (product >> dtype.bits).cast(dtype) >> self.shift.cast(dtype)
+
+
 class Arithmetic(NamedTuple):
     """What a pass does with the values under its window."""
 
@@ -129,14 +147,17 @@ class Arithmetic(NamedTuple):
     stored: DataType
     weights: Pointer | None
     first_weight: Index
-    scale: Value | None
+    scale: Value | Reciprocal | None
+    is_bounded: bool
 
     @staticmethod
     def of(problem: Filter, stage: Stage) -> Arithmetic:
         weights = buffer(problem.weights.name, problem.dtype, problem.weights.reach) if problem.weights else None
         first_weight = argument(stage.first_weight) if weights else 0
-        scale = argument(stage.scale, problem.dtype) if problem.operation == "sum" else None
-        return Arithmetic(problem.operation, problem.dtype, problem.stored, weights, first_weight, scale)
+        scale, dtype = None, problem.dtype
+        if problem.operation == "sum":
+            scale = argument(stage.scale, dtype) if dtype.is_float else Reciprocal.of(stage.window.kernel, dtype)
+        return Arithmetic(problem.operation, dtype, problem.stored, weights, first_weight, scale, problem.is_bounded)
 
     def start(self, count: int, width: int) -> Vectors:
         return [constant(extreme(self.operation, self.dtype), self.dtype, width)] * count
@@ -152,9 +173,12 @@ class Arithmetic(NamedTuple):
         return loop(taps, totals, lambda totals, tap: self.add(totals, read(tap), tap))
 
     def finish(self, total: Value) -> Value:
+        if isinstance(self.scale, Reciprocal):
+            return self.scale.times(total).cast(self.stored)
         total = total if self.scale is None else total * self.scale
         if self.stored.is_float or self.stored is self.dtype:
             return convert(total, self.stored)
+        total = total.cast(s32) if self.is_bounded else total
         return convert(truncate(total, u8 if self.stored is boolean else self.stored), self.stored)
 
     def sliding(self, read: Read, kernel: Index, run: int, start: Vectors) -> list[Vectors]:

@@ -75,6 +75,20 @@ def test_a_flat_region_keeps_its_value(host):
         np.testing.assert_array_equal(ndimage.uniform_filter(image, width + 1, axes=(1, 2)), image)
 
 
+def test_a_blur_keeps_the_total(host):
+    ramp = np.arange(100 * 100, dtype=np.float32).reshape(100, 100)
+    assert abs(ndimage.gaussian_filter(ramp, 1).sum(dtype=float) - ramp.sum(dtype=float)) < 1
+
+
+@pytest.mark.parametrize(("dtype", "longest"), [("u1", 128), ("u2", 40)])
+def test_a_mean_of_integers_is_truncated_exactly(host, dtype, longest):
+    line = np.iinfo(dtype).max - np.random.default_rng(0).integers(0, 3, (4, 300), dtype)
+    for size in range(2, longest + 1):
+        sums = np.lib.stride_tricks.sliding_window_view(line, size, 1).sum(-1)
+        means = ndimage.uniform_filter1d(line, size, origin=-(size // 2))
+        np.testing.assert_array_equal(means[:, : sums.shape[1]], sums // size)
+
+
 def test_the_output_may_be_the_input(host):
     image = IMAGE.copy()
     assert ndimage.gaussian_filter(image, 2, output=image) is image
@@ -108,7 +122,7 @@ def test_a_filter_can_be_captured(host):
         ("laplace", {"axes": (0, -2)}, ValueError, "axes must be unique"),
         ("convolve", {"weights": [1, 2]}, RuntimeError, r"weights.ndim \(1\)"),
         ("uniform_filter", {"size": 4, "origin": 2}, ValueError, "origin must be from -2 to 1"),
-        ("uniform_filter", {"size": (3, 3, 3)}, RuntimeError, "size needs"),
+        ("uniform_filter", {"size": (3, 3, 3)}, RuntimeError, r"size is \(3, 3, 3\)"),
         ("gaussian_filter", {"sigma": 1, "radius": 1.5}, ValueError, "radius 1.5"),
         ("grey_erosion", {"structure": np.ones((3, 3))}, NotImplementedError, "structure must be flat"),
         ("grey_erosion", {"footprint": np.zeros((3, 3))}, ValueError, "footprint has no element"),

@@ -28,6 +28,7 @@ from gpudnn.planning.selection import Implementation, choose
 _WIDEST_PIXEL = 16  # elements. Past that, the faster axes fill vectors on their own
 _SHORTEST_LINE = 16
 _MOST_ROWS = 64
+_FEW_TAPS = 4  # that are cheaper to combine anew for each window than to share
 _STRIP_BYTES, _TILE_BYTES = 4 << 10, 256 << 10
 _MOST_HELD = 1 << 22  # elements under a window and its padding, for which a tile is worth its scratch memory
 
@@ -119,7 +120,7 @@ def _tiles_launch(
     width, count = _vectors(problem, device)
     block, pixel, length = width * count, src.shape[LINE] // along.size, problem.output.dst.shape[LINE]
 
-    run = (4 if device.registers >= 32 else 3) if vertical and vertical.weights else 0
+    run = (4 if device.registers >= 32 else 3) if vertical and (vertical.weights or down.kernel <= _FEW_TAPS) else 0
     rows = run or min(down.kernel if vertical else max(4 * down.kernel - 4, 4), _MOST_ROWS, down.outputs)
     held_rows = rows if vertical else rows + down.kernel - 1
     levels = 0 if taps or problem.weights else max(along.kernel.bit_length() - 2, 0) // RADIX_BITS
