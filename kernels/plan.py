@@ -32,6 +32,7 @@ class Plan:
         self.pick = pick  # which of the candidate tunings to take
         self.candidates: Sequence[Any] = ()  # the longest list of tunings that it chose from
         self.tunings: list[Any] = []
+        self.xmx_types: set[Any] = set()  # the pairs that it multiplies there, which a device must first prove
 
     def best(self, candidates: Sequence[Tuning]) -> Tuning:
         """The most promising tuning, unless this plan is one of several that are timed against each other."""

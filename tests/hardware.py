@@ -13,5 +13,8 @@ def _intel(units, group_lanes, group_memory, **reported):
 # Iris Xe has the least of Intel's GPUs: few units, small work-groups, and no float64.
 INTEL = _intel(12, 512, 64 << 10, has_f64=False, sub_group_sizes=(8, 16, 32), allocation_bytes=(4 << 30) - 8192)
 INTEL_MAX = _intel(128, 1024, 128 << 10, has_f64=True, sub_group_sizes=(16, 32), allocation_bytes=64 << 30)
+# Arc's sub-groups multiply on 8 work-items, and those of Max and Xe2 on 16.
+ARC_XMX = _intel(64, 1024, 64 << 10, has_f64=False, sub_group_sizes=(8, 16, 32), features=frozenset({"xmx"}))
+MAX_XMX = _intel(128, 1024, 128 << 10, has_f64=True, sub_group_sizes=(16, 32), features=frozenset({"xmx"}))
 AMPERE = OfflineEngine(cuda.toolchain(cuda.gpu_device(80, 108, 163 << 10)))
 HOPPER = OfflineEngine(cuda.toolchain(cuda.gpu_device(90, 132, 227 << 10)))

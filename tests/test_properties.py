@@ -72,6 +72,8 @@ def test_extreme_calls_match_the_reference(every_engine, extreme_key, request):
 def is_for(device, impl):
     if impl.startswith("tensor_core"):
         return "sm_80" in device.features
+    if impl == "xmx":
+        return "xmx" in device.features
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
     for_cpus = ("register_tile", "winograd", "depthwise_via_reorder", "passes")

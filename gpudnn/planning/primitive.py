@@ -19,6 +19,7 @@ from gpudnn.ops.operands import map_operands
 from gpudnn.planning import planner
 from gpudnn.planning.binding import Bound, bind, is_due, operand_names, plan_key
 from gpudnn.planning.selection import Implementation
+from gpudnn.planning.self_check import checked_device
 from gpudnn.planning.tuning import fastest_plan
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event
@@ -78,9 +79,13 @@ class Primitive:
         return primitive
 
     def _plan(self, op: Op, engine: Engine, impl: str | None, tune: bool) -> None:
-        start, planned = perf_counter(), partial(planner.plan, op, engine.device, impl)
-        pick = fastest_plan(engine, planned, op.numbers) if tune else 0
-        self.plan, self.impl, self._declined, self.descs = planned(pick)
+        start, chosen = perf_counter(), planner.plan(op, engine.device, impl)
+        while (device := checked_device(engine, chosen.plan)) != chosen.plan.device:
+            chosen = planner.plan(op, device, impl)
+        if tune:
+            planned = partial(planner.plan, op, device, impl)
+            chosen = planned(fastest_plan(engine, planned, op.numbers))
+        self.plan, self.impl, self._declined, self.descs = chosen
         self.op, self.engine, self.forced_impl = op, engine, impl
         self.run = Runner(engine, self.plan, self.descs, op.outputs, op.pointwise, op.reads_dst)
         self.checks = [IndexCheck(engine, name, self.descs[name], size) for name, size in op.index_bounds.items()]

@@ -84,6 +84,7 @@ class Engine(metaclass=_Opens):
 
     name: str
     hardware: str
+    driver = ""  # its name and version, where there is one
     device: Device
     toolchain: Toolchain
     library: Any  # the `arrays.Library` that makes the arrays that `array` and `empty` return

@@ -129,6 +129,7 @@ class Kernel:
     index_bits: int
     residents: int = 0  # work-groups that should fit a multiprocessor at once, which caps registers; 0 for no cap
     is_split: bool = False  # whether it runs as several launches, whose last argument is their first work-group
+    sub_group: int = 0  # the work-items that must run in lockstep, on SYCL; 0 leaves that to the driver
 
     @property
     def slots(self) -> list[Slot]:
@@ -137,9 +138,8 @@ class Kernel:
 
     @cached_property
     def key(self) -> str:
-        return (
-            f"{spell(self.body)}{self.lanes, self.index_bits, self.residents, self.is_split}({spell(self.structure)})"
-        )
+        launch = self.lanes, self.index_bits, self.residents, self.is_split, self.sub_group
+        return f"{spell(self.body)}{launch}({spell(self.structure)})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self.key == other.key

@@ -28,6 +28,7 @@ NOT_FOR_INTEL_GPUS = (
     "register_tile",
     "amx",
     "filter_in_tiles",
+    "xmx",  # which kernels/test_xmx.py compiles
     "matrix_tiles",
     "winograd",
     "tensor_core",

@@ -44,7 +44,7 @@ class SpirvTarget(Target):
         """A new LLVM would give an intrinsic attributes and operands that the translator's LLVM 19 cannot read."""
         return super().call(name if lowering.HAS_OLD_PASSES else name.replace("llvm.", _HIDDEN, 1), returns, operands)
 
-    def _builtin(self, name: str, returns: ir.Type, operands: Sequence[Any], *attributes: str) -> ir.Value:
+    def builtin(self, name: str, returns: ir.Type, operands: Sequence[Any], *attributes: str) -> ir.Value:
         call = self.call(name, returns, [_UINT(x) if isinstance(x, int) else x for x in operands])
         call.cconv = call.callee.calling_convention = "spir_func"
         for attribute in ("nounwind", *attributes):
@@ -52,7 +52,7 @@ class SpirvTarget(Target):
         return call
 
     def _position(self, name: str) -> ir.Value:
-        return Value(self._builtin(name, ir.IntType(64), [0], "readnone"), u64).cast(INDEX).ir
+        return Value(self.builtin(name, ir.IntType(64), [0], "readnone"), u64).cast(INDEX).ir
 
     def group_id(self) -> ir.Value:
         return self._position("_Z12get_group_idj")
@@ -63,10 +63,10 @@ class SpirvTarget(Target):
     def barrier(self) -> None:
         work_group, local_memory = 2, 0x110
         scopes = [work_group, work_group, local_memory]
-        self._builtin("_Z22__spirv_ControlBarrierjjj", ir.VoidType(), scopes, "convergent", "noduplicate")
+        self.builtin("_Z22__spirv_ControlBarrierjjj", ir.VoidType(), scopes, "convergent", "noduplicate")
 
     def exchange(self, word: ir.Value, distance: int) -> ir.Value:
-        return self._builtin("_Z27intel_sub_group_shuffle_xorjj", _UINT, [word, distance], "convergent")
+        return self.builtin("_Z27intel_sub_group_shuffle_xorjj", _UINT, [word, distance], "convergent")
 
     def compare(self, symbol: str, a: Any, b: Any) -> Value | None:
         """Intel's GPU compiler turns any clamp to [0, 1] into a saturation, which takes NaN to 0.
@@ -98,7 +98,7 @@ class SpirvCpuTarget(CpuInstructions, SpirvTarget):
     """The CPU device hands x86 intrinsics and inline assembly on to its own LLVM."""
 
 
-def _with_entry(body: lowering.Body, has_table: bool) -> llvm.ModuleRef:
+def _with_entry(body: lowering.Body, has_table: bool, sub_group: int) -> llvm.ModuleRef:
     """A kernel takes its allocations, and then a word for each slot, in a few vectors or in a table in memory.
 
     For a pointer slot, the word holds a byte offset into its allocation, which is all that dpctl can pass of a view.
@@ -109,6 +109,8 @@ def _with_entry(body: lowering.Body, has_table: bool) -> llvm.ModuleRef:
 
     def unpack(emit: ir.IRBuilder) -> list[ir.Value]:
         emit.function.calling_convention = "spir_kernel"
+        if sub_group:
+            emit.function.set_metadata("intel_reqd_sub_group_size", emit.module.add_metadata([_UINT(sub_group)]))
         allocations, sources, values = iter(emit.function.args), emit.function.args[len(pointers) :], []
         for position, kind in enumerate(body.parameters):
             if has_table:
@@ -170,6 +172,6 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     is_vectorized = not device.is_gpu and kernel.lanes == 1
     target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits, kernel.is_split)
     body = (dpex_adapter if dpex_adapter.is_usable() else lowering).lower(kernel, target)
-    module = _with_entry(body, takes_a_table(kernel, device))
+    module = _with_entry(body, takes_a_table(kernel, device), kernel.sub_group)
     _simplify(module)
     return _translate(module, _CPU_OPTIONS if is_vectorized else _GPU_OPTIONS)

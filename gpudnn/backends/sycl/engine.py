@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -57,11 +59,23 @@ def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any)
 def build_options(kernel: Kernel, device: Device) -> str:
     options = ["-cl-fp32-correctly-rounded-divide-sqrt"]
     # GPUs with no sub-groups of 8 (Max, Xe2) can trade half of their threads for registers, or the int8 tile spills.
-    if device.is_gpu and 8 not in device.sub_group_sizes and 0 < kernel.residents * kernel.lanes <= 512:
+    # So can all that have XMX, whose kernel is the one that sets its sub-groups' size.
+    is_crowded = 8 not in device.sub_group_sizes and 0 < kernel.residents * kernel.lanes <= 512
+    if device.is_gpu and (is_crowded or kernel.sub_group):
         options.append("-ze-opt-large-register-file")
     if device.is_gpu and device.allocation_bytes > 1 << 32:  # Arc and Iris Xe would address it with 32 bits
         options.append("-ze-opt-greater-than-4GB-buffer-required")
     return " ".join(options)
+
+
+def _gpu_features(device: Any) -> frozenset[str]:
+    """dpctl has no query for matrix units, so this calls `sycl::device::has`, which answers under any back end."""
+    if sys.platform != "linux":
+        return frozenset()
+    library = ctypes.CDLL(sys.modules[type(device).__module__].__file__)  # which links the SYCL runtime
+    signature, ext_intel_matrix = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int), 53
+    has = signature(("_ZNK4sycl3_V16device3hasENS0_6aspectE", library))
+    return frozenset({"xmx"} if has(device.addressof_ref(), ext_intel_matrix) else ())
 
 
 def _describe(device: Any) -> Device:
@@ -73,7 +87,7 @@ def _describe(device: Any) -> Device:
         "allocation_bytes": device.max_mem_alloc_size,
     }
     if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
-        return gpu_device(max(1, device.max_compute_units // 8), *limits, **reported)
+        return gpu_device(max(1, device.max_compute_units // 8), *limits, features=_gpu_features(device), **reported)
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
     left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
     left_out += ("amx",)  # the driver has never been seen to run it
@@ -179,6 +193,7 @@ class SyclEngine(Engine):
         self.queue = self.memory = queue
         self.name = "sycl:cpu" if queue.sycl_device.is_cpu else "sycl:gpu"
         self.hardware = queue.sycl_device.name.strip()
+        self.driver = f"{queue.sycl_device.backend.name} {queue.sycl_device.driver_version}"
         self.device = _describe(queue.sycl_device)
         self.toolchain, self.library = toolchain(self.device), registry.load(registry.ARRAYS["dpnp"]).LIBRARY
         complete = dpctl.event_status_type.complete

@@ -6,12 +6,12 @@ from gpudnn.descriptors.device import Device
 from gpudnn.kernels.gemm import general
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.gemm import amx, cpu, gpu, tensor_core
+from gpudnn.planning.gemm import amx, cpu, gpu, tensor_core, xmx
 from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.staging import tiny
 from gpudnn.planning.selection import Implementation, first_of
 
-_KERNELS = [kernel.IMPLEMENTATIONS for kernel in (tensor_core, amx, cpu, gpu)]  # each in place, and staged
+_KERNELS = [kernel.IMPLEMENTATIONS for kernel in (tensor_core, xmx, amx, cpu, gpu)]  # each in place, and staged
 _ANY_KERNEL = first_of("matmul", [implementation for pair in _KERNELS for implementation in pair])
 
 IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (

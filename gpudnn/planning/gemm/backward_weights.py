@@ -18,11 +18,13 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.window import depthwise_backward
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
-from gpudnn.planning.gemm import cpu, tensor_core
+from gpudnn.planning.gemm import cpu, tensor_core, xmx
 from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
 from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.reduce.reduction import plan_sum
-from gpudnn.planning.selection import Implementation, named
+from gpudnn.planning.selection import Implementation, first_of, named
+
+_FEWEST_XMX_OUTPUTS, _MOST_XMX_ELEMENTS = 128, 1 << 27
 
 
 def _channels_last(plan: Plan, operand: Operand, dtype: DataType) -> Operand:
@@ -77,6 +79,13 @@ def _unfolded(plan: Plan, problem: WeightsGradient) -> Gemm:
     return _with_padding(plan, problem, problem.src.dtype).as_gemm()
 
 
+def _costly_copy(gemm: Gemm, device: Device) -> str | None:
+    """XMX reads the positions as neighbours, so it copies the whole im2col matrix."""
+    if gemm.columns < _FEWEST_XMX_OUTPUTS or gemm.src.size > _MOST_XMX_ELEMENTS:
+        return f"{gemm.columns} output channels would not pay for a copy of {gemm.src.size} source elements"
+    return None
+
+
 def _asks(question: Question) -> Callable[[WeightsGradient, Device], str | None]:
     return lambda problem, device: question(problem.as_gemm(), device)
 
@@ -89,6 +98,7 @@ def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
     Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
+    replace(first_of("xmx", xmx.IMPLEMENTATIONS).after(_unfolded), drawback=_asks(_costly_copy)),
     Implementation("register_tile", _plan_register_tile, _asks(cpu.objection), _asks(tiny)),
     *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),
 )

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.tags import Block, Layout
-from gpudnn.descriptors.types import DataType, bf16, f16, f32, holds, s32
+from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.im2col import has_plain_windows
-from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, byte_type, used_taps
+from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
 from gpudnn.kernels.gemm.tensor_core import setup
 from gpudnn.kernels.gemm.tensor_core.setup import Operands
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
@@ -23,22 +23,11 @@ from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm.gpu import add_split, choose_tile
+from gpudnn.planning.gemm.matrix_units import matrix_types, without_zero_point
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, stage_source
-from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation
 
-
-def _types(gemm: Gemm) -> tuple[DataType, DataType] | None:
-    """What the tensor cores would multiply. Their fp8 sums lose precision, so fp8 is widened."""
-    stored = gemm.src.dtype, gemm.weights.dtype
-    if gemm.multiplies_bytes:
-        return byte_type(stored[0]), byte_type(stored[1])
-    if gemm.dtype is not f32 or gemm.zero_point is not None:
-        return None
-    common = next(
-        (dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)), f32 if gemm.is_fast else None
-    )
-    return (common, common) if common else None
+_types = partial(matrix_types, has_tf32=True)
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -133,21 +122,6 @@ def _packed(plan: Plan, weights: Operand, dtype: DataType, *blocks: Block) -> tu
     return packed, Operand.of(packed.name, Desc(desc.padded_shape, dtype, Layout(order)))
 
 
-def _without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
-    """The sums are taken of the stored bytes, and the epilogue takes off the zero point times each column's sum."""
-    weights, output = gemm.flat_weights(), gemm.output
-    totals = plan.temporary(Desc(weights.shape[:2], s32))
-    plan_sum(plan, weights.arranged(GROUP, OC, TAP, IC), Output(totals), s32)
-    columns = totals.arranged((), (), (), (0, 1)) if gemm.column_step else totals.arranged(0, (), (), 1)
-    zero_point = gemm.zero_point.arranged() if isinstance(gemm.zero_point, Operand) else gemm.zero_point
-
-    def corrected(builder: Builder) -> int:
-        excess = builder.apply("mul", s32, builder.tensor(columns), elementwise.integer_node(builder, zero_point))
-        return builder.apply("sub", s32, builder.computed(), excess)
-
-    return replace(gemm, zero_point=None, output=output.starting_from(corrected))
-
-
 def _add_launches(plan: Plan, operands: Operands) -> None:
     device = plan.device
     tile = choose_tile(plan, operands.cost_model(device), Sizes.of(*operands), device)
@@ -176,7 +150,7 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
             gemm = replace(
                 gemm, weights=replace(_packed(plan, weights, dtype, Block(chunk, IC))[1], shape=weights.shape)
             )
-    _add_launches(plan, Operands(gemm if gemm.zero_point is None else _without_zero_point(plan, gemm)))
+    _add_launches(plan, Operands(gemm if gemm.zero_point is None else without_zero_point(plan, gemm)))
 
 
 IMPLEMENTATIONS = in_place_and_staged(Implementation("tensor_core", _plan, _objection), _wants_copy, _source_format)

@@ -29,7 +29,7 @@ from gpudnn.kernels.language import (
     minimum,
     settled,
 )
-from gpudnn.kernels.layout.view import Place, Vectors
+from gpudnn.kernels.layout.view import Vectors
 from gpudnn.kernels.math.branches import any_lane
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.dot import dot_bytes, dot_pairs, dot_shorts, exact_dot_pairs
@@ -159,8 +159,7 @@ class ByteDot(MultiplyUnit):
         return self._flips_source or self.zero_point.stored is not None
 
     def padding(self) -> Value:
-        zero_point = self.zero_point.load(Place((0, 0))) if self.zero_point.stored is not None else constant(0, s32)
-        return (zero_point & 0xFF) * 0x01010101
+        return self.zero_point.word()
 
     def _add(self, total: Value, x: Value, w: Value) -> Value:
         signs = self.src_type is s8 and not self._flips_source, self.weights_type is s8

@@ -1,0 +1,44 @@
+"""What the matrix units of NVIDIA's and Intel's GPUs have in common."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.expression import Builder
+from gpudnn.descriptors.types import DataType, bf16, f16, f32, holds, s32
+from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Gemm, byte_type
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.plan import Plan
+from gpudnn.planning import elementwise
+from gpudnn.planning.reduce.reduction import plan_sum
+
+
+def matrix_types(gemm: Gemm, has_tf32: bool = False) -> tuple[DataType, DataType] | None:
+    """What they would multiply. NVIDIA's fp8 sums lose precision, so fp8 is widened."""
+    stored = gemm.src.dtype, gemm.weights.dtype
+    if gemm.multiplies_bytes:
+        return byte_type(stored[0]), byte_type(stored[1])
+    if gemm.dtype is not f32 or gemm.zero_point is not None:
+        return None
+    common = next(
+        (dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)),
+        f32 if has_tf32 and gemm.is_fast else None,
+    )
+    return (common, common) if common else None
+
+
+def without_zero_point(plan: Plan, gemm: Gemm) -> Gemm:
+    """The sums are taken of the stored bytes, and the epilogue takes off the zero point times each column's sum."""
+    weights, output = gemm.flat_weights(), gemm.output
+    totals = plan.temporary(Desc(weights.shape[:2], s32))
+    plan_sum(plan, weights.arranged(GROUP, OC, TAP, IC), Output(totals), s32)
+    columns = totals.arranged((), (), (), (0, 1)) if gemm.column_step else totals.arranged(0, (), (), 1)
+    zero_point = gemm.zero_point.arranged() if isinstance(gemm.zero_point, Operand) else gemm.zero_point
+
+    def corrected(builder: Builder) -> int:
+        excess = builder.apply("mul", s32, builder.tensor(columns), elementwise.integer_node(builder, zero_point))
+        return builder.apply("sub", s32, builder.computed(), excess)
+
+    return replace(gemm, zero_point=None, output=output.starting_from(corrected))
