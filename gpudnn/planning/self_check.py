@@ -61,7 +61,8 @@ def _try(engine: Engine, planned: planner.Planned, types: xmx.Types) -> str:
             stored = values[name].astype(desc.dtype.dtype).view(np.uint8)
             arrays[name] = inspect(Tensor(desc, engine.array(stored.ravel())))
         run(arrays, {}).wait()
-        return np.array_equal(read_bytes(arrays["dst"]).view(descs["dst"].dtype.dtype), (a @ b).ravel())
+        with np.errstate(invalid="ignore"):  # a faulty device may leave any bits
+            return np.array_equal(read_bytes(arrays["dst"]).view(descs["dst"].dtype.dtype), (a @ b).ravel())
 
     ranges = [(-7, 8) if dtype.is_float else (dtype.lowest, dtype.highest + 1) for dtype in types]
     a, b = (random.integers(*bounds, descs[name].shape) for name, bounds in zip("ab", ranges, strict=True))

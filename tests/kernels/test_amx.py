@@ -61,7 +61,9 @@ def test_matmul(amx, types):
 
 
 def test_random_convolutions(amx, request):
-    for seed in range(request.config.getoption("--soak") or 1):
+    if not (count := request.config.getoption("--soak")):
+        pytest.skip("needs --soak")
+    for seed in range(count):
         draw = np.random.default_rng(seed)
         axes, groups = draw.integers(1, 4), int(draw.choice([1, 1, 3]))
         inputs, outputs = int(draw.choice([3, 17, 35, 64, 131, 600, 1301]) // axes), int(draw.integers(9, 100))

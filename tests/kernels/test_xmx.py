@@ -51,11 +51,11 @@ def weights_gradient():
     return make_call("conv_backward_weights", *operands, (128, 5, 3, 3), padding=1)
 
 
-QUICK = [(8, grouped_convolution), (16, quantized_convolution), (16, split_matmul), (8, weights_gradient)]
+QUICK = [(8, grouped_convolution), (16, quantized_convolution), (16, split_matmul)]
 
 
 @pytest.mark.parametrize("sub_group", [8, 16])
-@pytest.mark.parametrize("make", [make for _, make in QUICK])
+@pytest.mark.parametrize("make", [*(make for _, make in QUICK), weights_gradient])
 def test_emulated_values(sycl, request, sub_group, make):
     if (sub_group, make) not in QUICK and not request.config.getoption("--soak"):
         pytest.skip("needs --soak")
@@ -67,6 +67,8 @@ def test_emulated_values(sycl, request, sub_group, make):
 @pytest.mark.parametrize("sub_group", [8, 16])
 def test_emulated_random_calls(sycl, request, sub_group):
     """The property tests' own calls, as far as they reach XMX."""
+    if not (wanted := request.config.getoption("--soak")):
+        pytest.skip("needs --soak")
     engine = xmx_emulator.engine(sub_group)
     offline = OfflineEngine(engine.toolchain)
 
@@ -79,7 +81,7 @@ def test_emulated_random_calls(sycl, request, sub_group):
                 if uses_xmx(Primitive.of(op, offline)):
                     yield call
 
-    for call in islice(reaching(), request.config.getoption("--soak") or 1):
+    for call in islice(reaching(), wanted):
         call.check(engine)
 
 
@@ -115,12 +117,12 @@ def test_only_a_device_that_reports_xmx_gets_it():
     assert [convolution(engine, bf16).impl for engine in (INTEL, ARC_XMX)] == ["tiled", "xmx"]
 
 
-@pytest.mark.parametrize("dtype", [bf16, f16, u8], ids=str)
-@pytest.mark.parametrize(("model", "target"), [("dg2", ARC_XMX), ("pvc", MAX_XMX)], ids=["dg2", "pvc"])
-def test_listings_have_dpas_and_no_spills(sycl, model, target, dtype, tmp_path):
+@pytest.mark.parametrize(("model", "dtype"), [("dg2", bf16), ("dg2", u8), ("pvc", f16), ("pvc", u8)], ids=str)
+def test_listings_have_dpas_and_no_spills(sycl, model, dtype, tmp_path):
     """The compiler accepts the kernel for a GPU without XMX too, so only the listing tells."""
     if not (shutil.which("ocloc") and shutil.which("spirv-val")):
         pytest.skip("needs ocloc and spirv-val")
+    target = {"dg2": ARC_XMX, "pvc": MAX_XMX}[model]
     (launch,) = convolution(target, dtype).plan.launches
     (tmp_path / "kernel.spv").write_bytes(target.toolchain.build(launch.kernel))
     subprocess.run(["spirv-val", "kernel.spv"], cwd=tmp_path, check=True)

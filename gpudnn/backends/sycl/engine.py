@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.util
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
+from gpudnn.backends.sycl.matrix_units import has_matrix_units
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
@@ -68,16 +67,6 @@ def build_options(kernel: Kernel, device: Device) -> str:
     return " ".join(options)
 
 
-def _gpu_features(device: Any) -> frozenset[str]:
-    """dpctl has no query for matrix units, so this calls `sycl::device::has`, which answers under any back end."""
-    if sys.platform != "linux":
-        return frozenset()
-    library = ctypes.CDLL(sys.modules[type(device).__module__].__file__)  # which links the SYCL runtime
-    signature, ext_intel_matrix = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int), 53
-    has = signature(("_ZNK4sycl3_V16device3hasENS0_6aspectE", library))
-    return frozenset({"xmx"} if has(device.addressof_ref(), ext_intel_matrix) else ())
-
-
 def _describe(device: Any) -> Device:
     limits = device.max_work_group_size, device.local_mem_size
     reported = {
@@ -87,7 +76,12 @@ def _describe(device: Any) -> Device:
         "allocation_bytes": device.max_mem_alloc_size,
     }
     if not device.is_cpu:  # a compute unit is one of the 8 or 16 vector engines that share work-group memory
-        return gpu_device(max(1, device.max_compute_units // 8), *limits, features=_gpu_features(device), **reported)
+        return gpu_device(
+            max(1, device.max_compute_units // 8),
+            *limits,
+            features=frozenset({"xmx"} if has_matrix_units(device) else ()),
+            **reported,
+        )
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
     left_out += ("avx512bf16",)  # SPIR-V's vectors are too short for it to gain anything
     left_out += ("amx",)  # the driver has never been seen to run it

@@ -21,7 +21,7 @@ from gpudnn.runtime import cache
 from gpudnn.runtime import engine as engines
 from gpudnn.runtime.engine import Engine
 from gpudnn.runtime.progress import compile_all
-from gpudnn.tools.cli import report, survey
+from gpudnn.tools.cli import acceptance, report, survey
 from gpudnn.tools.cli.bench import Bench, Result
 from gpudnn.tools.cli.cases import Case, Skip, read_cases
 from gpudnn.tools.cli.files import names_a_file
@@ -110,6 +110,7 @@ def _measure(options: Namespace) -> tuple[list[Result], list[Skip]]:
     skips: dict[Skip, None] = {}
     with numpy_arrays.LIBRARY.running_on(host):
         for engine, cases in zip(chosen, streams, strict=True):
+            cases = acceptance.cases(engine) if acceptance.applies(options, engine) else cases
             outcomes = (_run if options.survey is None else _survey)(Bench(engine, options), cases, options)
             results += [outcome for outcome in outcomes if isinstance(outcome, Result)]
             skips |= {outcome: None for outcome in outcomes if isinstance(outcome, Skip)}

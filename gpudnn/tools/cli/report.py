@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+import platform
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import metadata
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+from gpudnn.runtime.engine import Engine
 from gpudnn.tools.cli.bench import Bench, Result
 from gpudnn.tools.cli.cases import Case, Skip
 
 _WIDEST_LABEL = 60
+_DISTRIBUTIONS = "gpudnn numpy numba llvmlite numba-dpex dpcpp-llvm-spirv dpctl dpnp intel-sycl-rt numba-cuda torch"
 
 
 class Summary(NamedTuple):
@@ -95,7 +101,22 @@ def as_json(results: Sequence[Result], skips: Sequence[Skip]) -> dict[str, Any]:
         "results": [_record(result) for result in results],
         "skipped": [{"words": skip.words, "reason": skip.reason} for skip in skips],
         "summary": {engine: {name: x._asdict() for name, x in found.items()} for engine, found in engines.items()},
+        "engines": {x.name: _engine_record(x) for x in dict.fromkeys(result.engine for result in results)},
+        "versions": _versions(),
     }
+
+
+def _engine_record(engine: Engine) -> dict[str, Any]:
+    device = asdict(engine.device) | {"features": sorted(engine.device.features)}
+    return {"hardware": engine.hardware, "driver": engine.driver, **device}
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "platform": platform.platform()}
+    for name in _DISTRIBUTIONS.split():
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def _record(result: Result) -> dict[str, Any]:
