@@ -11,7 +11,7 @@ from gpudnn.api.functions import Array
 from gpudnn.descriptors.types import as_type, bf16, f16, f32, f64
 from gpudnn.onnx.passes import simplify
 from gpudnn.onnx.reading import Port, read
-from gpudnn.onnx.stages import divide
+from gpudnn.onnx.stages import divide, run_stages
 from gpudnn.onnx.values import SETTINGS, Settings
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect, to_numpy
@@ -55,8 +55,7 @@ class Model:
             leader = inspect(self.engine.array(np.empty(1, np.uint8)))
         if self.engine is not None and self.engine.name == "host":  # whose arrays do not tell its threads
             leader = leader._replace(engine=self.engine)
-        for stage in self._stages:
-            values.update(zip(stage.outputs, stage([values[name] for name in stage.inputs], leader), strict=True))
+        run_stages(self._stages, values, leader)
         return tuple(to_numpy(values[x.name]) if is_moved else values[x.name] for x in self.outputs)
 
     def _bind(self, arrays: Sequence[Array], named: Mapping[str, Array]) -> dict[str, Array]:

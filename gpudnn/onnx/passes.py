@@ -12,6 +12,9 @@ def simplify(network: Network) -> None:
     recognize(network)
     _drop_unused(network)
     _fold_constants(network)
+    for branch in (x for node in network.nodes for x in node.attributes.values() if isinstance(x, Network)):
+        branch.constants.update({name: network.constants[name] for name in branch.outer_names & {*network.constants}})
+        simplify(branch)
     _drop_unused(network)
 
 

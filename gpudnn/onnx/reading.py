@@ -13,7 +13,7 @@ import onnx.inliner
 from gpudnn.descriptors import types
 from gpudnn.descriptors.errors import Unsupported
 from gpudnn.descriptors.types import DataType
-from gpudnn.onnx import elementwise, products, reductions, selection, shapes, windows  # noqa: F401 (they fill the table)
+from gpudnn.onnx import elementwise, products, reductions, sampling, selection, shapes, windows  # noqa: F401 (they fill the table)
 from gpudnn.onnx.table import OPERATORS, Node
 from gpudnn.onnx.values import Value, checked_shape
 
@@ -24,7 +24,8 @@ TYPES |= {
 }
 _TYPE_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 _TYPE_ATTRIBUTES = ("to", "output_dtype")
-_LACKING_VALUES = (b"tf_crop_and_resize", b"mean")  # of Resize's transformation, and a scatter's reduction
+_LACKING_VALUES = {"Resize": [b"tf_crop_and_resize"], "GridSample": [b"cubic", b"bicubic"]}
+_LACKING_VALUES |= {"ScatterND": [b"mean"], "ScatterElements": [b"mean"]}
 _DOMAINS = ("", "ai.onnx")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -45,6 +46,12 @@ class Network(NamedTuple):
     outputs: tuple[Port, ...]
     nodes: list[Node]
     constants: dict[str, Value]
+
+    @property
+    def outer_names(self) -> set[str]:
+        """The values that a branch takes from the graphs around it."""
+        used = {x.name for x in self.outputs}.union(*(node.inputs for node in self.nodes))
+        return used.difference(self.constants, [""], *(node.outputs for node in self.nodes))
 
 
 def read(source: Any) -> Network:
@@ -91,8 +98,9 @@ def _lacking(graph: Any, opset: int) -> Iterator[str]:
             yield f"{node.op_type} with {len(node.output)} outputs"
         for attribute in node.attribute:
             name, value = attribute.name, onnx.helper.get_attribute_value(attribute)
+            yield from _lacking(value, opset) if isinstance(value, onnx.GraphProto) else ()
             numbers += [value] if name in _TYPE_ATTRIBUTES else [attribute.t.data_type]
-            if value != operator.only.get(name, value) or value in _LACKING_VALUES:
+            if value != operator.only.get(name, value) or value in _LACKING_VALUES.get(node.op_type, ()):
                 yield f"{node.op_type} with {name}={_plain(value)}"
             elif name not in operator.only and not operator.takes(name):
                 yield f"{node.op_type} with {name}"
@@ -113,6 +121,8 @@ def _network(graph: Any, opset: int, folder: str | None) -> Network:
 
     def attribute(proto: Any) -> Any:
         value = onnx.helper.get_attribute_value(proto)
+        if isinstance(value, onnx.GraphProto):
+            return _network(value, opset, folder)
         if proto.name in _TYPE_ATTRIBUTES:
             return TYPES.get(_TYPE_NAMES[value])
         return array(value) if isinstance(value, onnx.TensorProto) else _plain(value)
@@ -122,9 +132,9 @@ def _network(graph: Any, opset: int, folder: str | None) -> Network:
         attributes = {x.name: attribute(x) for x in proto.attribute if x.name not in operator.only}
         implied = {"opset": opset, "outputs": len(proto.output)}
         attributes |= {name: value for name, value in implied.items() if name in operator.parameters}
-        return Node(
-            proto.op_type, tuple(proto.input[: operator.most_inputs]), tuple(proto.output), attributes, proto.name
-        )
+        outer = {name for x in attributes.values() if isinstance(x, Network) for name in x.outer_names}
+        inputs = *proto.input[: operator.most_inputs], *sorted(outer)
+        return Node(proto.op_type, inputs, tuple(proto.output), attributes, proto.name)
 
     def port(proto: Any) -> Port:
         tensor = proto.type.tensor_type
@@ -132,7 +142,7 @@ def _network(graph: Any, opset: int, folder: str | None) -> Network:
             x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or "?"
             for x in tensor.shape.dim
         )
-        return Port(proto.name, TYPES[_TYPE_NAMES[tensor.elem_type]], shape)
+        return Port(proto.name, TYPES.get(_TYPE_NAMES[tensor.elem_type], types.f32), shape)
 
     constants = {x.name: array(x) for x in graph.initializer}
     inputs = tuple(port(x) for x in graph.input if x.name not in constants)

@@ -100,9 +100,11 @@ def split(x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: in
 
 @operator("Tile", "fold", "repeats")
 def tile(x: Value, repeats: Ints) -> Value:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    copies = broadcast(reshape(x, [n for size in x.shape for n in (1, size)]), [n for pair in pairs for n in pair])
-    return reshape(copies, [*map(prod, pairs)])
+    for axis, (count, size) in enumerate(zip(repeats, x.shape, strict=True)):
+        outer, inner = x.shape[:axis], x.shape[axis + 1 :]
+        copies = broadcast(reshape(x, (*outer, 1, size, *inner)), (*outer, count, size, *inner))
+        x = reshape(copies, (*outer, count * size, *inner))
+    return x
 
 
 @operator("DepthToSpace", "fold")
@@ -166,7 +168,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return shaping.take(lazy(x), lazy(indices), axis)
 
 
-def _gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
+def gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
     """`x[*coordinates]`. A coordinate that is out of range makes an offset that is too."""
     count, offsets = prod(x.shape[: len(coordinates)]), np.zeros((), np.int64)
     for axis, (at, size) in enumerate(zip((cast(at, s64) for at in coordinates), x.shape, strict=False)):
@@ -188,10 +190,10 @@ def positions(shape: Ints, axis: int) -> Value:
 @operator("GatherElements", "fold")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = checked_axis(axis, x.ndim)
-    return _gather_points(x, [indices if a == axis else positions(indices.shape, a) for a in range(x.ndim)])
+    return gather_points(x, [indices if a == axis else positions(indices.shape, a) for a in range(x.ndim)])
 
 
 @operator("GatherND", "fold")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     batch = [positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return _gather_points(x, batch + [along(indices, indices.ndim - 1, i) for i in range(indices.shape[-1])])
+    return gather_points(x, batch + [along(indices, indices.ndim - 1, i) for i in range(indices.shape[-1])])

@@ -7,22 +7,27 @@ from __future__ import annotations
 
 import threading
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gpudnn.api.capture import Captured
+from gpudnn.api.functions import reorder
 from gpudnn.descriptors.types import DataType
 from gpudnn.onnx.reading import Network
-from gpudnn.onnx.table import Node
+from gpudnn.onnx.table import Node, operator
 from gpudnn.onnx.values import SETTINGS, Settings, Value, cast, contiguous, is_known, type_of
 from gpudnn.runtime.arrays import inspect, to_numpy
 from gpudnn.runtime.engine import Data
 from gpudnn.runtime.observers import IS_COMPARING, setting
 
-_MOST_CAPTURES = 16  # of a stage; each has its own packed weights and temporaries
+_MOST_CAPTURES, _MOST_BYTES = 16, 2 << 30  # of a stage; each has its own packed weights and temporaries
+
+
+def _are_too_many(captures: Collection[Captured]) -> bool:
+    return len(captures) > _MOST_CAPTURES or sum(x.nbytes for x in captures) > _MOST_BYTES
 
 
 @dataclass
@@ -52,7 +57,7 @@ class Stage:
                 lambda *lazies: self._record(lazies, known), tuple(arrays), leader.engine
             )
             self.latest = self.captures[key] = captured
-            if len(self.captures) > _MOST_CAPTURES:
+            while len(self.captures) > 2 and _are_too_many(self.captures.values()):
                 del self.captures[next(iter(self.captures))]
         return captured(*arrays)  # type: ignore[no-any-return]
 
@@ -74,13 +79,51 @@ class Stage:
         return [cast(values[name], dtype) if dtype else values[name] for name, dtype in self.outputs.items()]
 
 
-def divide(network: Network, settings: Settings) -> list[Stage]:
+def run_stages(stages: Sequence[Stage], values: dict[str, Any], leader: Data) -> None:
+    """Add their outputs to `values`."""
+    for stage in stages:
+        values.update(zip(stage.outputs, stage([values[name] for name in stage.inputs], leader), strict=True))
+
+
+@operator("If")
+def choose_branch(condition: Value, *outer: Value, then_branch: Any, else_branch: Any) -> Any:
+    return then_branch if condition.item() else else_branch
+
+
+class Choice(Stage):
+    """An `If` node. It waits for the condition, and runs the stages of one branch."""
+
+    def __init__(self, node: Node, constants: Mapping[str, Value], settings: Settings) -> None:
+        super().__init__(constants, settings, is_on_host=True)
+        self._branches = {
+            name: (divide(x, settings, is_branch=True), [port.name for port in x.outputs])
+            for name, x in node.attributes.items()
+        }
+
+    def __call__(self, arrays: Sequence[Any], leader: Data) -> Sequence[Any]:
+        (node,), values = self.nodes, dict(zip(self.inputs, arrays, strict=True))
+        condition = to_numpy(values[name]) if (name := node.inputs[0]) in values else self.constants[name]
+        stages, names = choose_branch(condition, **self._branches)
+        run_stages(stages, values, leader)
+        results = {own: values[name] for own, name in zip(node.outputs, names, strict=True)}
+        types = self.outputs.items()
+        return [reorder(results[name], dtype=dtype) if dtype else results[name] for name, dtype in types]
+
+
+def divide(network: Network, settings: Settings, is_branch: bool = False) -> list[Stage]:
     constants = network.constants
     stages, known, made = [Stage(constants, settings)], set(constants), set[str]()
     for node in network.nodes:
         kind, inputs = node.operator.kind, {*node.inputs} - {""}
         is_on_host = kind == "host" and not inputs <= known
-        if is_on_host != stages[-1].is_on_host or (not is_on_host and (node.static_inputs - known) & made):
+        if node.op == "If":
+            stages.append(Choice(node, constants, settings))
+            is_on_host, made = True, set()
+        elif (
+            isinstance(stages[-1], Choice)
+            or is_on_host != stages[-1].is_on_host
+            or (not is_on_host and (node.static_inputs - known) & made)
+        ):
             stages.append(Stage(constants, settings, is_on_host))
             made = set()
         stage = stages[-1]
@@ -92,12 +135,13 @@ def divide(network: Network, settings: Settings) -> list[Stage]:
             known.update(node.outputs if kind == "shape" or (kind != "device" and inputs <= known) else ())
         made.update(node.outputs)
 
+    results = {x.name: None if is_branch else x.dtype for x in network.outputs}
     # Some stage must copy an output that no node makes.
     computed = {name for node in network.nodes for name in node.outputs}
-    copier = Stage(constants, settings, outputs={x.name: x.dtype for x in network.outputs if x.name not in computed})
+    copier = Stage(constants, settings, outputs={name: x for name, x in results.items() if name not in computed})
     copier.inputs = [name for name in copier.outputs if name not in constants]
     needed: dict[str, DataType | None] = {name: None for stage in stages for name in stage.inputs}
-    needed |= {x.name: x.dtype for x in network.outputs}
+    needed |= results
     for stage in stages:
         stage.outputs = {name: needed[name] for node in stage.nodes for name in node.outputs if name in needed}
     return [stage for stage in (*stages, copier) if stage.outputs]

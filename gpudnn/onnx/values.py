@@ -16,6 +16,7 @@ from ml_dtypes import finfo
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.expression import Builder
+from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.descriptors.numbers import Scalar
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import MASK, DataType, as_type, boolean, f32, f64
@@ -60,6 +61,8 @@ def type_of(x: Value) -> DataType:
 def checked_shape(shape: Sequence[int]) -> Shape:
     if min(shape, default=0) < 0 or prod(shape) > _MOST_ELEMENTS:
         raise ValueError(f"the shape {tuple(shape)} needs sizes of 0 or more, and at most {_MOST_ELEMENTS} elements")
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"the shape {tuple(shape)} has more than {MAX_RANK} axes")
     return tuple(shape)
 
 
@@ -115,7 +118,7 @@ def along(x: Value, axis: int, index: int | slice) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    shape = np.broadcast_to(0, x.shape).reshape(shape).shape
+    shape = checked_shape(np.broadcast_to(0, x.shape).reshape(shape).shape)
     if is_known(x) or shape == x.shape:
         return x if shape == x.shape else x.reshape(shape)
     try:

@@ -111,6 +111,19 @@ def test_an_index_out_of_range_raises(host):
         model(np.int64([3]))
 
 
+def test_a_branch_takes_values_from_around_it(host):
+    body = """{
+        d = Neg(x)
+        z = If<
+            then_branch = a () => (float[2] t) { t = Mul(d, w) },
+            else_branch = b () => (float[2] e) { e = Identity(x) }
+        >(c)
+        y = Add(z, d)
+    }"""
+    model = load(parsed(f"(float[2] x, bool c) => (float[2] y) {body}", w=f4([2, 3])))
+    assert [model(f4([1, 2]), np.bool_(c))[0].tolist() for c in (1, 0)] == [[-3, -8], [0, 0]]
+
+
 def test_sizes_may_depend_on_values(host):
     """As in a detector. The last input selects nothing."""
     body = """{
