@@ -187,10 +187,12 @@ class Launch(NamedTuple):
         lanes: int = 1,
         residents: int = 0,
         shared_bytes: int = 0,
+        sub_group: int = 0,
     ) -> Launch:
         leaves: list[Any] = []
         structure = flatten(record, leaves)
         pairs = zip(slots(structure), leaves, strict=True)
         reaches = [leaf.reach if slot.space else abs(leaf) for slot, leaf in pairs if slot.space or slot.dtype is INDEX]
         narrow = lanes > 1 and max(groups * lanes, *reaches) < _NARROW_LIMIT
-        return cls(Kernel(body, structure, lanes, 32 if narrow else 64, residents), groups, tuple(leaves), shared_bytes)
+        kernel = Kernel(body, structure, lanes, 32 if narrow else 64, residents, sub_group=sub_group)
+        return cls(kernel, groups, tuple(leaves), shared_bytes)

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.slow
 SHAPES = {"tgllp": "1x6x16", "dg2": "8x4x16"}  # slices, subslices and execution units
 
 
-def on_driver(model, script):
+def on_driver(model, script, *arguments):
     if not Path("/etc/OpenCL/vendors/intel.icd").exists():
         pytest.skip("needs intel-opencl-icd")
     capturing = {"NEOReadDebugKeys": 1, "SetCommandStreamReceiver": 1, "AUBDumpCaptureFileName": os.devnull}
-    return python(script, **capturing, ProductFamilyOverride=model, HardwareInfoOverride=SHAPES[model])
+    return python(script, *arguments, **capturing, ProductFamilyOverride=model, HardwareInfoOverride=SHAPES[model])
 
 
 def test_iris_xe_accepts_the_launches_of_fuse_and_capture(sycl):
@@ -45,7 +45,8 @@ def test_arc_reports_xmx_and_accepts_its_launch(sycl):
 
 @pytest.mark.parametrize("model", SHAPES)
 def test_the_launches_of_every_implementation_are_accepted(sycl, request, model):
-    if not request.config.getoption("--soak"):
+    """`--soak 200` takes all of the acceptance test's problems, and a smaller number takes an even sample."""
+    if not (wanted := request.config.getoption("--soak")):
         pytest.skip("needs --soak")
     script = """
         from gpudnn.planning import self_check
@@ -53,11 +54,11 @@ def test_the_launches_of_every_implementation_are_accepted(sycl, request, model)
         from gpudnn.tools.cli import acceptance
 
         self_check._fault = lambda engine, types: ""
-        engine, count = dnn.Engine("sycl:gpu"), 0
-        for count, case in enumerate(acceptance.cases(engine), 1):
+        cases = list(acceptance.cases(engine := dnn.Engine("sycl:gpu")))
+        for case in cases[:: max(1, len(cases) // int(sys.argv[1]))]:
             primitive = case.primitive(engine)
             primitive.run({name: filled(engine, desc) for name, desc in primitive.descs.items()}, primitive.op.numbers)
             engine.wait()
-        print(count)
+            print(primitive.impl)
     """
-    assert int(on_driver(model, script)) > 80
+    assert len(on_driver(model, script, wanted).split()) >= min(wanted, 100)

@@ -163,11 +163,10 @@ def test_intel_s_gpus_accept(sycl, name, tmp_path):
 
 
 def test_float64_is_used_where_the_problem_has_it(sycl, tmp_path):
-    """Even the smallest tile spills then."""
     for kernel in kernels_of(conv(INTEL_MAX, f64)):
         spirv = INTEL_MAX.toolchain.build(kernel)
         assert has_float64(spirv)
-        spills_on_intel(kernel, spirv, ["pvc"], tmp_path)
+        assert spills_on_intel(kernel, spirv, ["pvc"], tmp_path) == []
 
 
 def kernel_of_every_ufunc(target):

@@ -58,7 +58,7 @@ def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any)
 def build_options(kernel: Kernel, device: Device) -> str:
     options = ["-cl-fp32-correctly-rounded-divide-sqrt"]
     # GPUs with no sub-groups of 8 (Max, Xe2) can trade half of their threads for registers, or the int8 tile spills.
-    # So can all that have XMX, whose kernel is the one that sets its sub-groups' size.
+    # So can Arc, and a kernel that sets the size of its sub-groups is written for that.
     is_crowded = 8 not in device.sub_group_sizes and 0 < kernel.residents * kernel.lanes <= 512
     if device.is_gpu and (is_crowded or kernel.sub_group):
         options.append("-ze-opt-large-register-file")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import make_tiling
@@ -58,5 +56,4 @@ def launch(gemm: Gemm, zero_point: Operand | int | None, splits: int, device: De
         XmxUnit(gemm.dtype, (gemm.src.dtype, gemm.weights.dtype), sub_group, width),
         TileStore.of(gemm, SQUARE, splits, width, device),
     )
-    whole = Launch.of(xmx, record, groups, _SUB_GROUPS * sub_group)
-    return whole._replace(kernel=replace(whole.kernel, sub_group=sub_group))
+    return Launch.of(xmx, record, groups, _SUB_GROUPS * sub_group, sub_group=sub_group)
