@@ -21,7 +21,7 @@ from gpudnn.descriptors.types import DataType
 
 _CLASSES = 9
 _CHANNELS_FIRST_CLASSES = 3  # each is two kernels, for aligned planes and for others, and the source needs transposing
-_LADDER = [round(50 * 1.5**rung) for rung in range(22)]  # results for each multiprocessor
+_LADDER = [round(200 * 1.33**rung) for rung in range(24)]  # results for each multiprocessor
 _LAUNCH_CYCLES = 2000
 _NEVER = 1e18  # the cycles of a kernel at a size that it cannot take
 _LONGEST_SUM = 1 << 14  # terms that one work-item adds in a row. Longer sums are split, which keeps them accurate
