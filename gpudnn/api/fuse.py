@@ -8,6 +8,7 @@ from functools import cache, wraps
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from types import FunctionType, ModuleType
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from weakref import ref
 
 import numpy as np
 
@@ -60,19 +61,22 @@ def _within(values: Any) -> Iterator[Any]:
     return (x for x in found if _can_be_lazy(x) or (type(x) is ModuleType and x.__name__ in ARRAY_LIBRARIES))
 
 
-def _example(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _example(function: Any, arguments: tuple[Any, ...]) -> Any:
     """An array that decides where the function runs. NumPy's often serve as tables beside those of a device."""
-    host = None
-    for x in (*arguments, *keywords.values()):
-        if type(x) not in PLAIN:
-            for array in (x,) if _can_be_lazy(x) else _within((x,)):
-                if type(array) is not ModuleType and type(array) is not np.ndarray:
-                    return array
-                host = array if type(host) is not np.ndarray else host
-    if type(host) is np.ndarray:
+    host, modules = None, []
+    for x in arguments:
+        if type(x) not in PLAIN and (host is None or type(x) is not np.ndarray):
+            for found in (x,) if _can_be_lazy(x) else _within((x,)):
+                if type(found) is ModuleType:
+                    modules.append(found)
+                elif type(found) is np.ndarray:
+                    host = found
+                else:
+                    return found
+    if host is not None or any(hasattr(type(x), "__dlpack__") for x in arguments):  # as torch's tensors have
         return host
-    found = [x for x in (host, *_within((function,))) if x is not None]
-    best = min(found, key=lambda x: (x is np or type(x) is np.ndarray, type(x) is ModuleType), default=None)
+    candidates = [*modules, *_within((function,))]
+    best = min(candidates, key=lambda x: (x is np or type(x) is np.ndarray, type(x) is ModuleType), default=None)
     return best.empty(0) if type(best) is ModuleType else best
 
 
@@ -94,7 +98,7 @@ def _made_real(holder: Any, originals: dict[int, Any]) -> Any:
             return x.__wrapped__
         return originals.get(id(x)) if type(x) in (list, dict) else x if is_opaque(x) else None
 
-    return real(holder) if isinstance(holder, Traced) else replace_within(holder, real, set())
+    return replace_within(holder, real, set())
 
 
 def _write_back(copies: dict[int, Copy]) -> dict[int, Any]:
@@ -118,7 +122,7 @@ def _copied(x: Any) -> Any:
 def _run(function: Any, trees: dict[Any, Tree], arguments: Any, keywords: Any, log: list[str] | None = None) -> Any:
     if RECORDER.get() is not None:  # it becomes part of the function that called it
         return call(function, arguments, keywords)
-    if (example := _example(function, arguments, keywords)) is None:
+    if (example := _example(function, (*arguments, *keywords.values()))) is None:
         return function(*arguments, **keywords)
     leader = inspect(example)
     if not _compiles(leader.engine) or (leader.library.namespace is np and "raise" in np.geterr().values()):
@@ -129,13 +133,13 @@ def _run(function: Any, trees: dict[Any, Tree], arguments: Any, keywords: Any, l
     trace.log, trace.package = log, package_of(function)
     result, token = None, RECORDER.set(trace)
     try:
-        result = call(function, trace.arguments(arguments), keywords and trace.arguments(keywords))
+        result = call(function, [*map(trace.argument, arguments)], keywords and trace.argument(keywords))
     finally:
         RECORDER.reset(token)
         trace.stop()
         originals = trace.copies and _write_back(trace.copies)
         result = _made_real(result, originals)
-        if any(storage() for storage in trace.storages):  # it has left a lazy array somewhere
+        if any(map(ref.__call__, trace.storages)):  # it has left a lazy array somewhere
             _made_real((function, arguments, keywords), originals)
     return result
 

@@ -14,7 +14,6 @@ from gpudnn.graph.trace import NUMBERS
 
 PLAIN = NUMBERS | {str, bytes, complex, slice, range, type, type(None), type(...)}  # values that hold no array
 _DEEPEST = 6  # levels that are searched
-_LONG = 64  # a longer sequence that starts with a number is taken to hold no array
 
 
 class Copy(NamedTuple):
@@ -51,8 +50,8 @@ def _is_tuple(kind: type) -> bool:
     return kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
 
 
-def _has_only_numbers(sequence: Any) -> bool:
-    return len(sequence) > _LONG and type(sequence[0]) in PLAIN and sequence[0] is not None
+def _is_plain(sequence: Any) -> bool:
+    return PLAIN.issuperset(map(type, sequence))
 
 
 def map_tree(
@@ -64,7 +63,7 @@ def map_tree(
         return change(tree)
     if copies and id(tree) in copies:
         return copies[id(tree)].copy
-    old = tree.values() if kind is dict else () if _has_only_numbers(tree) else tree
+    old = tree.values() if kind is dict else () if _is_plain(tree) else tree
     new = [x if type(x) in PLAIN else map_tree(x, change, copies, depth - 1) for x in old]
     if all(map(operator.is_, old, new)):
         return tree
@@ -87,7 +86,7 @@ def variables(function: FunctionType) -> Iterator[tuple[Any, Callable[[Any], Non
 def _members(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
     """The same for the items of a container, or the attributes of an object."""
     kind = type(holder)
-    if issubclass(kind, dict) or (issubclass(kind, list | deque) and not _has_only_numbers(holder)):
+    if issubclass(kind, dict) or (issubclass(kind, list | deque) and not _is_plain(holder)):
         pairs = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
         yield from ((x, partial(holder.__setitem__, key)) for key, x in pairs if type(x) not in PLAIN)
     elif kind is FunctionType:
@@ -112,10 +111,11 @@ def replace_within(holder: Any, change: Callable[[Any], Any], seen: set[int], de
     if (found := change(holder)) is not None:
         return found
     if _is_tuple(kind := type(holder)):
-        new = holder if _has_only_numbers(holder) else [replace_within(x, change, seen, depth) for x in holder]
+        new = holder if _is_plain(holder) else [replace_within(x, change, seen, depth) for x in holder]
         return holder if all(map(operator.is_, holder, new)) else getattr(kind, "_make", kind)(new)
     if depth and id(holder) not in seen:
-        seen.add(id(holder))
+        if kind is not MethodType:  # which is made anew for each use, often at the same address
+            seen.add(id(holder))
         for value, assign in _members(holder):
             if (found := replace_within(value, change, seen, depth - 1)) is not value:
                 assign(found)

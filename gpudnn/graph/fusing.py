@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from threading import get_ident
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.numbers import Number
 from gpudnn.graph.calls import record_primitive
-from gpudnn.graph.containers import Copy, is_record, map_tree, replace_within
+from gpudnn.graph.containers import PLAIN, Copy, is_record, map_tree, replace_within
 from gpudnn.graph.eager import EagerCall
 from gpudnn.graph.forms import NotLazy
 from gpudnn.graph.fusion import optimize
@@ -73,7 +74,7 @@ class Fusing(Trace):
 
     def is_here(self, data: Data) -> bool:
         """The kind of USM that holds a result follows from those of its operands, so a trace keeps to one."""
-        return super().is_here(data) and type(data.owner) is type(self.leader.owner)
+        return type(data.owner) is type(self.leader.owner) and (data.engine is self.engine or super().is_here(data))
 
     def take_over(self, array: Any, data: Data) -> Traced:
         """A lazy array that takes the place of a real one."""
@@ -81,24 +82,29 @@ class Fusing(Trace):
         self.storages.append(weakref.ref(lazy._storage))
         return lazy
 
-    def arguments(self, tree: Any) -> Any:
+    def argument(self, x: Any) -> Any:
         """With lazy arrays in place of those that live where the trace runs."""
-        found = map_tree(tree, self._argument, self.copies)
+        kind = type(x)
+        if kind is self.library.array_class:
+            return self._array_argument(x)
+        if kind in PLAIN or kind is ModuleType:
+            return x
+        found = map_tree(x, self._leaf_argument, self.copies)
         self._searched.update(id(x.copy) for x in self.copies.values() if x.holds_only(self.lazy_class))
         return found
 
-    def _argument(self, x: Any) -> Any:
-        if type(x) is not self.library.array_class and is_record(x):
-            for value in vars(x).values():  # which the function then finds through `notice`
-                if self.takes(value):
-                    self._argument(value)
-        if isinstance(x, Traced):
-            x = x._trace.real(x, "another fused function")
-        if id(x) not in self._arguments and (x is self.example or self.takes(x)):
+    def _leaf_argument(self, x: Any) -> Any:
+        for field in vars(x).values() if is_record(x) else ():
+            self._array_argument(field)  # which the function then finds through `notice`
+        return self._array_argument(x._trace.real(x, "another fused function") if isinstance(x, Traced) else x)
+
+    def _array_argument(self, x: Any) -> Any:
+        lazy = self._arguments.get(id(x))
+        if lazy is None and (x is self.example or self.takes(x)):
             data = self.leader if x is self.example else inspect(x)
             if data is self.leader or (data.library is self.library and self.is_here(data)):
-                self._arguments[id(x)] = self.take_over(x, data)
-        return self._arguments.get(id(x), x)
+                lazy = self._arguments[id(x)] = self.take_over(x, data)
+        return x if lazy is None else lazy
 
     def notice(self, x: Any, /, is_searched: bool = True) -> Any:
         """It may be an argument. dpnp's own operations are so slow that its other arrays are lazy too, but exposed."""
@@ -110,7 +116,7 @@ class Fusing(Trace):
             return self.copies[id(x)].copy
         if is_searched:
             self.watch(x)
-        if not (self.thread and self.lazy_class.__array_ufunc__ is None and self.takes(x)):  # type: ignore[attr-defined]
+        if not (self.thread and not self.library.array_class.__array_ufunc__ and self.takes(x)):
             return x
         if self._variables is None:
             self._variables = weakref.WeakValueDictionary()
@@ -129,7 +135,7 @@ class Fusing(Trace):
                     self.exposed(lazy, "a variable that overlaps an argument")
                 return x
 
-        if self._arguments and id(value) not in self._searched:
+        if self._arguments:
             replace_within(value, check, self._searched)
 
     def _overlapping(self, data: Data) -> list[Traced]:
@@ -148,7 +154,7 @@ class Fusing(Trace):
     # Arrays on their way out.
 
     def real(self, lazy: Traced, reason: str) -> Any:
-        if not lazy._storage.is_exposed:
+        if not lazy._storage.is_exposed and (self.thread or self.state is not self.root):
             self.compute(reason)
         return _values(lazy)
 

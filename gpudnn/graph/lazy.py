@@ -121,6 +121,10 @@ class Lazy(Traced):
     def real(self) -> Any:
         return self
 
+    @real.setter
+    def real(self, values: Any) -> None:
+        self[...] = values
+
     @property
     def nbytes(self) -> int:
         return self._form.desc.nbytes if self._is_tensor else self.size * self.itemsize

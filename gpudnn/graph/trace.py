@@ -112,7 +112,7 @@ class Trace(Library):
 
     def is_here(self, data: Data) -> bool:
         """Whether an array lives where the trace runs."""
-        return bool(data.engine is self.engine or data.engine.memory == self.engine.memory)
+        return bool(data.engine.memory == self.engine.memory)
 
     def check_writable(self, out: Any) -> None:
         if not isinstance(out, Traced) or out._trace is not self:

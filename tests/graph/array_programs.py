@@ -1,12 +1,15 @@
 """Seeded random array programs, as Python source that any of NumPy, dpnp and CuPy can run.
 
 Each line is tried on NumPy as it is drawn. Values stay small multiples of a quarter, so results compare exactly.
+Only the last result is rounded.
 """
 
 import random
 import warnings
 
 import numpy as np
+
+import gpudnn as dnn
 
 TYPES = ["f4", "f4", "f4", "f8", "f8", "i4", "i8", "i1", "u1", "u4", "?"]
 NUMBERS = ["2", "3", "-1", "0", "0.5", "-1.25", "100", "True", "n", "t"]
@@ -16,6 +19,9 @@ BINARY += ["xp.maximum({}, {})", "xp.minimum({}, {})", "xp.logical_and({}, {})",
 UNARY = ["-{}", "abs({})", "~{}", "{} ** 2", "{} / 4", "xp.sign({})", "xp.floor({})", "{}.copy()", "{} << 2", "{} >> 1"]
 UNARY += ["xp.zeros_like({})", "xp.clip({}, 0, 5)", "xp.logical_not({})", "xp.isnan({})", "{}.T", "{}.ravel()"]
 UNARY += ["xp.sort({}, axis=None)", "xp.cumsum({})", "{}[None]", "xp.flip({})", "{}.reshape(-1, 1)", "xp.diff({})"]
+UNARY += ["xp.tile({}, 2)", "xp.gradient({}, axis=0)", "xp.nan_to_num({})", "xp.ptp({}, axis=0)", "{}[[1, 0]]"]
+UNARY += ["xp.array_split({}, 2)[1]", "xp.ascontiguousarray({})", "xp.count_nonzero({}, axis=-1)", "{}.clip(min=1)"]
+ROUNDED = ["xp.tanh({})", "xp.exp({} / 400)", "xp.sin({})", "xp.sqrt(abs({}))", "{}.mean()", "{}.var()", "{} / 3"]
 
 
 class Program:
@@ -33,6 +39,7 @@ class Program:
             if len(self._lines) < lines:
                 self._try(self._statement())
         results = draw.sample(self._names[3:], min(2, len(self._names) - 3)) + self._names[-1:]
+        results.append(draw.choice(ROUNDED).format(f"{self._names[-1]}.astype('f4')"))
         self.source = "\n    ".join(["def f(xp, a, b, c, n, t):", *self._lines, f"return {', '.join(results)},"])
 
     def arrays(self, upload=lambda x: x):
@@ -42,7 +49,7 @@ class Program:
         return a, b, a[::-1] if self._aliases else c, g
 
     def _run(self, *more):
-        values = dict(zip("abcg", self.arrays(), strict=True), xp=np, n=3, t=0.75)
+        values = dict(zip("abcg", self.arrays(), strict=True), xp=np, dnn=dnn, n=3, t=0.75)
         with warnings.catch_warnings(), np.errstate(all="raise"):
             warnings.simplefilter("error")
             exec("\n".join([*self._lines, *more]), values)
@@ -93,6 +100,9 @@ class Program:
                 f"xp.pad({x}, 1, mode='{draw.choice(['constant', 'edge', 'wrap', 'reflect', 'symmetric'])}')",
                 f"xp.repeat({x}, 2, axis={axis})",
                 f"xp.stack([{name}, {self._name()}], axis={axis})",
+                f"{name}[{name} > 1].sum()" if draw.random() < 0.5 else f"{name}[{self._name()} > 1] * 2",
+                f"{name} @ {self._name()}.T" if draw.random() < 0.5 else f"xp.outer({name}[0], {self._name()}[-1])",
+                f"dnn.binary('max', {x}, {y})" if draw.random() < 0.5 else f"dnn.concat([{name}, {name} * 2], {axis})",
             ]
         )
 
@@ -106,7 +116,9 @@ class Program:
                 f"{name}[{index}] {draw.choice('+-*')}= {value}",
                 f"{name.replace('g', 'a')} {draw.choice('+-*')}= {value}",
                 f"xp.add({self._operand()}, {value}, out={self._operand()})",
-                f"{name}[{name} > 2] = 1",
+                f"{name}[{name} > 2] {draw.choice(['', '+', '*'])}= 2",
+                f"m = {self._name()} > 0; {name}[m] = {self._name()}[m] - {name}[m]",
+                f"for i in range(3): {name}[1:] = {name}[:-1] - {self._name()}[1:] + i",
                 f"{new} = {self._expression()} if {name}.max() > 3 else {self._expression()}",
             ]
         )

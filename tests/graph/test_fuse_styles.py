@@ -177,6 +177,10 @@ def test_containers_keep_their_identity(engine):
     assert_same(inner[0], x * 2)
 
 
+def test_a_long_list_of_results_may_begin_with_a_number(host):
+    steps_of(lambda x: [0.0, *[x * 2] * 100], *noise(host, 6))
+
+
 def test_an_error_leaves_real_arrays_behind(engine):
     @dnn.fuse
     def function(x, frames):

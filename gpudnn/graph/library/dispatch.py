@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from inspect import signature
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,9 +64,9 @@ def _recorder(function: Any, method: str) -> Recorder | None:
 
 
 def recorder_of(function: Any) -> Recorder | None:
-    if (method := getattr(function, "__name__", "")) in ("outer", "reduce") and hasattr(function, "__self__"):
-        return _recorder(function.__self__, method) if hasattr(function.__self__, "nin") else None
-    return _recorder(function, "") if isinstance(function, Hashable) and not hasattr(function, "__func__") else None
+    if hasattr(owner := getattr(function, "__self__", None), "nin"):  # a method of a ufunc
+        return _recorder(owner, function.__name__)
+    return _recorder(function, "") if type(function) is not MethodType and function.__hash__ is not None else None
 
 
 @lru_cache(1024)

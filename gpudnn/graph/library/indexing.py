@@ -47,7 +47,7 @@ def _selection(trace: Trace, view: Any, axis: int, mask: Any) -> Selection:
 def _get_advanced(trace: Trace, x: Any, index: Any) -> Any:
     view, axis, entry = _split(x, index)
     if type(entry) is list:
-        require(all(map(_is_integer, entry)))
+        require(all(map(_is_integer, entry)) and trace.library.namespace.__name__ != "dpnp")  # which takes no lists
         positions = [checked_axis(position, view.shape[axis]) for position in entry]
         return concatenate(trace, [along(view, axis, n, n + 1) for n in positions], axis)
     selection = _selection(trace, view, axis, entry)
