@@ -96,7 +96,7 @@ def launch(problem: Filter, device: Device) -> Launch:
     record = Direct(
         grid.sweep,
         vectors.view(src),
-        tuple(map(Edge.of, stages)),
+        tuple(Edge.of(stage, device.is_gpu) for stage in stages),
         Arithmetic.of(problem, stages[0]),
         Taps.of(problem, stages),
         run,

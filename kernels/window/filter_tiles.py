@@ -25,6 +25,7 @@ from gpudnn.kernels.language import (
     maximum,
     minimum,
     select,
+    when,
 )
 from gpudnn.kernels.layout.sweep import unravel
 from gpudnn.kernels.layout.view import Place, View
@@ -86,7 +87,7 @@ class Tiles(NamedTuple):
 
     @property
     def _block(self) -> int:
-        return self.width * (min(self.count, 2) if self.run else self.count)
+        return self.width * min(self.count, 2 if self.run else 4)
 
     def tiles(self) -> Span:
         first = group_id() * self.tiling.each
@@ -218,8 +219,9 @@ class Tiles(NamedTuple):
 
         each(Span(0, t.levels), combine)
 
-    def _totals(self, tile: Tile, row: Index, x: Index, count: int) -> Vectors:
+    def _totals(self, tile: Tile, row: Index, x: Index) -> Vectors:
         t, horizontal, taps, first = self.tiling, self.horizontal, self.taps, self._level(tile, row, 0) + x
+        count = self.count
         if horizontal is None:
             return self._load(first, count)
         start = horizontal.start(count, self.width)
@@ -243,19 +245,17 @@ class Tiles(NamedTuple):
 
         return loop(Span(0, t.levels + 1), (start, index(0)), add_level)[0]
 
-    def _finish(self, tile: Tile, row: Index, count: int, is_tail: bool, column: Index) -> None:
-        lanes = Lanes(self.width, tile.stop - column if is_tail else None)
-        place = Place((tile.image, tile.plane, tile.row + row, column), LINE, lanes)
-        for number, total in enumerate(self._totals(tile, row, column - tile.start, count)):
-            result = self.horizontal.finish(total) if self.horizontal else total
-            self.epilogue.store(place.moved(LINE, number * self.width), result)
+    def _finish(self, place: Place, total: Value) -> None:
+        self.epilogue.store(place, self.horizontal.finish(total) if self.horizontal else total)
 
-    def pass_along(self, tile: Tile, row: Index) -> None:
-        block, tail = self.count * self.width, tile.start
-        if self.count > 1:
-            tail = tile.stop - (tile.stop - tile.start) % block
-            each(Span(tile.start, tail, block), partial(self._finish, tile, row, self.count, False))
-        each(Span(tail, tile.stop, self.width), partial(self._finish, tile, row, 1, True))
+    def blocks(self, tile: Tile) -> Span:
+        return Span(tile.start, tile.stop, self.count * self.width)
+
+    def pass_along(self, tile: Tile, row: Index, first: Index) -> None:
+        for number, total in enumerate(self._totals(tile, row, first - tile.start)):
+            column = first + number * self.width
+            place = Place((tile.image, tile.plane, tile.row + row, column), LINE, Lanes(self.width, tile.stop - column))
+            when(number == 0 or column < tile.stop, partial(self._finish, place, total))
 
 
 def filter_in_tiles(p: Tiles) -> None:
@@ -267,4 +267,5 @@ def filter_in_tiles(p: Tiles) -> None:
         p.extend(tile)
         for row in range(tile.rows):
             p.combine_levels(tile, row)
-            p.pass_along(tile, row)
+            for column in p.blocks(tile):
+                p.pass_along(tile, row, column)

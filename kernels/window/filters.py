@@ -90,12 +90,12 @@ class Edge(NamedTuple):
     # A position is clamped, moved up by whole periods, wrapped, and mirrored if it is then past the end.
     lowest: Index
     highest: Index
-    shift: Index
+    shift: Index | None  # None where no position is more than a period away, which spares a GPU the division
     period: Index
     mirror: Index
 
     @staticmethod
-    def of(stage: Stage) -> Edge:
+    def of(stage: Stage, is_gpu: bool = False) -> Edge:
         window, size = stage.window, stage.window.size
         period = {"reflect": max(2 * size - 2, 1), "symmetric": 2 * size, "circular": size}.get(stage.mode)
         mapping = (0, size - 1, 0, size, 0)
@@ -103,16 +103,22 @@ class Edge(NamedTuple):
             shift = ceil_div(window.before, period) * period
             mapping = -window.before, window.reach, shift, period, period - (stage.mode == "symmetric")
         geometry = size, window.outputs, window.kernel, window.before, int(stage.mode == "zeros")
-        return Edge(*map(argument, (*geometry, *mapping)))
+        edge = Edge(*map(argument, (*geometry, *mapping)))
+        is_near = not period or (window.before <= period and window.reach < 2 * period)
+        return edge._replace(shift=None) if is_gpu and is_near else edge
 
     def source(self, position: Index) -> Index:
         """The position in the source that shows at this one. It always exists."""
 
         def outside() -> Index:
-            at = (minimum(maximum(position, self.lowest), self.highest) + self.shift) % self.period
+            at = minimum(maximum(position, self.lowest), self.highest)
+            if self.shift is None:
+                at = select(at < 0, at + self.period, select(at < self.period, at, at - self.period))
+            else:
+                at = (at + self.shift) % self.period
             return index(select(at < self.size, at, self.mirror - at))
 
-        return index(either(within(position, self.size), lambda: index(position), outside))
+        return index(either(self.shift is not None and within(position, self.size), lambda: index(position), outside))
 
     def shows_source(self, position: Index) -> Truth:
         return within(position, self.size) | (self.is_filled == 0)

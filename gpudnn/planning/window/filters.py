@@ -26,7 +26,7 @@ from gpudnn.planning.elementwise import apply, staged
 from gpudnn.planning.selection import Implementation, choose
 
 _WIDEST_PIXEL = 16  # elements. Past that, the faster axes fill vectors on their own
-_SHORTEST_LINE = 16
+_SHORTEST_LINE = 4
 _MOST_ROWS = 64
 _FEW_TAPS = 4  # that are cheaper to combine anew for each window than to share
 _STRIP_BYTES, _TILE_BYTES = 4 << 10, 256 << 10
@@ -104,7 +104,9 @@ def _vectors(problem: Filter, device: Device) -> tuple[int, int]:
     """Their width, and how many are computed together. A row holds at least that many."""
     width = device.vector_bytes * 8 // problem.dtype.bits
     width = min(width, 16) if device.group_lanes else width  # SPIR-V has none wider
-    options = (width, 4), (width, 2), (min(width, _SHORTEST_LINE), 1)
+    options = [(width, 4), (width, 2), (min(width, 16), 1), (min(width, _SHORTEST_LINE), 1)]
+    if problem.src.shape[LINE] >= 32 * width and (problem.weights or problem.taps):
+        return width, 8  # which hide the latency of a long chain
     return next((width, count) for width, count in options if width * count <= problem.src.shape[LINE])
 
 

@@ -76,6 +76,10 @@ def _few_taps(problem: Pooling, device: Device) -> str | None:
     most = 25 if device.is_gpu else 9
     if problem.taps <= most and problem.padding_mode == "zeros":
         return f"a window of {problem.taps} taps is faster unrolled"
+    fastest = problem.src.order()[0]
+    is_narrow = fastest >= FIRST_SPATIAL and problem.src.shape[fastest] < 16
+    if is_narrow and not device.is_gpu and problem.taps <= 256:
+        return f"rows of {problem.src.shape[fastest]} elements leave its vectors mostly empty"
     if prod(window.outputs for window in problem.windows) < sum(window.kernel for window in problem.windows):
         return "there are too few windows to share work"
     return None
