@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
     lead: Index  # the columns that are held before a strip's first
     pitch: Index  # between rows of scratch memory
     area: Index  # of a work-group's scratch memory
-    levels: Index
+    levels: Index  # of partial results along a row. A constant 0 compiles them away
     wraps: Index  # 1 where a strip must read the other end of its row
 
 
@@ -81,13 +81,10 @@ class Tiles(NamedTuple):
     taps: Taps | None
     width: int
     count: int  # type: ignore[assignment]  # of vectors that are computed together
+    block: int  # the columns that the vertical pass takes together
     run: int  # the rows of a tile, if the vertical pass keeps them in registers; else 0
     fill: Any
     epilogue: Epilogue
-
-    @property
-    def _block(self) -> int:
-        return self.width * min(self.count, 2 if self.run else 4)
 
     def tiles(self) -> Span:
         first = group_id() * self.tiling.each
@@ -98,7 +95,7 @@ class Tiles(NamedTuple):
         image, strip, plane, band = unravel(number, [0, t.strips, self.planes.outputs, t.bands])
         row, start = band * t.rows, strip * t.strip
         stop = select(strip == t.strips - 1, self.along.outputs * t.pixel, start + t.strip)
-        origin = self.scratch + (group_id() * t.area + t.lead + self._block - start)
+        origin = self.scratch + (group_id() * t.area + t.lead + self.block - start)
         return Tile(image, plane, row, minimum(t.rows, self.down.outputs - row), start, stop, origin)
 
     def _load(self, at: Pointer, count: int) -> Vectors:
@@ -117,9 +114,7 @@ class Tiles(NamedTuple):
     def columns(self, tile: Tile, copy: Index) -> Span:
         t, length = self.tiling, self.along.size * self.tiling.pixel
         reach = tile.stop + (self.along.kernel - 1 - self.along.before) * t.pixel
-        return Span(
-            maximum(tile.start - t.lead - copy * length, 0), minimum(reach - copy * length, length), self._block
-        )
+        return Span(maximum(tile.start - t.lead - copy * length, 0), minimum(reach - copy * length, length), self.block)
 
     def _read(self, tile: Tile, column: Index, plane_tap: Index | None, tap: Index) -> Vectors:
         row, plane, dtype = tile.row - self.down.before + tap, tile.plane, self.scratch.dtype
@@ -128,10 +123,10 @@ class Tiles(NamedTuple):
             plane = plane - self.planes.before + plane_tap
             is_shown, plane = is_shown & self.planes.shows_source(plane), self.planes.source(plane)
         first = Place((tile.image, plane, self.down.source(row), column), LINE, Lanes(self.width))
-        places = [first.moved(LINE, offset) for offset in range(0, self._block, self.width)]
+        places = [first.moved(LINE, offset) for offset in range(0, self.block, self.width)]
 
         def load() -> Vectors:
-            for offset in range(0, self._block, 512 // self.src.dtype.bits):
+            for offset in range(0, self.block, 512 // self.src.dtype.bits):
                 self.src.prefetch(first.moved(LINE, offset), _BYTES_AHEAD)
             return [convert(self.src.load(place), dtype) for place in places]
 
@@ -141,7 +136,7 @@ class Tiles(NamedTuple):
     def pass_down(self, tile: Tile, copy: Index, column: Index) -> None:
         """The last block of a row overlaps the one before it, so that no load needs a mask."""
         t, vertical, length = self.tiling, self.vertical, self.along.size * self.tiling.pixel
-        column = minimum(column, length - self._block)
+        column = minimum(column, length - self.block)
         top, read = tile.origin + (column + copy * length), partial(self._read, tile, column, None)
         if vertical is None:
 
@@ -150,7 +145,7 @@ class Tiles(NamedTuple):
                 each(rows, lambda row: self._store(first + row * t.pitch, self._read(tile, column, plane, row)))
 
             return each(Span(0, self.planes.kernel), copy_plane)
-        start = vertical.start(self._block // self.width, self.width)
+        start = vertical.start(self.block // self.width, self.width)
         if self.run:
             for row, totals in enumerate(vertical.sliding(read, self.down.kernel, self.run, start)):
                 self._store(top + row * t.pitch, list(map(vertical.finish, totals)))
@@ -203,7 +198,7 @@ class Tiles(NamedTuple):
 
     def combine_levels(self, tile: Tile, row: Index) -> None:
         t, horizontal = self.tiling, self.horizontal
-        if horizontal is None or horizontal.weights is not None or self.taps is not None:
+        if horizontal is None or isinstance(t.levels, int):
             return
 
         def combine(level: Index) -> None:
@@ -233,7 +228,7 @@ class Tiles(NamedTuple):
                 return self._load(first + offset, count)
 
             return horizontal.over(start, Span(0, taps.total), read)
-        if horizontal.weights is not None:
+        if isinstance(t.levels, int):
             return horizontal.over(start, Span(0, self.along.kernel), lambda k: self._load(first + k * t.pixel, count))
 
         def add_level(state: tuple[Vectors, Value], done: Index) -> tuple[Vectors, Value]:

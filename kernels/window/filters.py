@@ -141,7 +141,8 @@ class Reciprocal(NamedTuple):
 
     def times(self, total: Value) -> Value:
         dtype, wide = total.dtype, UNSIGNED[2 * total.dtype.bits]
-        product = total.cast(wide) * self.multiplier.cast(dtype).spread(total.width).cast(wide)
+        # The top bit is zero. It keeps LLVM from widening the multiplier outside the loop, and so missing `pmulhuw`.
+        product = total.cast(wide) * (self.multiplier.cast(dtype) | total >> dtype.bits - 1).cast(wide)
         return (product >> dtype.bits).cast(dtype) >> self.shift.cast(dtype)
 
 

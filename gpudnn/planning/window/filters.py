@@ -105,8 +105,8 @@ def _vectors(problem: Filter, device: Device) -> tuple[int, int]:
     width = device.vector_bytes * 8 // problem.dtype.bits
     width = min(width, 16) if device.group_lanes else width  # SPIR-V has none wider
     options = [(width, 4), (width, 2), (min(width, 16), 1), (min(width, _SHORTEST_LINE), 1)]
-    if problem.src.shape[LINE] >= 32 * width and (problem.weights or problem.taps):
-        return width, 8  # which hide the latency of a long chain
+    if problem.src.shape[LINE] >= 32 * width and (problem.weights or problem.taps or problem.dtype.nbytes(width) < 64):
+        return width, 8  # which hide the latency of a long chain, and the cost of a loop
     return next((width, count) for width, count in options if width * count <= problem.src.shape[LINE])
 
 
@@ -125,7 +125,8 @@ def _tiles_launch(
     run = (4 if device.registers >= 32 else 3) if vertical and (vertical.weights or down.kernel <= _FEW_TAPS) else 0
     rows = run or min(down.kernel if vertical else max(4 * down.kernel - 4, 4), _MOST_ROWS, down.outputs)
     held_rows = rows if vertical else rows + down.kernel - 1
-    levels = 0 if taps or problem.weights else max(along.kernel.bit_length() - 2, 0) // RADIX_BITS
+    has_levels = not (taps or problem.weights) and along.kernel > _FEW_TAPS
+    levels = (along.kernel.bit_length() - 2) // RADIX_BITS if has_levels else 0
 
     # A strip holds all that its padding mirrors, and its halo is a small part of it.
     halo = (along.kernel + along.before + along.after) * pixel
@@ -148,7 +149,7 @@ def _tiles_launch(
     record = Tiles(
         vectors._replace(multiple=1).view(src),
         buffer(scratch.name, dtype, scratch.reach, is_written=True),
-        Tiling(*map(argument, tiling)),
+        Tiling(*map(argument, tiling))._replace(levels=argument(levels) if has_levels else 0),
         Edge.of(stages[0]),
         Edge.of(stages[1]),
         Edge.of(stages[2]),
@@ -157,6 +158,7 @@ def _tiles_launch(
         taps,
         width,
         count,
+        width * min(count, 2) if run else block,
         run,
         scalar_argument(problem.fill),
         problem.output.epilogue(vectors._replace(may_bypass_cache=True)),
