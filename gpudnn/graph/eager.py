@@ -41,7 +41,7 @@ class EagerCall:
         if isinstance(x, Traced):
             array = x._trace.real(x, self._reason)
             self._given[id(array)] = x, array
-            x._storage.version += 1
+            x._storage.identity = None
             return array
         if issubclass(type(x), StandIn):
             x = x.__wrapped__

@@ -18,7 +18,7 @@ from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.descriptors.numbers import Number
 from gpudnn.graph.forms import Form, NotLazy
 from gpudnn.graph.schedule import VECTOR_ALIGNMENT
-from gpudnn.graph.statements import Buffer
+from gpudnn.graph.statements import Assign, Buffer
 from gpudnn.graph.states import Array, Given, State
 from gpudnn.runtime.arrays import Library, lowest_address
 from gpudnn.runtime.engine import Data
@@ -31,14 +31,14 @@ Describe = Callable[..., Any]  # takes the trace, a new state and the operands, 
 class Storage:
     """The memory that a lazy array shares with its views. It is pending until it has `data`."""
 
-    __slots__ = ("__weakref__", "array", "data", "is_exposed", "number", "version")
+    __slots__ = ("__weakref__", "array", "data", "identity", "is_exposed", "number")
 
     def __init__(self, number: int = -1, array: Any = None, data: Any = None) -> None:
         self.number = number  # of its buffer in the trace, or -1
         self.array = array
         self.data = data
         self.is_exposed = False  # whether code that the trace cannot see may use it
-        self.version = 0  # which grows whenever its values may have changed
+        self.identity: Any = None  # see `Trace.identity`; None again whenever its values may have changed
 
 
 class Traced:
@@ -62,6 +62,7 @@ class Trace(Library):
 
     is_frozen: bool  # whether it is replayed without the function
     has_selections = False  # whether the function has indexed with a mask
+    _epoch = 0  # which grows with each write and each part
     package = ""  # that the function belongs to
 
     def __init__(self, example: Any, leader: Data, root: State, lazy_class: type[Traced]) -> None:
@@ -76,7 +77,7 @@ class Trace(Library):
         self._start()
 
     def _start(self) -> None:
-        self.state = self.root
+        self.state, self._epoch = self.root, self._epoch + 1
         self.numbers: dict[str, Number] = {}
         self._names: dict[int, tuple[str, Any]] = {}  # of numbers, by identity, so that one that repeats is one scalar
         self.pending: list[weakref.ref[Storage]] = []
@@ -127,7 +128,8 @@ class Trace(Library):
         self.wrote(out._storage)
 
     def wrote(self, storage: Storage) -> None:
-        storage.version += 1
+        storage.identity = None
+        self._epoch += 1
 
     def _grown(self, state: State) -> None:
         """Called for each new state."""
@@ -222,6 +224,15 @@ class Trace(Library):
         describe(self, state := self.state.child(), *map(described, operands))
         self._grown(state)
         return self.state.edges.setdefault(edge, state)
+
+    def identity(self, lazy: Traced) -> Any:
+        """Equal only for arrays with the same values, such as the two masks of `r[r > 0] = 1 / r[r > 0]`."""
+        storage, state = lazy._storage, self.state
+        if storage.identity is None:
+            is_latest = state.result and storage.number == state.count - 1 and len(state.statements) == 1
+            last = state.statements[0] if is_latest else None
+            storage.identity = (self._epoch, last.built) if isinstance(last, Assign) else object()
+        return storage.identity, lazy._form
 
     def inputs(self) -> Mapping[int, Data]:
         return {storage.number: storage.data for storage in self.entered}

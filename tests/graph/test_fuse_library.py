@@ -7,7 +7,7 @@ from comparing import assert_fused, module_of, noise, steps_of
 import gpudnn as dnn
 
 MASKS = [
-    "x[x > 0] += 1",
+    "x[x > 0] += 1; y[y > 0] = 1 / y[y > 0]; xp.fill_diagonal(x, 0)",
     "m = x > 0; x[m] = x[m] ** 2 + y[m]; m[m] = abs(y[m]) < 1; return m",
     "m = v > 0; x[1, m] = y[2, m]; x[:, m] *= 3; y[x[:, 0] > 0] = v",
     "return x[x > 0].sum(), x[x[:, 0] > 0].mean(axis=0), x[:, v > 0].sum(axis=1)",
@@ -20,12 +20,12 @@ SHAPING = [
     "return xp.ascontiguousarray(x.T), xp.roll(x, (1, -2), (0, 1)), xp.full((4, 6), True)",
 ]
 ARITHMETIC = [
-    "return xp.gradient(x), xp.gradient(x, 0.5, axis=1), xp.diff(x, 2)",
+    "return xp.gradient(x), xp.gradient(x, 0.5, axis=1), xp.diff(x, 2), x.round(2)",
     "return xp.select([x > 1, x < 0], [x, y], 3), xp.nan_to_num(x / (y > 0)), xp.isclose(x, y, 0.5), x.clip(min=0)",
     "return xp.ptp(x, axis=0), xp.average(x, 1), xp.count_nonzero(x > 0, axis=0), (x > 0).sum(axis=0, dtype='i4')",
     "return xp.nanmean(xp.sqrt(x), axis=0), xp.linalg.norm(x, 1, 1), xp.linalg.norm(v, xp.inf)",
     "return xp.outer(v, v), xp.add.outer(v, x), xp.cross(x[:, :3], y[:, 3:])",
-    "return xp.einsum('ij,ij->i', x, y), xp.einsum('i,j->ji', v, v), xp.tensordot(x, y, ([0], [0]))",
+    "return xp.einsum('...j,...j->...', x, v), xp.einsum('i,j->ji', v, v), xp.tensordot(x, y, ([0], [0]))",
     "w = xp.tile(x, 4); return xp.einsum('ij,kj->ki', w, w[:3])",
 ]
 ONLY_NUMPY = [
@@ -34,6 +34,7 @@ ONLY_NUMPY = [
 LEFT_TO_THE_LIBRARY = [
     "m = x > 0; s = x[m]; m[0] = False; x[...] = 0; return s * 2, s.shape",
     "m = x > 0; s = x[m]; m[...] = m[::-1].copy(); y[m] = s",
+    "s = x[x > 0]; x[...] = x[::-1].copy(); y[x > 0] = s",
     "return x[x > 0], dnn.binary('mul', x, x.max())",
 ]
 

@@ -67,8 +67,11 @@ def clip(trace: Trace, x: Any, a_min: Any = None, a_max: Any = None, out: Any = 
 
 @records("round", "around")
 def rounded(trace: Trace, x: Any, decimals: int = 0) -> Any:
-    require(decimals == 0)
-    return apply(trace, named(trace, "rint"), (floats(trace, x),))
+    rint = named(trace, "rint")
+    if decimals == 0:
+        return apply(trace, rint, (floats(trace, x),))
+    require(floats(trace, x).itemsize > 2 and 0 < operator.index(decimals) <= 10)  # so that the factor is exact
+    return apply(trace, rint, (x * 10.0**decimals,)) / 10.0**decimals
 
 
 @records()

@@ -41,7 +41,7 @@ def _selection(trace: Trace, view: Any, axis: int, mask: Any) -> Selection:
     require(mask.dtype == bool, "an array of positions is not recorded")
     mask = trace.own(mask)
     require(mask.shape and view.shape[axis : axis + mask.ndim] == mask.shape)
-    return Selection(view, mask, axis, (mask._storage, mask._storage.version, mask._form, axis, view.ndim))
+    return Selection(view, mask, axis, (trace.identity(mask), axis, view.ndim))
 
 
 def _get_advanced(trace: Trace, x: Any, index: Any) -> Any:

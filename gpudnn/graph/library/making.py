@@ -10,7 +10,7 @@ import numpy as np
 
 from gpudnn.graph import calls, ufuncs
 from gpudnn.graph.library.table import FUNCTIONS, lazy, records, require
-from gpudnn.graph.trace import Trace
+from gpudnn.graph.trace import NUMBERS, Trace
 
 _UNSET: Any = object()  # the value of an empty array's elements
 _FILLS = {"empty": _UNSET, "zeros": 0, "ones": 1}
@@ -72,6 +72,13 @@ def copyto(trace: Trace, dst: Any, src: Any, *, where: Any = True) -> None:
         ufuncs.assign(trace, dst, src)
     else:
         assign_where(trace, dst, where, src)
+
+
+@records()
+def fill_diagonal(trace: Trace, a: Any, val: Any) -> None:
+    require(lazy(trace, a).ndim == 2 and a._form.desc.is_c_contiguous and type(val) in NUMBERS)
+    columns = a.shape[1]
+    ufuncs.assign(trace, a.reshape(-1)[: columns * columns : columns + 1], val)
 
 
 def assign_where(trace: Trace, dst: Any, mask: Any, value: Any) -> None:

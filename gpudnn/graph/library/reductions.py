@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -151,9 +153,21 @@ def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
     return _contracted(trace, [(a, [*range(a.ndim)]), (b, labels)], kept)
 
 
+def _spelt_out(subscripts: str, operands: Sequence[Any]) -> str:
+    """With letters in place of each "...", where the output is given."""
+    inputs, arrow, output = subscripts.partition("->")
+    if "..." not in output:
+        return subscripts
+    pairs = zip(inputs.split(","), operands, strict=True)
+    ranks = [(term, x.ndim - len(term) + 3 if "..." in term else 0) for term, x in pairs]
+    spare = "".join(x for x in ascii_letters if x not in subscripts)[: max(rank for _, rank in ranks)]
+    terms = [term.replace("...", spare[len(spare) - rank :], 1) for term, rank in ranks]
+    return ",".join(terms) + arrow + output.replace("...", spare, 1)
+
+
 @records()
 def einsum(trace: Trace, subscripts: str, *operands: Any, optimize: Any = False) -> Any:
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    inputs, arrow, output = _spelt_out(subscripts.replace(" ", ""), operands).partition("->")
     letters, terms = inputs.replace(",", ""), inputs.split(",")
     output = output if arrow else "".join(sorted(x for x in letters if letters.count(x) == 1))
     require(letters.isascii() and letters.isalpha() and all(len({*x}) == len(x) for x in [*terms, output]))
