@@ -169,6 +169,13 @@ def test_float64_is_used_where_the_problem_has_it(sycl, tmp_path):
         assert spills_on_intel(kernel, spirv, ["pvc"], tmp_path) == []
 
 
+def test_intel_s_max_gpus_hold_the_largest_tile_in_registers(sycl, tmp_path):
+    product = dnn.Matmul(INTEL_MAX, Desc((4096, 4096)), Desc((4096, 4096)))
+    (kernel,) = kernels_of(product)
+    assert product.plan.tunings[0][:5] == (128, 128, 16, 8, 8)
+    assert spills_on_intel(kernel, INTEL_MAX.toolchain.build(kernel), ["pvc"], tmp_path) == []
+
+
 def kernel_of_every_ufunc(target):
     names = [name for name in UFUNCS if not name.endswith(("shift", "invert")) and not name.startswith("bitwise")]
     return op_table.launch(target.device, list(map(op_table.call, names)), f32).kernel

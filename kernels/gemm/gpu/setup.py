@@ -6,7 +6,7 @@ from gpudnn.kernels.gemm.gpu.loaders import RegisterLoader, Source, Weights
 from gpudnn.kernels.gemm.gpu.pipeline import DoubleBuffer, tiled
 from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Stage, make_tiling
-from gpudnn.kernels.gemm.gpu.tuning import FmaTile
+from gpudnn.kernels.gemm.gpu.tuning import FmaTile, sub_group_size
 from gpudnn.kernels.gemm.gpu.units import FmaUnit
 from gpudnn.kernels.gemm.im2col import Im2col
 from gpudnn.kernels.gemm.problem import CHANNEL, IC, OC, Gemm
@@ -40,7 +40,5 @@ def launch(gemm: Gemm, tile: FmaTile, device: Device) -> Launch:
     unit = FmaUnit((left, right), side, (tile.own_rows // side, tile.own_columns // side), gemm.stores_along_rows)
     store = TileStore.of(gemm, tile.columns, tile.splits, side, device)._replace(batch=side)
     residents = max(2, 384 // tile.work_items)
-    # For Intel's Max GPUs, an older compiler picks sub-groups of 32, in which even the smallest 64-bit tile spills.
-    sub_group = 16 if gemm.dtype.bits == 64 and device.sub_group_sizes[:1] == (16,) else 0
     record = DoubleBuffer(tiling, loaders, unit, store)
-    return Launch.of(tiled, record, groups, tile.work_items, residents, sub_group=sub_group)
+    return Launch.of(tiled, record, groups, tile.work_items, residents, sub_group=sub_group_size(device))

@@ -35,15 +35,22 @@ _TILES = {
     FmaTile(64, 16, 16, 4, 4): 0.25,
     FmaTile(32, 32, 16, 4, 4): 0.32,
 }
+_WIDE_REGISTERS = 128  # of a work-item whose sub-group size is set: enough for 8 by 8 sums of 32 bits
+
+
+def sub_group_size(device: Device) -> int:
+    """For Intel's Max and Xe2, the compiler would pick 32, which leaves each work-item half the registers."""
+    return 16 if device.sub_group_sizes[:1] == (16,) else 0
 
 
 def tile_cycles(gemm: Sizes, device: Device) -> dict[FmaTile, float]:
     """Of each tile that fits the device."""
     words, times = gemm.dtype.bits // 32, {}
+    most_registers = _WIDE_REGISTERS if sub_group_size(device) else device.registers
     for tile, efficiency in _TILES.items():
         registers = (tile.own_rows * tile.own_columns + 2 * (tile.own_rows + tile.own_columns)) * words + 32
         memory = 2 * tile.depth * (tile.rows + tile.columns + 8) * 4 * words
-        spills = registers > device.registers and tile.own_rows > 4  # the smallest share has to do, even if it spills
+        spills = registers > most_registers and tile.own_rows > 4  # the smallest share has to do, even if it spills
         if spills or memory > device.group_memory or tile.work_items > device.group_lanes:
             continue
         tiles = gemm.groups * ceil_div(gemm.rows, tile.rows) * ceil_div(gemm.columns, tile.columns)
