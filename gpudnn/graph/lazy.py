@@ -219,12 +219,10 @@ class Lazy(Traced):
             materialize(self)
             return getattr(self, name)
         kind = trace.library.array_class if trace.is_frozen else self.__class__
-        is_private = name.startswith("_")
-        if (is_private or trace.is_frozen) and not hasattr(kind, name) and name != "_array_obj":
+        is_known = hasattr(kind, name) and not (trace.is_frozen and name.startswith("_"))
+        if (name.startswith("_") or trace.is_frozen) and not is_known and name != "_array_obj":
             raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
-        if is_private:
-            if trace.is_frozen and name != "_array_obj":
-                raise AttributeError(f"a placeholder has no attribute {name!r}")
+        if name.startswith("_"):
             return getattr(trace.exposed(self, "a function of the library, called from code that is not fused"), name)
         if name in _PLACE and trace.example is not None:
             return getattr(trace.example, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,12 @@ def _slope(trace: Trace, x: Any, axis: int, spacing: float) -> Any:
     return result
 
 
+@cache
+def _sequence_of_slopes(library: Any) -> Any:
+    """A list in some versions, and a tuple in others."""
+    return type(library.gradient(library.zeros((2, 2), "f4")))
+
+
 @records()
 def gradient(trace: Trace, x: Any, *spacings: Any, axis: Any = None) -> Any:
     given = range(floats(trace, x).ndim) if axis is None else axis if type(axis) is tuple else [axis]
@@ -114,5 +121,4 @@ def gradient(trace: Trace, x: Any, *spacings: Any, axis: Any = None) -> Any:
     require(len({*axes}) == len(axes) > 0)
     spacings = spacings if len(spacings) > 1 else (spacings or (1.0,)) * len(axes)
     slopes = [_slope(trace, x, *pair) for pair in zip(axes, spacings, strict=True)]
-    is_list = trace.library.namespace is np and np.lib.NumpyVersion(np.__version__) < "2.0.0"
-    return slopes[0] if len(slopes) == 1 else slopes if is_list else tuple(slopes)
+    return slopes[0] if len(slopes) == 1 else _sequence_of_slopes(trace.library.namespace)(slopes)

@@ -79,7 +79,7 @@ def _binds(function: Any, count: int, *keywords: str) -> bool:
         return False
     except ValueError:  # it does not tell
         return True
-    return {*keywords} <= {*found.parameters, "constant_values"}  # `pad` alone takes one that it does not name
+    return {*keywords} <= {*found.parameters, "out", "constant_values"}  # which ufuncs and `pad` may not name
 
 
 def call_library(trace: Trace, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
