@@ -20,6 +20,7 @@ from gpudnn.kernels.language import (
     divisor,
     either,
     index,
+    minimum,
     prefetch,
     select,
     shuffle,
@@ -152,6 +153,9 @@ class View(NamedTuple):
         is_interleaved = self.access == "strided" and not current_target().device.is_gpu
         gap = step if self.access == "vector" else step * self.axes[place.axis][0][1] if is_interleaved else None
         if self.dtype.bits > 4 and isinstance(gap, int) and 0 < gap <= MOST_INTERLEAVED:
+            if gap > 1 and lanes.stop is not None and len(self.axes[place.axis]) > 1:
+                # The axis goes on elsewhere in memory, so the gap after the last lane may lie outside the tensor.
+                lanes = lanes._replace(stop=minimum(lanes.stop, lanes.width))
             return _load_every(self.data + offset, lanes, gap)
 
         def load(lane: int) -> Value:

@@ -53,10 +53,13 @@ def test_a_converted_model_keeps_its_output_types_and_its_masks_finite(engine):
     assert y.dtype == f4 and y.tolist() == [256, 2, 0]
 
 
-def test_it_takes_torch_tensors_under_compile(host):
-    torch = pytest.importorskip("torch")
-    model = load(affine())
-    y = torch.compile(lambda a, b: model(a, b)[0] + 0, backend="eager")(torch.tensor(A), torch.tensor(B))
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_it_takes_torch_tensors(request, host, is_compiled):
+    if is_compiled and not request.config.getoption("--soak"):
+        pytest.skip("needs --soak")
+    torch, model = pytest.importorskip("torch"), load(affine())
+    call = torch.compile(lambda a, b: model(a, b), backend="eager") if is_compiled else model
+    y, _ = call(torch.tensor(A), torch.tensor(B))
     assert torch.equal(y, torch.tensor(f4(Y)))
 
 
