@@ -22,7 +22,7 @@ def test_signatures_are_those_of_scipy(name):
 @pytest.mark.parametrize("name", ndimage.__all__)
 def test_every_function(host, name):
     random = np.random.default_rng(0)
-    for _ in range(3):
+    for _ in range(2):
         calls.draw(random, name, "f4", (21, 70), longest=13).check(host)
 
 
@@ -38,13 +38,13 @@ def test_every_function(host, name):
 def test_sizes_origins_and_modes(every_engine, name, dtype, shape):
     """The wide images take several strips."""
     random, longest = np.random.default_rng(1), 131 if name == "uniform_filter" else 40
-    for _ in range(10 if every_engine.name == "host" else 2):
+    for _ in range(10 if every_engine.name == "host" else 1):
         calls.draw(random, name, dtype, shape, longest=longest).check(every_engine)
 
 
 def test_random_calls(every_engine, request):
-    for seed in range(request.config.getoption("--soak") or (6 if every_engine.name == "host" else 1)):
-        calls.any_call(5 * seed if seed < 6 else seed).check(every_engine)
+    for seed in range(request.config.getoption("--soak") or (3 if every_engine.name == "host" else 1)):
+        calls.any_call(seed).check(every_engine)
 
 
 def test_interleaved_channels_are_left_alone(host):

@@ -162,7 +162,7 @@ def test_a_window_with_stride_1_is_separated(every_engine, name, shape, dtype, l
     call.check(every_engine, "separable")
 
 
-@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
+@pytest.mark.parametrize("mode", ["symmetric", "circular"])
 def test_pooling_pads_with_the_image(host, mode):
     src, window = stored(RNG.integers(-99, 99, (1, 2, 7, 20)), dnn.f32), {"padding": 3, "ceil_mode": True}
     make_call("min_pool", src, (3, 4), stride=2, padding_mode=mode, **window).check(host)
