@@ -32,6 +32,7 @@ from gpudnn.tools.cli import clocks
 
 TYPES = {"f32": np.float32, "f64": np.float64}
 COMPILERS = ("torch", "jax", "cupy")
+UNFINISHED: list[Any] = []  # JAX's last result, since it can wait only for arrays
 Run = Callable[[], Any]
 
 
@@ -67,7 +68,20 @@ def with_jax(function: Any, arguments: Any, engine: dnn.Engine) -> Run:
 
     jax.config.update("jax_enable_x64", True)
     compiled, arrays = jax.jit(partial(function, jax.numpy)), [*map(jax.device_put, arguments)]
-    return lambda: jax.block_until_ready(compiled(*arrays))
+
+    def run() -> Any:
+        UNFINISHED[:] = [compiled(*arrays)]
+        return UNFINISHED[0]
+
+    return run
+
+
+def wait(engine: dnn.Engine) -> None:
+    """For whichever contender ran last."""
+    if UNFINISHED:
+        importlib.import_module("jax").block_until_ready(UNFINISHED.pop())
+    else:
+        (library_of(engine).cuda.runtime.deviceSynchronize if engine.name == "cuda" else engine.wait)()
 
 
 def with_cupy(function: Any, arguments: Any, engine: dnn.Engine) -> Run:
@@ -103,6 +117,7 @@ def contenders(program: Program, arguments: Any, engine: dnn.Engine, peers: list
         with suppress(*[Exception] * (name == "cupy")):  # cupy.fuse takes few functions
             run = makers[name](program.function, arguments, engine)
             runs |= {name: run} if agrees(run(), wanted, 50 * tolerance) else {}
+        wait(engine)
     return runs
 
 
@@ -118,7 +133,7 @@ def first_call(name: str, engine_name: str, contender: str, elements: int) -> fl
             run = ours(dnn.fuse(program.function), arguments, engine)
         start = time.perf_counter()
         run()
-        engine.wait()
+        wait(engine)
         return time.perf_counter() - start
 
 
@@ -151,14 +166,13 @@ def main() -> None:
         return time_first_calls(names, options.engine, sizes["large"])
     installed = [name for name in COMPILERS if find_spec(name) and (is_cuda or name != "cupy")]
     peers = ["plain", *installed] if options.peers is None else options.peers
-    wait = library_of(engine).cuda.runtime.deviceSynchronize if is_cuda else engine.wait
 
     ratios = defaultdict(list)
     for size, dtype, name in (
         (size, dtype, name) for size in options.sizes for dtype in options.types for name in names
     ):
         runs = contenders(PROGRAMS[name], arguments_of(PROGRAMS[name], sizes[size], TYPES[dtype]), engine, peers)
-        times = clocks.wall_times(runs, wait, options.seconds, is_queued=True, has_threads=not is_cuda)
+        times = clocks.wall_times(runs, partial(wait, engine), options.seconds, is_queued=True, has_threads=not is_cuda)
         own, compiled = times.pop("fuse"), [times[peer] for peer in COMPILERS if peer in times]
         shown = "".join(f"{peer:>7}{seconds / own:>7.2f}" for peer, seconds in times.items())
         print(f"{name:<18}{dtype} {size}{own * 1e6:>10.1f} us{shown}", flush=True)
