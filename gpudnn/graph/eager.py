@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gpudnn.graph.containers import PLAIN, map_tree
 from gpudnn.graph.namespaces import StandIn, substitute
-from gpudnn.graph.trace import Traced, overlaps
+from gpudnn.graph.trace import Trace, Traced, overlaps
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data
 from gpudnn.runtime.observers import RECORDER
-
-if TYPE_CHECKING:
-    from gpudnn.graph.fusing import Fusing
 
 _FEW = 256  # elements. NumPy is quicker than a kernel with a table so small, and it often holds shifts or sizes
 
 
 class EagerCall:
-    def __init__(self, trace: Fusing, reason: str) -> None:
+    def __init__(self, trace: Trace, reason: str) -> None:
         self._trace, self._reason = trace, reason
         self._given: dict[int, tuple[Traced, Any]] = {}  # lazy arrays and their values, by the identity of those
         self._others: list[Any] = []  # arrays whose memory a result must not share if it is to be lazy

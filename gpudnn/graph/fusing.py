@@ -77,7 +77,6 @@ class Fusing(Trace):
         return type(data.owner) is type(self.leader.owner) and (data.engine is self.engine or super().is_here(data))
 
     def take_over(self, array: Any, data: Data) -> Traced:
-        """A lazy array that takes the place of a real one."""
         lazy = self.wrap(array, data)
         self.storages.append(weakref.ref(lazy._storage))
         return lazy

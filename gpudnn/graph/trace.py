@@ -101,6 +101,14 @@ class Trace(Library):
         """Call a function on the library's own arrays."""
         raise NotImplementedError
 
+    def takes(self, x: Any) -> bool:
+        """Whether it is one of the library's arrays that can be lazy."""
+        raise NotImplementedError
+
+    def take_over(self, array: Any, data: Data) -> Traced:
+        """A lazy array that takes the place of a real one."""
+        raise NotImplementedError
+
     def settled(self, lazy: Traced) -> Any:
         """The library's own array, to be read at once, or None if that would have to wait for pending work."""
 

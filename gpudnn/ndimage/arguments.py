@@ -29,7 +29,8 @@ _PADDING_MODES = {
 
 
 def _is_array(x: Any) -> bool:
-    return hasattr(x, "shape") and not isinstance(x, type | np.dtype | np.generic)
+    has_shape = hasattr(type(x), "shape") or hasattr(x, "shape")  # a nested tensor's own raises
+    return has_shape and not isinstance(x, type | np.dtype | np.generic)
 
 
 def _check_real(name: str, x: Any) -> None:

@@ -8,11 +8,11 @@ from gpudnn.kernels.language.target import builder, current_target
 from gpudnn.kernels.language.value import Value, register_bits
 from llvmlite import ir
 
-from gpudnn.descriptors.types import DataType, f32
+from gpudnn.descriptors.types import DataType, f32, f64
 
 
 def _constraint(dtype: DataType) -> str:
-    return "f" if dtype is f32 else {16: "h", 32: "r", 64: "l"}[register_bits(dtype)]
+    return {f32: "f", f64: "d"}.get(dtype) or {16: "h", 32: "r", 64: "l"}[register_bits(dtype)]
 
 
 def ptx(

@@ -44,14 +44,19 @@ def convert(x: Value | Wide, dtype: DataType) -> Any:
     return round_to_integer(x, dtype) if x.dtype.is_float else _saturate(x, dtype)
 
 
+@shortcut
+def whole_part(x: Value, dtype: DataType) -> Value:
+    """In at least 32 bits. C leaves open what lies out of range, so each target does as its array library does."""
+    via = s32 if dtype.bits < 32 or dtype is s32 else s64
+    fits = abs(x) < via.highest + 1  # x86 gives the least integer for all others, and NumPy leaves it at that
+    whole = select(fits, select(fits, x, 0).cast(via), via.lowest)
+    return select(x >= 2**63, round_to_integer(x, u64), whole.view(u64)) if dtype is u64 else whole
+
+
 def truncate(x: Value, dtype: DataType) -> Any:
-    """As NumPy's `astype` into an integer type: a float loses its fraction, and an integer wraps."""
+    """As `astype` into an integer type: a float loses its fraction, and an integer wraps."""
     if x.dtype.is_float:
-        x = convert(x, f64 if x.dtype is f64 else f32)
-        via = s32 if dtype.bits < 32 or dtype is s32 else s64
-        fits = abs(x) < via.highest + 1  # x86 gives the least integer for all others, and NumPy leaves it at that
-        whole = select(fits, select(fits, x, 0).cast(via), via.lowest)
-        x = select(x >= 2**63, round_to_integer(x, u64), whole.view(u64)) if dtype is u64 else whole
+        x = whole_part(convert(x, f64 if x.dtype is f64 else f32), dtype)
     elif x.dtype in (boolean, MASK):
         x = convert(x, MASK).cast(u8)
     return Wide.of(x, dtype) if dtype.bits > 64 else x.cast(dtype)

@@ -104,10 +104,12 @@ def test_allocations_over_4_gib_are_addressed_with_64_bits(sycl, model, tmp_path
 
 
 def test_the_large_register_file_follows_from_the_sub_groups_and_not_from_float64():
-    conv = dnn.Convolution(INTEL_MAX, Desc((8, 64, 28, 28), layout="nhwc"), Desc((64, 64, 3, 3), layout="any"))
-    kernel = conv.plan.launches[-1].kernel
-    assert "large-register-file" in build_options(kernel, replace(INTEL_MAX.device, has_f64=False))
-    assert "large-register-file" not in build_options(kernel, replace(INTEL.device, has_f64=True))
+    def options(gpu, has_f64):
+        conv = dnn.Convolution(gpu, Desc((8, 64, 28, 28), layout="nhwc"), Desc((64, 64, 3, 3), layout="any"))
+        return build_options(conv.plan.launches[-1].kernel, replace(gpu.device, has_f64=has_f64))
+
+    assert "large-register-file" in options(INTEL_MAX, has_f64=False)
+    assert "large-register-file" not in options(INTEL, has_f64=True)
 
 
 def test_an_old_nvidia_gpu_or_driver_is_refused_with_the_reason():

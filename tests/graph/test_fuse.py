@@ -157,6 +157,14 @@ def test_operators_keep_their_library_s_meaning(engine):
     steps_of(function, engine.array(np.int8([100, -128, 5])), engine.array(np.float32([2.5, -0.9, 1])))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_cast_out_of_range_is_the_library_s_own(engine, dtype):
+    if engine.name.startswith("sycl"):
+        pytest.skip("dpnp leaves it to the device")
+    values = engine.array(np.array([-7.5, -0.5, 300.5, 70000] if engine.name == "cuda" else [-7.5, 300.5], dtype))
+    steps_of(lambda x: tuple(map(x.astype, ["u1", "i1", "u2", "i2", "i4", "i8"])), values)
+
+
 def scaled(x):
     return tanh(x) * GAIN
 

@@ -44,7 +44,7 @@ def test_a_filter_keeps_the_problems_of_the_seed():
 def test_torch_is_a_peer_for_every_op_that_it_has():
     pytest.importorskip("torch")
     functions = installed(["torch"], dnn.Engine("host"))["torch"].FUNCTIONS
-    assert {op.name for op in KIND_OF_OP} - functions.keys() == {"zero_pad"}
+    assert {op.name for op in KIND_OF_OP} - functions.keys() == {"zero_pad", "min_pool"}
 
 
 def test_the_worst_come_first(host):

@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s32, u8, u16, u32
+from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s32, s64, u8, u16, u32
 from gpudnn.kernels.language import Pointer, Target, Value, shuffle, vector
 from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder
@@ -112,6 +112,11 @@ class PtxTarget(Target):
         _, name, word = spelt[dtype]
         pairs = [ptx(f"cvt.rn.{name}.f32 $0, $2, $1;", [word], x[i], x[i + 1])[0] for i in range(0, x.width, 2)]
         return shuffle([vector(pairs).view(dtype)], range(x.width))
+
+    def whole_part(self, x: Value, dtype: DataType) -> Value:
+        """As in CuPy, it saturates, so a negative value becomes an unsigned 0."""
+        via = dtype if dtype.bits in (32, 64) else s64 if dtype.bits > 64 else s32 if dtype.lowest else u32
+        return vector([ptx(f"cvt.rzi.{via}.{x.dtype} $0, $1;", [via], lane)[0] for lane in x.lanes()])
 
     def round_to_integer(self, x: Value, dtype: DataType) -> Value | None:
         """These instructions saturate, and take NaN to 0."""

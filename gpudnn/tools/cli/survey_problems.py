@@ -154,7 +154,7 @@ def _matmul(random: Random, elements: int) -> Drawn:
 
 
 def _pool(random: Random, elements: int) -> Drawn:
-    shape, algorithm = _image(random, elements, 3), random.choice(("max", "max", "avg_p", "avg_np"))
+    shape, algorithm = _image(random, elements, 3), random.choice(("max", "max", "max", "min", "avg_p", "avg_np"))
     geometry = _windows(shape, *random.choice(((2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 1, 1), (5, 1, 2), (3, 3, 0))))
     if random.random() < 0.15:
         geometry = "".join(f"_i{x}{size}k{x}{size}" for x, size in zip("dhw"[5 - len(shape) :], shape[2:], strict=True))
