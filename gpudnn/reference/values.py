@@ -42,7 +42,7 @@ def exactly(function: Callable[..., Any], *operands: Any) -> Array:
     carrier: type = np.float64
     if all(map(is_integer, arrays)):
         largest = max(map(magnitude, arrays))
-        if largest < 2**128:  # Far past every integer type, and a chain of squares stops growing.
+        if largest < 2**192:  # past any sum of 64-bit products, yet a chain of squares stops growing
             carrier = np.int64 if largest < 2**30 else object
     return load(function(*(array.astype(carrier, copy=False) for array in arrays)))
 
