@@ -75,6 +75,8 @@ def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     axis = output.dst.order()[0]
     if device.vector_bytes == 32 and (output.dst.rank == 1 or output.dst.shape[axis] > 8):
         device = replace(device, vector_bytes=64)  # two registers at a time hide the latency of a long chain
+    if device.is_gpu:  # two stores from each work-item would each write half of every sector
+        widest_vector = min(widest_vector, max(4, device.vector_bytes * 8 // output.dst.dtype.bits))
     vectors = widest(device, axis, output.tensors, widest_vector)
     like, steps, batch = _batch(output.dst) if device.is_gpu and vectors.width == 1 else (output.dst, {}, None)
     plan = schedule(like, vectors, steps=steps, work=len(output.tensors) + len(output.steps))

@@ -57,7 +57,7 @@ def reducing_route(lines: Lines, reducer: Reducer) -> Route:
         is_interleaved = 0 < lines.tensors[0].stride(lines.last) <= MOST_INTERLEAVED and lines.shape[-1] > GATHERED_LINE
         lines = replace(lines, short=GATHERED_LINE, few=MOST_INTERLEAVED if is_interleaved else 1)
     unrolled = min(16, 320 // lines.cost)
-    neighbours = _neighbours(lines, min(unrolled // 4, device.registers // 4 // fields))
+    neighbours = _neighbours(lines, min(8 if unrolled == 16 else unrolled // 4, device.registers // 4 // fields))
     bundle = min(_bundle(lines), _power_of_two_below(unrolled // neighbours))
     row_bytes, is_strided = _dense_row_bytes(lines), _is_strided(lines, neighbours)
 
