@@ -3,8 +3,8 @@
     python benchmarks/amx.py
     python benchmarks/amx.py 'res3|4096' --types int8 --threads 8
 
-Both sides pack their weights beforehand. A fused product has a bias, a residual and a ReLU. int8 is u8 by s8 into u8,
-which `gpudnn bench` has no peer for. A ratio above 1 means that gpudnn is faster.
+Both sides pack their weights beforehand. A fused product has a bias, a residual and a ReLU. int8 is u8 by s8 into u8.
+A ratio above 1 means that gpudnn is faster.
 """
 
 from __future__ import annotations
