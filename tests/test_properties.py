@@ -53,6 +53,8 @@ def has_turn(key, request):
 
 
 def test_random_calls_match_the_reference(every_engine, key, request):
+    if key >= len(GENERATORS) and not has_turn(key, request):
+        pytest.skip("another engine has this generator's second problem")
     for seed, call in enumerate(calls(random_call, key, every_engine, request)):
         call.check(every_engine)
         if seed == 0:

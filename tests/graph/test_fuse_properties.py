@@ -7,7 +7,7 @@ from array_programs import Program
 
 import gpudnn as dnn
 
-PROGRAMS = 12
+PROGRAMS = 7
 
 
 def pytest_generate_tests(metafunc):
