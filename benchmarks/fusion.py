@@ -17,7 +17,6 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
 from importlib.util import find_spec
@@ -87,7 +86,8 @@ def wait(engine: dnn.Engine) -> None:
 def with_cupy(function: Any, arguments: Any, engine: dnn.Engine) -> Run:
     import cupy
 
-    return partial(cupy.fuse(lambda *arrays: function(cupy, *arrays)), *map(cupy.asarray, arguments))
+    fused = cupy.fuse(kernel_name=function.__name__)(lambda *arrays: function(cupy, *arrays))
+    return partial(fused, *map(cupy.asarray, arguments))
 
 
 def agrees(got: Any, wanted: Any, tolerance: float) -> bool:
@@ -114,9 +114,13 @@ def contenders(program: Program, arguments: Any, engine: dnn.Engine, peers: list
         raise ValueError(f"{program.function.__name__} is wrong")
     makers = {"plain": ours, "torch": with_torch, "jax": with_jax, "cupy": with_cupy}
     for name in peers:
-        with suppress(*[Exception] * (name == "cupy")):  # cupy.fuse takes few functions
+        try:
             run = makers[name](program.function, arguments, engine)
-            runs |= {name: run} if agrees(run(), wanted, 50 * tolerance) else {}
+            if not agrees(run(), wanted, 50 * tolerance):
+                raise ValueError("its result is wrong")
+            runs[name] = run
+        except Exception as error:  # cupy.fuse takes few functions
+            print(f"{name} is left out of {program.function.__name__}: {str(error)[:80]!r}")
         wait(engine)
     return runs
 
