@@ -42,6 +42,8 @@ def emulated(target, left, right, total, types):
 def compile_kernel(kernel, device):
     from gpudnn.backends.sycl import compiler
 
+    if not kernel.sub_group:  # the CPU's driver then picks any of its own sizes, which start at 4
+        device = replace(device, sub_group_sizes=(4,))
     with mock.patch.object(compiler.SpirvTarget, "multiply_fragments", emulated, create=True):
         return compiler.compile_kernel(kernel, device)
 
