@@ -3,7 +3,7 @@ PYTHON ?= $(shell command -v python3 || command -v python)
 VENV ?= .venv
 SOAK ?= 10000
 
-.PHONY: demo test lint soak
+.PHONY: demo test lint soak sanitize
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-sycl
@@ -14,6 +14,9 @@ test: $(VENV)/.has-sycl $(VENV)/.has-test
 
 soak: $(VENV)/.has-sycl $(VENV)/.has-test
 	$(VENV)/bin/pytest -n auto tests/test_properties.py --soak $(SOAK)
+
+sanitize: $(VENV)/.has-cuda $(VENV)/.has-test
+	$(VENV)/bin/python ci/sanitize.py
 
 lint: $(VENV)/.has-lint
 	ci/lint $(VENV)

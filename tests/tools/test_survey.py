@@ -39,6 +39,7 @@ def test_a_filter_keeps_the_problems_of_the_seed():
     assert pools != [case.words for case in drawn(f"8 pool --count {len(pools)}")]
     assert {case.op.src.dtype for case in drawn("7 softmax gnorm --count 9 --dtype bf16")} == {dnn.bf16}
     assert dnn.f64 not in {case.op.src.dtype for case in drawn("7 softmax --count 40", replace(CPU, has_f64=False))}
+    assert min(case.op.src.size for case in drawn("7 eltwise --count 20 --min-elements 4000000")) > 2**20
 
 
 def test_torch_is_a_peer_for_every_op_that_it_has():

@@ -5,13 +5,17 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from argparse import Namespace
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import gpudnn as dnn
 from gpudnn.kernels.language import Kernel
+from gpudnn.runtime.cores import default_threads
 from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.tools.cli import clocks, peers
 from gpudnn.tools.cli.cases import Case, Skip
@@ -21,6 +25,7 @@ from gpudnn.tools.entries import function_call, primitive_call
 
 BUSY = "other processes were using the CPU, so these times and ratios are not reliable"
 _MOST_BUSY_CORES = 0.3
+_TRIALS_PER_THREAD = 4
 _OURS = ("gpudnn", "")
 
 
@@ -80,7 +85,9 @@ class Bench:
         """All that a case launches. Planning it also finds whether it is invalid, before anything runs."""
         try:
             check_size(case, may_sample=self._is_bench)
-            return [launch.kernel for launch in case.primitive(self._offline).plan.launches]
+            primitive = case.primitive(self._offline)
+            plans = primitive.plan, *(check.plan for check in primitive.checks)
+            return [launch.kernel for plan in plans for launch in plan.launches]
         except dnn.Unsupported:
             return []
         except (ValueError, TypeError) as error:
@@ -88,12 +95,27 @@ class Bench:
                 return Skip(case.words, str(error))
             raise ValueError(f"{case.problem}: {error}") from None
 
-    def run(self, case: Case) -> Result:
+    def results(self, cases: Iterable[Case]) -> Iterator[Result]:
+        """A survey's problems are of bounded size, so their references are computed on all cores, between timings."""
+        waiting, threads = iter(cases), 1 if self._options.survey is None else default_threads()
+        while some := list(islice(waiting, 1 if threads == 1 else _TRIALS_PER_THREAD * threads)):
+            if threads == 1:
+                trials = deque(map(self._trial, some))
+            else:
+                with ThreadPoolExecutor(threads) as pool:
+                    trials = deque(pool.map(self._trial, some))
+            while trials:
+                trial = trials.popleft()
+                yield trial if isinstance(trial, Result) else self._run(trial)
+
+    def _trial(self, case: Case) -> Trial | Result:
         try:
-            primitive = case.primitive(self.engine).compile()
+            return Trial(case, case.primitive(self.engine), may_sample=self._is_bench)
         except dnn.Unsupported as reason:
             return Result(case, self.engine, notes=[str(reason)])
-        trial = Trial(case, primitive, may_sample=self._is_bench)
+
+    def _run(self, trial: Trial) -> Result:
+        case, primitive = trial.case, trial.primitive.compile()
         inputs = trial.inputs(self.engine, self._library)
         ours = self._ours(trial, inputs)
         result = Result(case, self.engine, primitive.impl, trial.error(ours()), trial.tolerance())

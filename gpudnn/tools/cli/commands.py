@@ -187,8 +187,10 @@ def _outcomes(bench: Bench, cases: Sequence[Case | Skip]) -> Iterable[Result | S
     def running() -> Iterator[Result | Skip]:
         kernels = (kernel for each in planned if not isinstance(each, Skip) for kernel in each)
         compile_all(bench.engine, kernels)
-        bar = tqdm(cases, f"running on {bench.engine.name}", unit="problem", leave=False, disable=None)
-        for case, plan in zip(bar, planned, strict=True):
-            yield case if isinstance(case, Skip) else plan if isinstance(plan, Skip) else bench.run(case)
+        bar = tqdm(planned, f"running on {bench.engine.name}", unit="problem", leave=False, disable=None)
+        valid = (x for x, plan in zip(cases, planned, strict=True) if isinstance(x, Case) and isinstance(plan, list))
+        results = bench.results(valid)
+        for plan in bar:
+            yield plan if isinstance(plan, Skip) else next(results)
 
     return running()

@@ -92,7 +92,8 @@ def _parse_problems(parser: argparse.ArgumentParser, command: str, words: Sequen
         options.settings.setdefault(name, value)
     if options.seconds is None:
         options.seconds = 0.2 if options.survey is None else 0.05
-    options.queued |= options.survey is not None
+    if options.queued is None:
+        options.queued = options.survey is not None
     return options
 
 
@@ -122,9 +123,11 @@ def _add_timing_options(parser: argparse.ArgumentParser) -> None:
     add("--call", choices=["function", "out", "primitive"], default="function", help=f"how both sides run: {calls}")
     add("--peers", type=_peers, default=list(PEERS), metavar="LIST", help=f"some of {','.join(PEERS)}, or none")
     add("--seconds", type=_duration, help="spent timing each contender by the wall clock (0.2; 0.05 in a survey)")
-    add("--queued", action="store_true", help="time small calls in a row with one wait, and use no CUDA graphs")
+    queued = "time small calls in a row with one wait, and use no CUDA graphs; the default of a survey"
+    add("--queued", action=argparse.BooleanOptionalAction, help=queued)
     add("--survey", type=int, metavar="SEED", help="draw problems of the kinds named, or of all; list the worst first")
     add("--count", type=_positive, default=100, metavar="N", help="of the problems in a survey (default 100)")
+    add("--min-elements", type=_positive, default=256, metavar="N", help="of the sources in a survey, roughly")
     add("--plot", metavar="FILE", help="save a chart; needs matplotlib")
 
 

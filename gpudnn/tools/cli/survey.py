@@ -6,6 +6,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
+from math import ceil, log2
 from random import Random
 from statistics import median
 from typing import Any, NamedTuple
@@ -49,9 +50,11 @@ def cases(options: Namespace, device: Device) -> Iterator[Case | Skip]:
 
 def _draw(kind: str, random: Random, options: Namespace, device: Device) -> Case:
     bounds, fault = _BOUNDS[device.is_gpu], "all were too large"
-    wanted = random.uniform(8, bounds.elements)
+    least = log2(options.min_elements)
+    bounds = bounds._replace(elements=max(bounds.elements, ceil(least)))
+    wanted = random.uniform(least, bounds.elements)
     for attempt in range(_ATTEMPTS):
-        elements = int(2 ** (wanted - attempt / 20))
+        elements = max(int(2 ** (wanted - attempt / 20)), 1)
         descriptor, own = DRAWS[kind][0](random, elements)
         values = {name: value for name, value in (own | options.settings).items() if value}
         try:
@@ -151,7 +154,8 @@ def as_json(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def table(engine: Engine, results: Sequence[Result], options: Namespace) -> str:
-    how = ["--engine", engine.name, "--queued"] + ["--call", options.call] * (options.call != "function")
+    how = ["--engine", engine.name, *["--queued"] * options.queued]
+    how += ["--call", options.call] * (options.call != "function")
     how += [word for name in ("threads", "impl") if (x := getattr(options, name)) for word in (f"--{name}", str(x))]
     lines = [f"{engine.name} ({engine.hardware})", f"  {'vs peer':<14}{'of limit':>8}{'time':>11}  {'impl':<14}command"]
     for result in results:

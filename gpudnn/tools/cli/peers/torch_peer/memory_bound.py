@@ -30,10 +30,14 @@ def _pool(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Ru
     function = getattr(functional, f"{task.op.name}{len(stride)}d")
     call = partial(function, tensors["src"], arguments["kernel"], stride, padding)
     if task.op.name == "avg_pool":
-        return {"eager": then(task, partial(call, count_include_pad=arguments["count_include_pad"]), steps)}
-    if arguments["return_indices"]:
+        calls, whole = {"eager": partial(call, count_include_pad=arguments["count_include_pad"])}, torch.mean
+    elif arguments["return_indices"]:
         return {} if steps else {"eager": partial(call, dilation, return_indices=True)}
-    return {"eager": then(task, partial(call, dilation), steps)}
+    else:
+        calls, whole = {"eager": partial(call, dilation)}, torch.amax
+    if all(x.kernel == x.size and x.outputs == 1 and not x.before for x in task.windows):
+        calls["reduction"] = partial(whole, tensors["src"], tuple(range(2, task.dst.rank)), True)
+    return {name: then(task, each, steps) for name, each in calls.items()}
 
 
 def _pool_backward(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
