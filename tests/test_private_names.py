@@ -32,6 +32,13 @@ def test_dpctl_pointer_is_where_an_allocation_starts(sycl):
     assert memory._pointer == memory.__sycl_usm_array_interface__["data"][0]
 
 
+def test_dpctl_s_program_module_exports_the_constructor_of_a_kernel(sycl):
+    """tests/backends/test_sycl_binaries.py runs it, and the functions of the SYCL runtime that go with it."""
+    from dpctl.program import _program
+
+    assert "SyclKernel_Make" in _program.__pyx_capi__
+
+
 def test_dpnp_pointer_is_where_a_view_starts(sycl):
     view = sycl.array(np.zeros(8, np.float32))[5::-2].get_array()
     assert view._pointer == view.usm_data._pointer + 20

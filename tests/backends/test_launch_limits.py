@@ -16,7 +16,8 @@ from surroundings import python
 import gpudnn as dnn
 from gpudnn import Desc, post
 from gpudnn.backends.cuda.driver import refuse_if_too_old
-from gpudnn.backends.sycl.engine import build_options, takes_a_table
+from gpudnn.backends.sycl.engine import build_options
+from gpudnn.backends.sycl.launches import takes_a_table
 
 SHAPE = (2,) * 10
 

@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from gpudnn.backends.sycl import dpex_adapter
-from gpudnn.backends.sycl.engine import BUNDLE_WORDS, missing_compiler, takes_a_table
+from gpudnn.backends.sycl.engine import missing_compiler
+from gpudnn.backends.sycl.launches import BUNDLE_WORDS, takes_a_table, takes_allocations
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.types import INDEX, u64
@@ -98,13 +99,10 @@ class SpirvCpuTarget(CpuInstructions, SpirvTarget):
     """The CPU device hands x86 intrinsics and inline assembly on to its own LLVM."""
 
 
-def _with_entry(body: lowering.Body, has_table: bool, sub_group: int) -> llvm.ModuleRef:
-    """A kernel takes its allocations, and then a word for each slot, in a few vectors or in a table in memory.
-
-    For a pointer slot, the word holds a byte offset into its allocation, which is all that dpctl can pass of a view.
-    The words travel in bundles because dpctl spends over a microsecond on each argument.
-    """
-    pointers = [kind for kind in body.parameters if kind.is_pointer]
+def _with_entry(body: lowering.Body, kernel: Kernel, device: Device) -> llvm.ModuleRef:
+    """The entry point takes the arguments that `launches.py` describes."""
+    has_table, sub_group = takes_a_table(kernel, device), kernel.sub_group
+    pointers = [kind for kind in body.parameters if kind.is_pointer and takes_allocations(device)]
     words = [_WORD.as_pointer(1)] if has_table else [_BUNDLE] * -(-len(body.parameters) // BUNDLE_WORDS)
 
     def unpack(emit: ir.IRBuilder) -> list[ir.Value]:
@@ -117,7 +115,9 @@ def _with_entry(body: lowering.Body, has_table: bool, sub_group: int) -> llvm.Mo
                 word = emit.load(emit.gep(sources[0], [_WORD(position)]))
             else:
                 word = emit.extract_element(sources[position // BUNDLE_WORDS], _UINT(position % BUNDLE_WORDS))
-            if kind.is_pointer:
+            if kind.is_pointer and not pointers:
+                values.append(emit.inttoptr(word, kind))
+            elif kind.is_pointer:
                 start = emit.bitcast(next(allocations), ir.IntType(8).as_pointer(kind.addrspace))
                 values.append(emit.bitcast(emit.gep(start, [word]), kind))
             else:
@@ -172,6 +172,6 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     is_vectorized = not device.is_gpu and kernel.lanes == 1
     target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits, kernel.is_split)
     body = (dpex_adapter if dpex_adapter.is_usable() else lowering).lower(kernel, target)
-    module = _with_entry(body, takes_a_table(kernel, device), kernel.sub_group)
+    module = _with_entry(body, kernel, device)
     _simplify(module)
     return _translate(module, _CPU_OPTIONS if is_vectorized else _GPU_OPTIONS)

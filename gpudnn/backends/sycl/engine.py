@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
+from gpudnn.backends.sycl import binaries
+from gpudnn.backends.sycl.launches import Call, caller, takes_allocations
 from gpudnn.backends.sycl.matrix_units import has_matrix_units
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile, DeviceError
-from gpudnn.descriptors.numbers import Numbers, Scalar
+from gpudnn.descriptors.numbers import Numbers
 from gpudnn.descriptors.types import f64
 from gpudnn.host_fallback import cpu
-from gpudnn.kernels.language import Kernel, Launch
-from gpudnn.kernels.language.records import ENTRY, Buffer, uses_type
+from gpudnn.kernels.language import Kernel
+from gpudnn.kernels.language.records import ENTRY, uses_type
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import interrupts, registry
-from gpudnn.runtime.arguments import packer, words_of
 from gpudnn.runtime.engine import Data, Engine, Event, Program
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
@@ -29,9 +31,7 @@ from gpudnn.runtime.interrupts import Duration
 from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Lease, Pool
 from gpudnn.runtime.toolchain import Toolchain
 
-_Call = tuple[Any, list[Any], list[int], list[int]]  # a kernel, its arguments, its work-items, and those of a group
 _INSTALL = "install gpudnn with its [sycl] extra"
-BUNDLE_WORDS = 16
 ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
 # What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
 _DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
@@ -40,14 +40,6 @@ _DRIVER_CAPS |= dict.fromkeys(("corei7", "corei7-avx"), ("avx", "f16c"))
 
 def toolchain(device: Device) -> Toolchain:
     return Toolchain("gpudnn.backends.sycl.compiler", ("numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv"), device)
-
-
-def takes_a_table(kernel: Kernel, device: Device) -> bool:
-    """Whether its words are too many to pass in bundles, and so lie in memory."""
-    slots = kernel.slots
-    pointers = sum(slot.space is not None for slot in slots)
-    bundles = sum(-(-words // BUNDLE_WORDS) for words in (pointers, len(slots)))  # a bundle is aligned to its size
-    return bundles * BUNDLE_WORDS * 8 > device.argument_bytes
 
 
 def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any) -> Device:
@@ -106,49 +98,13 @@ def _failures(doing: str) -> Iterator[None]:
         raise kind(f"SYCL could not {doing}: {error}") from error
 
 
-def _table(words: bytes, queue: Any) -> Any:
-    import dpctl.memory
-
-    with _failures(f"allocate {len(words)} bytes"):
-        table = dpctl.memory.MemoryUSMShared(len(words), queue=queue)
-    memoryview(table)[:] = words
-    return table
-
-
-class _Launch:
-    """A launch with all of its arguments but the tensors and the scalars."""
-
-    def __init__(self, engine: SyclEngine, launch: Launch, buffers: Sequence[str]) -> None:
-        from dpctl import RawKernelArg
-
-        self._kernel, self._bundle = engine.kernel(launch.kernel), RawKernelArg
-        self._work_items, self._lanes = [launch.groups * launch.kernel.lanes], [launch.kernel.lanes]
-        self._table_queue = engine.queue if takes_a_table(launch.kernel, engine.device) else None
-        self._positions = [buffers.index(x.name) for x in launch.arguments if isinstance(x, Buffer)]
-        self._pack = packer(words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS), buffers)
-        has_scalars = any(isinstance(x, Scalar) for x in launch.arguments)
-        self._usual_bundles = None if has_scalars else self._bundles([0] * len(buffers), {})
-
-    def _bundles(self, offsets: Sequence[int], numbers: Numbers) -> list[Any]:
-        words, size = self._pack(offsets, numbers), 8 * BUNDLE_WORDS
-        if self._table_queue is not None:
-            return [_table(words, self._table_queue)]
-        return [self._bundle(words[first : first + size]) for first in range(0, len(words), size)]
-
-    def call(self, allocations: list[Any], offsets: Sequence[int], numbers: Numbers) -> _Call:
-        arguments = []
-        for position in self._positions:
-            arguments.append(allocations[position])
-        arguments += self._bundles(offsets, numbers) if any(offsets) or not self._usual_bundles else self._usual_bundles
-        return self._kernel, arguments, self._work_items, self._lanes
-
-
 class _Program(Program):
     def __init__(self, engine: SyclEngine, plan: Plan) -> None:
         refuse_after_fork("dpctl")
         super().__init__(plan)
         self._engine, self.duration = engine, Duration()
-        self._launches = [_Launch(engine, part, self.buffers) for launch in plan.launches for part in launch.parts()]
+        self._callers = [caller(engine, part, self.buffers) for launch in plan.launches for part in launch.parts()]
+        self._takes_allocations = takes_allocations(engine.device)
 
     def launch(
         self, addresses: list[int], owners: list[Any], numbers: Numbers, library: Any, depends: Sequence[Any]
@@ -158,25 +114,25 @@ class _Program(Program):
             taken.append(allocation := pool.take(size))
             addresses.append(allocation.address)
             owners.append(allocation.memory)
-        event = self._engine.submit(self.calls(addresses, owners, numbers), depends, self.duration)
+        event = self._engine.submit(self.calls(addresses, owners, numbers), owners, depends, self.duration)
         for allocation in taken:
             pool.give(allocation)
         return event
 
-    def calls(self, addresses: list[int], owners: list[Any], numbers: Numbers) -> list[_Call]:
-        """A kernel takes an allocation and an offset for each array. It holds on to pooled memory, not to its lease.
+    def calls(self, addresses: list[int], owners: list[Any], numbers: Numbers) -> list[Call]:
+        """It puts pooled memory in the place of its lease among the `owners`, which are held while the kernels run.
 
         So that can be lent again while still in use, which is safe because of the barrier that ends `submit`.
         """
-        allocations, offsets, calls = [], [], []
         for position, memory in enumerate(owners):
             lease = memory.reference_obj
             if lease is not None and isinstance(lease, Lease) and lease.pool is self._engine.pool:
-                memory = lease.allocation.memory
-            allocations.append(memory)
-            offsets.append(addresses[position] - memory._pointer)
-        for launch in self._launches:
-            calls.append(launch.call(allocations, offsets, numbers))
+                owners[position] = lease.allocation.memory
+        if self._takes_allocations:
+            addresses = [address - memory._pointer for address, memory in zip(addresses, owners, strict=True)]
+        calls = []
+        for call in self._callers:
+            calls.append(call(addresses, owners, numbers))
         return calls
 
 
@@ -194,6 +150,7 @@ class SyclEngine(Engine):
         self._in_flight = InFlight(lambda event: event.execution_status is complete)
         self.pool = Pool(self._allocate, min(MOST_IDLE_BYTES, queue.sycl_device.global_mem_size // 8))
         self._orders, self._event_type = dpctl.utils.SequentialOrderManager, dpctl.SyclEvent
+        self._is_in_order = queue.is_in_order
         self._submitted_count = 0  # of the order manager, after the last launch. dpnp's work also adds a host task
 
     def plan_as_gpu(self) -> SyclEngine:
@@ -208,6 +165,15 @@ class SyclEngine(Engine):
         with _failures(f"allocate {size} bytes"):
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=64)
         return Allocation(size, memory._pointer, memory)
+
+    def table(self, words: bytes) -> Any:
+        """Memory that holds a kernel's arguments."""
+        import dpctl.memory
+
+        with _failures(f"allocate {len(words)} bytes"):
+            table = dpctl.memory.MemoryUSMShared(len(words), queue=self.queue)
+        memoryview(table)[:] = words
+        return table
 
     def wait(self) -> None:
         interrupts.block(self.queue.wait, self._in_flight.durations())
@@ -231,23 +197,30 @@ class SyclEngine(Engine):
     def _load(self, code: bytes, kernel: Kernel) -> Any:
         import dpctl.program
 
-        with _failures(f"build the {kernel.body.__name__} kernel"):
-            options = build_options(kernel, _describe(self.queue.sycl_device))  # not one that it only plans as
+        device = _describe(self.queue.sycl_device)  # not one that it only plans as
+        options = build_options(kernel, device)
+
+        def build() -> Any:
             return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
+
+        with _failures(f"build the {kernel.body.__name__} kernel"):
+            keeps_binary = not device.is_gpu and self.queue.backend.name == "opencl" and sys.platform == "linux"
+            return binaries.load(self.queue, code, options, build) if keeps_binary else build()
 
     def program(self, plan: Plan) -> _Program:
         return _Program(self, plan)
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
         program = self.program(plan)
-        calls = program.calls(*program.locate(arrays), {})
+        addresses, owners = program.locate(arrays)
+        calls = program.calls(addresses, owners, {})
 
         def replay(keep_alive: Any = arrays) -> Event:
-            return self.submit(calls, (), program.duration)
+            return self.submit(calls, owners, (), program.duration)
 
         return replay
 
-    def submit(self, calls: Sequence[_Call], depends: Sequence[Any], duration: Duration) -> Event:
+    def submit(self, calls: Sequence[Call], owners: Sequence[Any], depends: Sequence[Any], duration: Duration) -> Event:
         """Launch one after another, after all that dpnp has queued, and before all that anybody queues later.
 
         dpctl's order manager cannot promise the last: its next release gives each thread its own, and dpnp 0.20's
@@ -268,8 +241,9 @@ class SyclEngine(Engine):
             raise DeviceError(f"SYCL could not launch a kernel: {error}") from error
         finally:
             if event is not None:
-                self._in_flight.hold(event, calls, duration)
-                queue.submit_barrier(events)
+                self._in_flight.hold(event, (calls, owners), duration)
+                if not self._is_in_order:
+                    queue.submit_barrier()
                 order.add_event_pair((), events)
                 self._submitted_count = order.num_submitted_events
         return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
