@@ -8,10 +8,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 from gpudnn.host_fallback import cpu, native, numpy_arrays
-from gpudnn.host_fallback.numpy_arrays import POOL, POOLED_BYTES, aligned_bytes
+from gpudnn.host_fallback.numpy_arrays import POOL
 from gpudnn.host_fallback.threads import Team, cancel
 from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
@@ -86,24 +87,22 @@ class _Program(Program):
         self.pack = packer([*words, ("q", 0)], self.buffers)
         self._team, self._duration = engine.team, Duration()
         self._most_groups = max((launch.groups for launch in plan.launches), default=1)
+        lines = (size // 64 + 1 for size in self.scratch_sizes)  # all of the scratch memory is one allocation
+        *self._scratch_starts, self._scratch_bytes = accumulate((64 * count for count in lines), initial=0)
 
     def launch(
         self, addresses: list[int], owners: list[Any], numbers: Numbers, library: Any, depends: Sequence[Any]
     ) -> Event:
         for event in depends:
             event.wait()
-        taken = []
-        for size in self.scratch_sizes:
-            if size < POOLED_BYTES:
-                address, memory = aligned_bytes(size)
-            else:
-                taken.append(POOL.take(size))
-                _, address, memory = taken[-1]
-            addresses.append(address)
-            owners.append(memory)
+        if not self._scratch_bytes:
+            return self.run(self.pack(addresses, numbers), owners)
+        scratch = POOL.take(self._scratch_bytes)
+        for start in self._scratch_starts:
+            addresses.append(scratch.address + start)
+        owners.append(scratch.memory)
         self.run(self.pack(addresses, numbers), owners)
-        for allocation in taken:
-            POOL.give(allocation)
+        POOL.give(scratch)
         return _DONE
 
     def run(self, jobs: bytes, owners: list[Any]) -> Event:

@@ -32,15 +32,10 @@ def aligned_bytes(size: int) -> tuple[int, np.ndarray[Any, Any]]:
 POOL = Pool(lambda size: Allocation(size, *aligned_bytes(size)))
 
 
-class _NumpyLease(Lease):
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        return {
-            "version": 3,
-            "shape": (self.allocation.size,),
-            "typestr": "|u1",
-            "data": (self.allocation.address, False),
-        }
+@lru_cache(1024)
+def _lease_type(size: int) -> Any:
+    """A ctypes array has the buffer protocol, which NumPy reads in an eighth of the time of `__array_interface__`."""
+    return type("PooledBytes", (Lease, ctypes.Array), {"_type_": ctypes.c_uint8, "_length_": size, "pool": POOL})
 
 
 @lru_cache(4096)
@@ -99,16 +94,20 @@ class Numpy(Library):
         return True
 
     def native_allocator(self, engine: Engine, desc: Desc, like: type | None) -> Allocator:
-        shape, size, dtype = desc.shape, desc.nbytes, desc.dtype.dtype
+        shape, size, dtype, is_c_contiguous = desc.shape, desc.nbytes, desc.dtype.dtype, desc.is_c_contiguous
         strides = [stride * dtype.itemsize for stride in desc.strides]
+        lease_type: Any = _lease_type(size) if like and size >= POOLED_BYTES else None
 
         def small() -> tuple[Any, int, Any]:
-            array = np.empty(shape, dtype)
+            array: Any = np.empty(shape, dtype) if is_c_contiguous else np.ndarray(shape, dtype, None, 0, strides)
             return array, _word_at(id(array) + _ADDRESS_FIELD).value, array
 
         def pooled() -> tuple[Any, int, Any]:
-            array: Any = np.ndarray(shape, dtype, np.asarray(lease := _NumpyLease(POOL, size)), 0, strides)
-            return array, lease.allocation.address, array
+            allocation = POOL.take(size)
+            lease = lease_type.from_address(allocation.address)
+            lease.allocation = allocation
+            array: Any = np.ndarray(shape, dtype, lease, 0, strides)
+            return array, allocation.address, array
 
         def aligned() -> tuple[Any, int, Any]:
             address, memory = aligned_bytes(size)
@@ -118,7 +117,7 @@ class Numpy(Library):
             return array, address, array
 
         if size < POOLED_BYTES:
-            return small if desc.is_c_contiguous else aligned
+            return small if desc.is_dense else aligned
         return pooled if like else aligned
 
 

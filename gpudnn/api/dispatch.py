@@ -86,7 +86,7 @@ def _general_call(kind: type[Op], arguments: dict[str, Any], index: Any) -> Any:
         primitive.execute(arrays, numbers, (), out is None)
         if primitive.is_bindable():
             names = {name: operand_names(name, arguments[name]) for name in kind.operands} | {"out": ["dst"]}
-            bind(_BOUND.get(index, list), primitive.run, arguments, names, arrays, numbers, first)
+            bind(_BOUND.get(index, list), primitive.run, primitive.checks, arguments, names, arrays, numbers, first)
     elif IS_COMPARING.get():
         Primitive.of(primitive.op, first.engine, impl).compile()
     else:

@@ -15,6 +15,8 @@ from gpudnn.descriptors.window import PerAxis
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.observers import RECORDER
 
+_LISTED = (int, np.integer, list, tuple, range)
+
 
 def concat(
     arrays: Sequence[Array],
@@ -61,13 +63,13 @@ def take(
     impl: str | None = None,
 ) -> Array:
     """As `numpy.take`. It waits for `indices`, to raise an IndexError before anything is written."""
-    return call(ops.Take, locals() | {"indices": _as_array(indices, src)})
+    if isinstance(indices, _LISTED):
+        indices = _as_array(indices, src)
+    return call(ops.Take, locals())
 
 
 def _as_array(indices: Any, like: Array) -> Array:
     """An integer or a list of them, on the engine of the array that it indexes."""
-    if not isinstance(indices, int | np.integer | list | tuple | range):
-        return indices
     values, data = np.asarray(indices), inspect(like)
     return (RECORDER.get() or data).library.upload(data.engine, values if values.size else values.astype(np.int64))
 

@@ -24,6 +24,7 @@ from gpudnn.descriptors.numbers import Number, number_class, plain
 from gpudnn.ops.operands import QUANT_FIELDS, exactly, frozen, map_operands
 from gpudnn.runtime.arrays import Library, guard_for
 from gpudnn.runtime.engine import Data
+from gpudnn.runtime.index_check import IndexCheck
 from gpudnn.runtime.observers import OBSERVERS, RECORDER
 from gpudnn.runtime.runner import Runner
 from gpudnn.runtime.source import Source
@@ -54,6 +55,7 @@ def is_due(runner: Runner) -> bool:
 def bind(
     known: list[Bound],
     runner: Runner,
+    checks: Sequence[IndexCheck],
     arguments: Mapping[str, Any],
     operands: Mapping[str, Sequence[str]],
     arrays: Mapping[str, Data],
@@ -72,6 +74,7 @@ def bind(
     call = _Call(runner, library, arrays, numbers)
     call.check_arguments(arguments, operands)
     if call.check_arrays():
+        call.check_indices(checks)
         call.launch(like)
         known[:] = call.source.function(), *known[: _MOST_BOUND - 1]
 
@@ -158,6 +161,11 @@ class _Call:
                     f"{self._constant(low)} < {gap} < {self._constant(high)}" + f" and {gap}" * may_coincide
                 )
         return True
+
+    def check_indices(self, checks: Sequence[IndexCheck]) -> None:
+        for check in checks:
+            indices = f"{self._addresses[check.name]}, {self._owners[check.name]}, {self._constant(self._library)}"
+            self._decline_if(f"not {self._constant(check.passes)}({indices}, depends)")
 
     def _unpacked(self, expression: str, count: int) -> list[str]:
         names = [self.source.variable() for _ in range(count)]

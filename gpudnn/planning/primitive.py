@@ -163,12 +163,13 @@ class Primitive:
         event = primitive.execute(found, numbers, depends)
         if primitive.is_bindable() and type(operands) in (list, tuple):
             names = {name: operand_names(name, x) for name, x in arguments.items() if name != "operands"}
-            bind(self._bound, primitive.run, arguments, {**names, "operands": self._operand_names}, found, numbers)
+            names["operands"] = self._operand_names
+            bind(self._bound, primitive.run, primitive.checks, arguments, names, found, numbers)
         return event
 
     def is_bindable(self) -> bool:
-        """Whether to bind the call that has just run. One that checks the values of indices never is."""
-        return not (self.checks or OBSERVERS.get()) and RECORDER.get() is None and is_due(self.run)
+        """Whether to bind the call that has just run."""
+        return not OBSERVERS.get() and RECORDER.get() is None and is_due(self.run)
 
     def execute(
         self,

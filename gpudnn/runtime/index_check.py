@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,15 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.kernels.elementwise import take
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime.arrays import Tensor, inspect, read_bytes
+from gpudnn.runtime.arrays import Library, Tensor, inspect, read_bytes
 from gpudnn.runtime.engine import Data, Engine
 from gpudnn.runtime.runner import Runner
+
+
+def _is_set(flag: Data) -> bool:
+    value = ctypes.c_int32()
+    flag.library.copy(flag, ctypes.addressof(value), flag.address, 4)
+    return bool(value)
 
 
 class IndexCheck:
@@ -24,15 +31,24 @@ class IndexCheck:
         self.plan = Plan(engine.device)
         self.plan.add(take.launch_check(Operand.of(name, desc), size, engine.device))
         self._run = Runner(engine, self.plan, {name: desc, "dst": Desc((1,), "i4")})
+        self.alignment = self.plan.alignments().get(name, 1)
         # Calls share a flag. Once set it is replaced, never cleared, so no thread can hide another's finding.
         self._flags: dict[Any, Data] = {}
+
+    def passes(self, address: int, owner: Any, library: Library, depends: Sequence[Any]) -> bool:
+        """For a bound call. False if an index may be out of range, or the check must be made the long way."""
+        flag = self._flags.get(library)
+        if flag is None or address % self.alignment:
+            return False
+        self._run.program.launch([address, flag.address], [owner, flag.owner], {}, library, depends).wait()
+        return not _is_set(flag)
 
     def __call__(self, indices: Data, depends: Sequence[Any] = ()) -> None:
         library = indices.library
         if (flag := self._flags.get(library)) is None:
             flag = self._flags[library] = inspect(library.upload(self.engine, np.zeros(1, np.int32)))
         self._run({self.name: indices, "dst": flag}, {}, depends, is_fresh=True).wait()
-        if not read_bytes(flag).any():
+        if not _is_set(flag):
             return
         self._flags.pop(library, None)
         values = Tensor(indices.desc, read_bytes(indices)).numpy().astype(object)

@@ -5,32 +5,44 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 MOST_IDLE_BYTES = 1 << 30
 _MOST_IDLE_ALLOCATIONS = 64
 
 
-class Allocation(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Allocation:
     size: int
     address: int
     memory: Any
 
 
 class Pool:
-    """Takes no lock, since a lease may end inside the garbage collector: each step is atomic on a deque."""
+    """Takes no lock, since a lease may end inside the garbage collector: each step is atomic on a deque.
+
+    It is on the path of every large result, where `contextlib.suppress` would cost as much as all the rest.
+    """
 
     def __init__(self, allocate: Callable[[int], Allocation], most_idle_bytes: int = MOST_IDLE_BYTES) -> None:
         self._allocate, self.most_idle_bytes = allocate, most_idle_bytes
-        self._idle: deque[_Idle] = deque(maxlen=_MOST_IDLE_ALLOCATIONS)
+        self._idle: deque[Allocation] = deque(maxlen=_MOST_IDLE_ALLOCATIONS)  # the most recently used first
+        self._counted_bytes = 0  # at least `idle_bytes`: it still counts those that a full deque has dropped
 
     def take(self, size: int) -> Allocation:
         """The most recently used among those that waste at most half of themselves, or else a new one."""
-        for idle in reversed(self._idle.copy()):
-            if size <= idle.allocation.size <= 2 * max(size, 4096):
-                with suppress(ValueError, IndexError, RuntimeError):  # another thread was quicker
-                    self._idle.remove(idle)
-                    return idle.allocation
+        most = 2 * size if size > 4096 else 8192
+        try:
+            allocation = self._idle.popleft()
+            if not size <= allocation.size <= most:
+                self._idle.appendleft(allocation)
+                self._idle.remove(allocation := next(x for x in self._idle.copy() if size <= x.size <= most))
+        except (StopIteration, ValueError, IndexError, RuntimeError):  # none fits, or another thread was quicker
+            pass
+        else:
+            self._counted_bytes -= allocation.size
+            return allocation
         try:
             return self._allocate(size)
         except MemoryError:
@@ -40,30 +52,26 @@ class Pool:
     def give(self, allocation: Allocation) -> None:
         if allocation.size > self.most_idle_bytes:  # it would push out all the others before it went itself
             return
-        self._idle.append(_Idle(allocation))
-        with suppress(IndexError):
-            while self.idle_bytes() > self.most_idle_bytes:
-                self._idle.popleft()
+        self._idle.appendleft(allocation)
+        self._counted_bytes += allocation.size
+        if self._counted_bytes > self.most_idle_bytes:
+            with suppress(IndexError):
+                while self.idle_bytes() > self.most_idle_bytes:
+                    self._idle.pop()
+            self._counted_bytes = self.idle_bytes()
 
     def idle_bytes(self) -> int:
-        return sum([idle.allocation.size for idle in self._idle.copy()])
-
-
-class _Idle:
-    """Compares by identity."""
-
-    __slots__ = ("allocation",)
-
-    def __init__(self, allocation: Allocation) -> None:
-        self.allocation = allocation
+        return sum([allocation.size for allocation in self._idle.copy()])
 
 
 class Lease:
     """The base of an array in pooled memory. The allocation goes back when the last view of it is gone."""
 
-    def __init__(self, pool: Pool, size: int) -> None:
-        self.pool, self.allocation = pool, pool.take(size)
+    pool: Pool
+    allocation: Allocation
 
     def __del__(self) -> None:
-        with suppress(Exception):  # the allocation failed, or the interpreter is shutting down
+        try:  # noqa: SIM105
             self.pool.give(self.allocation)
+        except Exception:  # the allocation failed, or the interpreter is shutting down
+            pass

@@ -193,12 +193,13 @@ def test_a_bound_primitive_follows_its_events(engine, bound):
     assert waited == [1]
 
 
-def test_indices_are_checked_on_every_call(engine):
-    x, indices = engine.array(X), engine.array(np.array([1, 2]))
-    for _ in range(20):
-        dnn.take(x, indices, 0)
-    with pytest.raises(IndexError):
-        dnn.take(x, engine.array(np.array([1, 4])), 0)
+def test_indices_are_checked_on_every_call(engine, bound):
+    x, indices, out = engine.array(X), engine.array(np.array([1, 2])), engine.array(X[:2])
+    for _ in range(2):
+        bound(lambda: dnn.take(x, indices, 0, out=out))
+        with pytest.raises(IndexError):
+            dnn.take(x, engine.array(np.array([0, 4])), 0, out=out)
+        assert_array_equal(dnn.to_numpy(out), X[1:3])
 
 
 def test_another_queue_or_kind_of_usm(sycl, bound):

@@ -39,7 +39,7 @@ class _Bytes:
 
 class _UsmLease(Lease, _Bytes):
     def __init__(self, engine: Any, size: int) -> None:
-        Lease.__init__(self, engine.pool, size)
+        self.pool, self.allocation = engine.pool, engine.pool.take(size)
         _Bytes.__init__(self, engine.queue, self.allocation.address, size)
 
 
