@@ -92,6 +92,7 @@ from gpudnn.runtime import forks as _forks  # noqa: F401
 from gpudnn.runtime.arrays import Tensor, to_numpy
 from gpudnn.runtime.engine import Engine
 from gpudnn.tools.comparing import Comparison, compare
+from gpudnn.tools.profiling import Profile, profile
 
 __all__ = [
     "Attention",
@@ -121,6 +122,7 @@ __all__ = [
     "MinPool",
     "Pad",
     "PostOp",
+    "Profile",
     "Quant",
     "Reduce",
     "Reorder",
@@ -169,6 +171,7 @@ __all__ = [
     "ndimage",
     "pad",
     "post",
+    "profile",
     "reduce",
     "reorder",
     "resize",

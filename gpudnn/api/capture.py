@@ -19,6 +19,7 @@ from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.observers import IS_COMPARING, RECORDER, setting
+from gpudnn.runtime.timeline import PYTHON, spending
 from gpudnn.runtime.untraced import untraced
 
 
@@ -64,6 +65,7 @@ class Captured:
     """
 
     @untraced
+    @spending(PYTHON)
     def __init__(self, function: Callable[..., Any], arrays: tuple[Array, ...], engine: Engine | None = None) -> None:
         if not arrays or RECORDER.get() is not None:
             raise ValueError("capture needs an example of at least one argument, and cannot be nested")

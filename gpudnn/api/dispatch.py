@@ -18,6 +18,7 @@ from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import Tensor, inspect, lowest_address, read_bytes
 from gpudnn.runtime.engine import Data, Engine
 from gpudnn.runtime.observers import IS_COMPARING, RECORDER
+from gpudnn.runtime.timeline import PYTHON, spending
 from gpudnn.runtime.toolchain import Recent
 from gpudnn.runtime.untraced import is_traced, outside_trace
 
@@ -41,6 +42,7 @@ def call(kind: type[Op], arguments: dict[str, Any]) -> Any:
     return _general_call(kind, arguments, index)
 
 
+@spending(PYTHON)
 def _general_call(kind: type[Op], arguments: dict[str, Any], index: Any) -> Any:
     arrays: dict[str, Data] = {}
     numbers: dict[str, Number] = {}
@@ -124,7 +126,7 @@ def _leader(arrays: Mapping[str, Data], check: Any) -> Data:
 
 def _warn_once(message: str) -> None:
     if message not in _warned:
-        warnings.warn(message, RuntimeWarning, stacklevel=8)
+        warnings.warn(message, RuntimeWarning, stacklevel=9)
         _warned.add(message)  # not before, so that a warning that was made an error is raised every time
 
 

@@ -31,11 +31,12 @@ from gpudnn.runtime.arrays import Tensor, inspect, lowest_address
 from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.observers import OBSERVERS, RECORDER, setting
 from gpudnn.runtime.runner import snapshot
+from gpudnn.runtime.timeline import PYTHON, spending
 
 _MOST_STATES = 1 << 16  # that one function remembers
 _MOST_COPIED_BYTES = 256 << 20
 _COPIED_BY_NUMPY = 1 << 16  # bytes, below which that is quicker than a launch
-_LIBRARIES = ARRAY_LIBRARIES | {"gpudnn"}
+_LIBRARIES = ARRAY_LIBRARIES | {"gpudnn", "contextlib"}
 
 
 class Tree:
@@ -284,6 +285,7 @@ class Fusing(Trace):
                 used = [homes[int(name)] for name in program.tensors]
                 program.launch([x.address for x in used], [x.owner for x in used], numbers, leader.library, ())
 
+    @spending(PYTHON)
     def _schedule(self, results: tuple[int, ...]) -> Schedule:
         optimize(graph := self.state.graph(results))
         return self.state.schedules.setdefault(results, Schedule(graph, self.engine))

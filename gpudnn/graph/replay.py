@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import groupby
 
 from gpudnn.descriptors.numbers import Number
 from gpudnn.graph.memory import ALIGNMENT
@@ -10,6 +12,8 @@ from gpudnn.graph.schedule import Linked, Schedule
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime.arrays import bytes_desc, inspect
 from gpudnn.runtime.engine import Data, Event
+from gpudnn.runtime.observers import Call
+from gpudnn.runtime.timeline import PYTHON, TIMELINE, Timeline, spending
 
 
 def _constant_buffers(schedule: Schedule) -> set[int]:
@@ -18,7 +22,7 @@ def _constant_buffers(schedule: Schedule) -> set[int]:
     constants, count = {n for n, role in enumerate(roles) if role in ("constant", "temporary")}, -1
     while count != (count := len(constants)):
         seen: set[int] = set()
-        for _, reads, writes in schedule.launches:
+        for _, reads, writes, _ in schedule.launches:
             if not reads | writes <= constants or writes & seen:  # one that is written after a read has several values
                 constants -= writes
             seen |= reads - writes
@@ -40,6 +44,7 @@ class Replay:
         self._plan, self._arrays, shared = self._bound(always)
         self.nbytes = shared + sum(data.desc.nbytes for data in self._folded.values())
         self._replay = schedule.engine.replayer(self._plan, self._arrays)
+        self._steps = [linked.step for linked in always]  # of each of the plan's launches
         self._written = sorted({n for linked in always for n in linked.writes if n in homes})
         self._users = [n for n in homes if schedule.graph.buffers[n].role != "constant"]
         known = self.homes | self._folded
@@ -85,6 +90,17 @@ class Replay:
             check(self.schedule.in_home(data, self.homes))
         return self()
 
+    @spending(PYTHON)
+    def _profiled(self, timeline: Timeline) -> Event:
+        """The very launches of a replay, step by step. `in_steps` would also compute the constants again."""
+        calls, engine = [], self.schedule.engine
+        for _, group in groupby(zip(self._steps, self._plan.launches, strict=True), lambda pair: id(pair[0])):
+            (step, *_), launches = zip(*group, strict=True)
+            (plan := Plan(engine.device)).add(*launches)
+            calls.append(Call(step.primitive, step.arrays, {}, (), partial(engine.program(plan), self._arrays, {}, ())))
+        events: list[Event] = [timeline.observer(call) for call in calls]
+        return events[-1]
+
     def __call__(self) -> Event:
         self.prepare()
-        return self._replay()
+        return self._profiled(timeline) if (timeline := TIMELINE.get()) and self._steps else self._replay()

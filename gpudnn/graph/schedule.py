@@ -22,6 +22,7 @@ from gpudnn.runtime.arrays import bytes_desc, inspect
 from gpudnn.runtime.engine import Data, Engine
 from gpudnn.runtime.progress import compile_all
 from gpudnn.runtime.runner import extent
+from gpudnn.runtime.timeline import PYTHON, spending
 from gpudnn.runtime.toolchain import Recent
 
 VECTOR_ALIGNMENT = 16  # the most that a kernel asks of an address
@@ -44,6 +45,7 @@ class Linked(NamedTuple):
     launch: Launch
     reads: frozenset[int]
     writes: frozenset[int]
+    step: Step
 
 
 class Schedule:
@@ -121,7 +123,7 @@ class Schedule:
                 reads, writes = (
                     frozenset(int(x.name) for x in tensors if x.is_written == way) for way in (False, True)
                 )
-                yield Linked(launch._replace(arguments=arguments), reads, writes)
+                yield Linked(launch._replace(arguments=arguments), reads, writes, step)
 
     def joined(self, launches: Sequence[Linked], outside: Callable[[int], bool]) -> tuple[Plan, int]:
         """One plan, and the bytes of its tensor "shared", which holds all the buffers that are not `outside`."""
@@ -155,6 +157,7 @@ class Schedule:
         home = homes[data.owner]
         return home._replace(desc=data.desc, address=home.address + data.address - self._base(data.owner))
 
+    @spending(PYTHON)
     def run_in_steps(self, homes: Mapping[int, Data], numbers: Mapping[str, Number], like: Data) -> Any:
         """One primitive at a time, so that observers see each. Returns the last event."""
         homes, event = dict(homes), None

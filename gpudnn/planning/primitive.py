@@ -26,6 +26,7 @@ from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.index_check import IndexCheck
 from gpudnn.runtime.observers import OBSERVERS, RECORDER, Call
 from gpudnn.runtime.runner import Runner
+from gpudnn.runtime.timeline import PYTHON, spending
 from gpudnn.runtime.toolchain import Recent
 from gpudnn.runtime.untraced import is_traced, outside_trace, untraced
 
@@ -78,6 +79,7 @@ class Primitive:
         primitive._plan(op, engine, impl, False)
         return primitive
 
+    @spending(PYTHON)
     def _plan(self, op: Op, engine: Engine, impl: str | None, tune: bool) -> None:
         start, chosen = perf_counter(), planner.plan(op, engine.device, impl)
         while (device := checked_device(engine, chosen.plan)) != chosen.plan.device:
@@ -142,6 +144,7 @@ class Primitive:
                 return event  # type: ignore[no-any-return]
         return self._general_call(arrays, depends)
 
+    @spending(PYTHON)
     def _general_call(self, arguments: dict[str, Any], depends: Sequence[Any]) -> Event:
         arrays = dict(arguments)
         operands = arrays.pop("operands")

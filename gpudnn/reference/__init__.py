@@ -12,6 +12,7 @@ from gpudnn.reference.attention import attention
 from gpudnn.reference.comparison import error, tolerance
 from gpudnn.reference.conversion import convert
 from gpudnn.reference.elementwise import binary, eltwise, eltwise_backward, reorder, where, zero_pad
+from gpudnn.reference.filters import filter
 from gpudnn.reference.layouts import offsets, pack, unpack
 from gpudnn.reference.pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward, min_pool
 from gpudnn.reference.products import conv, conv_backward_data, conv_backward_weights, conv_transpose, matmul
@@ -33,6 +34,7 @@ __all__ = [
     "eltwise",
     "eltwise_backward",
     "error",
+    "filter",
     "group_norm",
     "layer_norm",
     "log_softmax",

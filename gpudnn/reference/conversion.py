@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpudnn.descriptors.types import DataType, boolean, e8m0, f4_e3m0, f64
-from gpudnn.reference.values import Array, is_integer, real, settle
+from gpudnn.reference.values import Array, is_integer, load, real, settle
 
 
 @np.errstate(all="ignore")
@@ -20,6 +20,15 @@ def convert(values: Any, dtype: DataType) -> Array:
     flat = x.ravel()
     stored = _to_float(flat, dtype) if dtype.is_float else _to_integer(flat, dtype)
     return stored.astype(dtype.dtype).reshape(x.shape)
+
+
+@np.errstate(all="ignore")
+def truncate(values: Any, dtype: DataType) -> Array:
+    """As `astype` into an integer type: a float loses its fraction, and an integer wraps."""
+    x = load(values)
+    if x.dtype == object:
+        x = np.asarray(x % 2**64, np.uint64)
+    return x if dtype.bits > 64 else x.astype(dtype.dtype)
 
 
 def decode(code: int, dtype: DataType) -> float:

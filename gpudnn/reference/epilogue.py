@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,8 @@ from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.expression import LEAVES, Expression, Node
 from gpudnn.descriptors.types import DataType, as_type, f32
 from gpudnn.reference.conversion import convert
-from gpudnn.reference.formulas import COMPARISONS, evaluate
+from gpudnn.reference.formulas import COMPARISONS, elementwise, evaluate
 from gpudnn.reference.values import Array, is_integer, load, real, settle, stored_type
-
-# The ops of a custom post-op that NumPy lacks, or whose names mean something else there.
-_SPECIAL: dict[str, Any] = {name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")}
-_SPECIAL |= {"max": np.maximum, "min": np.minimum}
 
 
 def _custom(formula: Expression, arguments: Sequence[Array]) -> Array:
@@ -27,8 +21,7 @@ def _custom(formula: Expression, arguments: Sequence[Array]) -> Array:
     def visit(node: Node, operands: list[Any]) -> Any:
         if node.op in LEAVES:
             return arguments[node.leaf] if isinstance(node.leaf, int) else node.number
-        function = _SPECIAL.get(node.op) or getattr(np, node.op, None) or partial(evaluate, node.op)
-        return real(function(*operands))
+        return real(elementwise(node.op)(*operands))
 
     return load(np.broadcast_to(formula.evaluate(visit)[0], arguments[0].shape).copy())
 

@@ -140,6 +140,17 @@ _DERIVATIVES: Formulas = {
 }
 
 
+# The steps of an expression that NumPy lacks, or whose names mean something else there.
+_SPECIAL: Formulas = {name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")}
+_SPECIAL |= {"normal_distribution": _normal_cdf}
+
+
+def elementwise(op: str) -> Callable[..., Any]:
+    """A step of an expression, in the arithmetic of its operands' NumPy type."""
+    function: Callable[..., Any] = (_FRACTIONAL | _WHOLE | _SPECIAL).get(op) or getattr(np, op)
+    return function
+
+
 def _on_python_numbers(name: str, arrays: list[Array]) -> Array:
     """Python compares an integer with a float exactly. A selection stays exact as long as it picks whole numbers."""
     exact = np.asarray(_WHOLE[name](*(x.astype(object) for x in arrays)))

@@ -74,6 +74,7 @@ def reduce(
     *,
     keepdims: bool = False,
     correction: float = 1,
+    wraps: bool = False,
     post: Sequence[PostOp] = (),
     dtype: Any = None,
     out: Any = None,
@@ -82,7 +83,10 @@ def reduce(
     axes = _axes(axis, x.ndim)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     lines = x.transpose(*kept, *axes).reshape(*(x.shape[a] for a in kept), prod(x.shape[a] for a in axes))
-    found = _reduce_lines(op, lines, correction)
+    if wraps and op in ("sum", "prod") and is_integer(lines):  # as NumPy's own do
+        found = getattr(lines.astype(np.uint64 if np.asarray(src).dtype.kind == "u" else np.int64), op)(-1)
+    else:
+        found = _reduce_lines(op, lines, correction)
     results = load(np.array(found, object) if isinstance(found, int) else found)
     stored = s64 if op.startswith("arg") else boolean if op in ("any", "all") else src
     return apply_post(np.expand_dims(results, axes) if keepdims else results, post, out, inputs=[stored])

@@ -16,6 +16,7 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
 from gpudnn.runtime.forks import COMPILING
 from gpudnn.runtime.interrupts import uninterrupted
+from gpudnn.runtime.timeline import COMPILER, spending
 from gpudnn.runtime.toolchain import Recent, Toolchain
 from gpudnn.runtime.untraced import untraced
 
@@ -136,7 +137,7 @@ class Engine(metaclass=_Opens):
         key = self._code_owner(), kernel
         if (loaded := self._kernels.find(key)) is not None:
             return loaded
-        with uninterrupted(), COMPILING:
+        with spending(COMPILER), uninterrupted(), COMPILING:
             return self._kernels.get(key, lambda: self._load(self.toolchain.build(kernel), kernel))
 
     def _code_owner(self) -> Any:

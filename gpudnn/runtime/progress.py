@@ -8,10 +8,12 @@ from collections.abc import Iterable
 
 from gpudnn.kernels.language import Kernel
 from gpudnn.runtime.engine import Engine
+from gpudnn.runtime.timeline import COMPILER, spending
 
 _QUIET_SECONDS = 1
 
 
+@spending(COMPILER)
 def compile_all(engine: Engine, kernels: Iterable[Kernel]) -> None:
     """Several processes share the work, so the bar counts what has reached the cache."""
     distinct, toolchain, done = list(dict.fromkeys(kernels)), engine.toolchain, threading.Event()

@@ -15,7 +15,7 @@ from gpudnn.reference.values import Array
 from gpudnn.runtime.arrays import Library, Tensor, inspect, read_bytes, to_numpy
 from gpudnn.runtime.engine import Engine
 from gpudnn.tools.cli.cases import Case
-from gpudnn.tools.entries import expected
+from gpudnn.tools.expecting import expected
 
 _SAMPLED_FROM = 2**20  # elements
 _MOST_ELEMENTS = 2**29  # the reference holds them several times over, in float64
@@ -146,7 +146,7 @@ class Trial:
         return 1, self._batch - 2, 1
 
     def _reference(self) -> dict[str, Array]:
-        values, changes = dict(self._values), {}
+        values, changes = dict(self._values), dict[str, Any]()
         if self._sampled and "src_shape" in self._op.arguments:
             changes["src_shape"] = (3, *self._op.arguments["src_shape"][1:])
         if self._sampled and "dst" not in self._sampled:  # a sum over the batch

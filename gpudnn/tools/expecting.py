@@ -1,0 +1,56 @@
+"""What the reference makes of an op and the values of its tensors, with all that a graph has fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+from gpudnn import ops, reference
+from gpudnn.descriptors.numbers import Number
+from gpudnn.descriptors.types import as_type
+from gpudnn.ops import Op
+from gpudnn.ops.chain import Fused
+from gpudnn.reference.expressions import Nudge, expression, unmoved
+from gpudnn.reference.values import Array, real, settle
+
+
+def with_arguments(function: Callable[..., Any], op: Op, values: Mapping[str, Any], **more: Any) -> Callable[..., Any]:
+    """With those that it takes. The reference has no layouts, and neither has what a graph adds."""
+    given = op.arguments | op.map_operands(values.get) | more
+    return partial(function, **{name: given[name] for name in signature(function).parameters if name in given})
+
+
+def expected(
+    op: Op, values: Mapping[str, Any], numbers: Mapping[str, Number] = {}, nudge: Nudge = unmoved, **changes: Any
+) -> dict[str, Array]:
+    """By name, the unrounded results. `values` are NumPy arrays by name, with the old `dst` if the op reads it.
+
+    `numbers` are the scalars of what is fused, and `nudge` is applied wherever a kernel may round.
+    """
+
+    def evaluated(prefix: str, fused: Fused, computed: Any = None) -> list[Array]:
+        steps, tensors, scalars = fused.built
+        given = [values[f"{prefix}[{position}]"] for position in range(len(tensors))]
+        results = expression(steps, given, [x.value(numbers[x.name]) for x in scalars], computed, nudge)
+        return [np.broadcast_to(x, dst.desc.shape) for x, dst in zip(results, fused.dsts, strict=True)]
+
+    def nudged(x: Any) -> Any:
+        return nudge(real(x), as_type(x.dtype)) if nudge is not unmoved and as_type(x.dtype).is_float else x
+
+    found: Any = None
+    if not isinstance(op, ops.Elementwise):
+        own = op.with_operands({}, fused=None) if op.fused else op
+        dtype, inputs = own.tensors["dst"].dtype, {name: nudged(x) for name, x in values.items()}
+        if prologue := op.arguments.get("prologue"):
+            changes["src"] = nudged(reference.convert(evaluated("prologue", prologue)[0], prologue.dsts[0].desc.dtype))
+        more = {"dtype": dtype, "out": inputs.get("dst"), "nudge": nudge}
+        found = with_arguments(getattr(reference, op.name), op, inputs, **more)(**changes)
+        if op.fused:
+            found = reference.convert(nudge(found, dtype) if dtype.is_float else found, dtype)
+    if op.fused:
+        found = tuple(map(settle, evaluated("fused", op.fused, found)))
+    return dict(zip(op.outputs, found if isinstance(found, tuple) else (found,), strict=False))
