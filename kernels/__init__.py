@@ -1,1 +1,1 @@
-"""Every kernel of gpudnn, written once for all engines. docs/architecture.md explains how to read them."""
+"""gpudnn's kernels. The engines share all but the GEMM's main loops. docs/architecture.md explains how to read them."""
