@@ -16,7 +16,7 @@ from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.reduce.reducers import State, Sum
 from gpudnn.kernels.window import driver
 from gpudnn.kernels.window.blocking import Blocking, choose_blocking
-from gpudnn.kernels.window.passes import Passes, blocking_for_passes
+from gpudnn.kernels.window.passes import Passes, TapNumber, blocking_for_passes
 from gpudnn.kernels.window.sliding import Sliding
 
 from gpudnn.descriptors.device import Device
@@ -34,7 +34,7 @@ class Depthwise(NamedTuple):
     epilogue: Epilogue
     skips_padding: bool  # in a transposed convolution, where a weight that is not finite must not meet it
 
-    def states(self, sliding: Sliding, place: Place, is_interior: bool, number: driver.TapNumber) -> list[State]:
+    def states(self, sliding: Sliding, place: Place, is_interior: bool, number: TapNumber) -> list[State]:
         sums, size, weights = self.reducer.empty(place.lanes.width) * len(sliding.block), self.group_size, {}
         zero_point = self.zero_point.load(place)
         channels = place if place.axis == 1 else place._replace(lanes=Lanes(place.lanes.width))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from gpudnn.kernels.language import Index, Launch
 from gpudnn.kernels.layout.sweep import Box, Schedule, Sweep
 from gpudnn.kernels.layout.view import Place
 from gpudnn.kernels.reduce.reducers import Reducer, State
-from gpudnn.kernels.window.passes import Passes
+from gpudnn.kernels.window.passes import Passes, TapNumber
 from gpudnn.kernels.window.sliding import Sliding
-
-TapNumber = Callable[[int], Index]  # in the whole window, of the tap that has this number in a piece
 
 
 class WindowOp(Protocol):
@@ -46,9 +43,8 @@ class Windowed(NamedTuple):
         return [self.op.reducer.start(self.sweep.width) for _ in self.sliding.block]
 
     def add(self, running: list[State], place: Place, piece: list[Index]) -> list[State]:
-        passes = self.passes
-        assert passes is not None
-        states = self._states(passes.sliding(self.sliding, piece), place, lambda number: passes.tap(piece, number))
+        assert self.passes is not None
+        states = self.passes.visit(self.sliding, piece, lambda sliding, number: self._states(sliding, place, number))
         return list(map(self.op.reducer.accumulate, running, states))
 
     def store(self, place: Place, running: list[State]) -> None:

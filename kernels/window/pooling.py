@@ -18,7 +18,7 @@ from gpudnn.kernels.reduce.reducers import Extreme, MaxWithPosition, Mean, Reduc
 from gpudnn.kernels.reduce.reduction import Results
 from gpudnn.kernels.window import driver
 from gpudnn.kernels.window.blocking import Blocking, choose_blocking
-from gpudnn.kernels.window.passes import Passes, blocking_for_passes
+from gpudnn.kernels.window.passes import Passes, TapNumber, blocking_for_passes
 from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, Sliding
 
 from gpudnn.descriptors.device import Device
@@ -82,7 +82,7 @@ class Pool(NamedTuple):
     results: Results
     tap_count: TapCount | None
 
-    def states(self, sliding: Sliding, place: Place, is_interior: bool, number: driver.TapNumber) -> list[State]:
+    def states(self, sliding: Sliding, place: Place, is_interior: bool, number: TapNumber) -> list[State]:
         states = [self.reducer.empty(place.lanes.width) for _ in sliding.block]
         for output, _, read in sliding.taps(place, is_interior):
             states[output] = self.reducer.append(states[output], read)
@@ -139,7 +139,7 @@ def candidate_blockings(problem: Pooling, device: Device) -> list[Blocking]:
 def launch(problem: Pooling, blocking: Blocking | None, device: Device) -> Launch:
     """Without a blocking, it takes a tap at a time, and nothing of the window is compiled in."""
     src, windows, is_unrolled = problem.src, problem.windows, blocking is not None
-    blocking = blocking or blocking_for_passes([src, *problem.output.tensors], windows, device, 1)
+    blocking = blocking or blocking_for_passes([src, *problem.output.tensors], windows, device)
     vectors, reducer = blocking.vectors(device), problem.reducer(device, is_long=not is_unrolled)
     op = Pool(
         reducer,

@@ -15,9 +15,11 @@ from gpudnn.kernels.language import (
     Index,
     Lanes,
     Launch,
+    Truth,
     Value,
     all_of,
     argument,
+    constant,
     index,
     maximum,
     minimum,
@@ -32,13 +34,16 @@ from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.total import Total
 from gpudnn.kernels.reduce.problem import fractional_type
+from gpudnn.kernels.reduce.reducers import position_type
 from gpudnn.kernels.window.blocking import choose_blocking
 from gpudnn.kernels.window.pooling import TapCount
 from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType, s64
+from gpudnn.descriptors.types import DataType, s64, u64
 from gpudnn.descriptors.window import Window
+
+_MOST_INDICES = 4  # in a GPU's vector, since each takes two registers
 
 
 @dataclass(frozen=True)
@@ -82,23 +87,26 @@ class Gather(NamedTuple):
     tap_count: TapCount
     counts_taps: tuple[bool, ...]  # along each axis, whether an input has fewer taps to try than windows
     dtype: DataType
+    position_type: DataType
     epilogue: Epilogue
 
     def _at(self, place: Place, spatial: Sequence[Index]) -> Place:
         return place._replace(at=(*place.at[:FIRST_SPATIAL], *spatial))
 
-    def _offer(self, place: Place, outputs: Sequence[Index]) -> Offer:
+    def _offer(self, place: Place, outputs: Sequence[Index], exists: Truth) -> Offer:
         window = self._at(place, outputs)
-        value = convert(self.diff_dst.load(window), self.dtype)
-        if self.indices:
-            return Offer(value, convert(self.indices.load(window), s64))
+        value = select(exists, convert(self.diff_dst.load(window), self.dtype), 0)
+        if self.indices:  # one that is negative, or too large for the narrow type, becomes no position at all
+            winner = convert(self.indices.load(window), s64).view(u64)
+            return Offer(value, minimum(winner, self.position_type.highest).cast(self.position_type))
         firsts = list(map(Slide.position, self.slides, outputs))
         return Offer(value * (1 / self.tap_count.at(self.slides, firsts, self.dtype)), None)
 
-    def _share(self, offer: Offer, inputs: Sequence[Index], is_covered: Any) -> Value:
-        has_won = offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(s64)
-        is_uncropped = all_of(i < slide.size for i, slide in zip(inputs, self.slides, strict=True))
-        return select(all_of([is_covered, is_uncropped, has_won]), offer.value, 0)
+    def _takes(self, offer: Offer, inputs: Sequence[Index]) -> Truth:
+        return offer.winner is None or offer.winner == index(ravel(inputs, self.plane)).cast(self.position_type)
+
+    def _cropped(self, inputs: Sequence[Index], total: Value) -> Value:
+        return select(all_of(i < slide.size for i, slide in zip(inputs, self.slides, strict=True)), total, 0)
 
     def gather_block(self, place: Place) -> None:
         """A block of whole strides, whose inputs always meet the same taps. Vectors along a row are stored as one."""
@@ -109,17 +117,15 @@ class Gather(NamedTuple):
 
         def total(shift: Sequence[int]) -> Value:
             inputs = [first + by for first, by in zip(corner, shift, strict=True)]
-            found = Total.zero(self.dtype, own.lanes.width, is_long=False)
+            found = constant(0, self.dtype, own.lanes.width)
             for steps in itertools.product(*map(_windows_over, slides, shift)):
                 if steps not in offers:
                     outputs = [first // s.stride + step for first, s, step in zip(corner, slides, steps, strict=True)]
                     exist = [within(o, slide.outputs) for o, slide in zip(outputs, slides, strict=True)]
-                    offers[steps] = (
-                        self._offer(own, [select(e, o, 0) for e, o in zip(exist, outputs, strict=True)]),
-                        all_of(exist),
-                    )
-                found = found.plus(self._share(offers[steps][0], inputs, offers[steps][1]))
-            return found.value
+                    safe = [select(e, o, 0) for e, o in zip(exist, outputs, strict=True)]
+                    offers[steps] = self._offer(own, safe, all_of(exist))
+                found = select(self._takes(offers[steps], inputs), found + offers[steps].value, found)
+            return self._cropped(inputs, found)
 
         shifts = list(itertools.product(*(range(slide.stride) for slide in slides[: -1 if is_along_row else None])))
         lanes = [(lane,) for lane in range(place.lanes.width)]
@@ -155,7 +161,11 @@ class Gather(NamedTuple):
             solved, miss = divmod(distance - tried * step, other_step)
             outputs.append(solved if counts_taps else tried)
             hits.append(miss == 0)
-        return total.plus(self._share(self._offer(place, outputs), place.at[FIRST_SPATIAL:], all_of(hits)))
+        offer = self._offer(place, outputs, all_of(hits))
+        return total.plus(select(self._takes(offer, place.at[FIRST_SPATIAL:]), offer.value, 0))
+
+    def store(self, place: Place, total: Total) -> None:
+        self.epilogue.store(place, self._cropped(place.at[FIRST_SPATIAL:], total.value))
 
 
 def gather_by_blocks(p: Gather) -> None:
@@ -169,12 +179,12 @@ def gather_by_inputs(p: Gather) -> None:
         candidate = candidates.first()
         for _ in range(candidates.size):
             total, candidate = p.add(total, place, candidate), candidates.after(candidate)
-        p.epilogue.store(place, total.value)
+        p.store(place, total)
 
 
 def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launch:
     dst, windows = problem.output.dst, problem.windows
-    axis, limit = dst.order()[0], 4 if problem.indices and device.is_gpu else 16  # indices take many registers
+    axis, limit = dst.order()[0], _MOST_INDICES if problem.indices and device.is_gpu else 16
     reading = vectors = Vectors(device, axis)
     if axis < FIRST_SPATIAL:
         reading = vectors = choose_blocking([dst, problem.diff_dst], windows, device, limit=limit).vectors(device)
@@ -196,6 +206,7 @@ def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launc
         TapCount(None) if problem.indices else TapCount.of(windows, problem.counts_padding),
         tuple(not is_unrolled and w.kernel < min(w.outputs, w.extent // w.stride) for w in windows),
         fractional_type(problem.diff_dst.dtype, problem.output, device.has_f64),
+        position_type(prod(window.size for window in windows)),
         problem.output.epilogue(vectors),
     )
     return grid.launch(gather_by_blocks if is_unrolled else gather_by_inputs, record)

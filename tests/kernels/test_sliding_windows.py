@@ -28,11 +28,21 @@ def check(engine, call):
         ((2, 3, 37, 40), (3, 1, 11, 9), "abx", {"padding": "same"}),
         ((1, 1, 50, 61), (1, 1, 10, 12), "abx", {"padding": 3, "stride": (2, 3), "dilation": (3, 2)}),
         ((2, 8, 300), (8, 1, 101), "axb", {"padding": 50}),
+        ((2, 3, 300), (3, 1, 101), "abx", {"padding": 50}),
         ((2, 8, 300), (8, 1, 120), "abx", {"padding": 50}),
         ((1, 8, 6, 7, 9), (8, 1, 5, 5, 5), "axb", {"padding": 2}),
         ((2, 16, 9, 20), (16, 4, 5, 5), "axb", {"padding": 2}),
     ],
-    ids=["channels-last", "channels-first", "strided", "a prime length", "several pieces", "3-D", "small groups"],
+    ids=[
+        "channels-last",
+        "channels-first",
+        "strided",
+        "a prime length",
+        "a prime row",
+        "several pieces",
+        "3-D",
+        "small groups",
+    ],
 )
 def test_a_large_window_takes_several_passes(every_engine, src, weights, layout, keywords):
     operands = data(src, layout=layout), data(weights), data(weights[:1])
@@ -48,7 +58,7 @@ def test_a_channel_feeds_several_outputs(every_engine, channels, copies, layout)
 
 
 def test_a_window_past_the_limit_of_passes_goes_elsewhere(host):
-    call = make_call("conv", data((1, 1, 1100)), data((1, 1, 1031)))
+    call = make_call("conv", data((1, 1, 1030, 3)), data((1, 1, 1025, 2)))
     assert call.primitive(host).impl != "depthwise"
     call.check(host)
 
@@ -141,6 +151,21 @@ def test_a_window_far_larger_than_the_image_visits_only_the_image(engine):
 def test_a_pooling_gradient_tries_taps_where_they_are_fewer_than_windows(host):
     for call in pooling_calls(data((1, 2, 40, 30)), (3, 2), stride=(2, 1), dilation=(9, 20), padding=(9, 5)):
         call.check(host, "general")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keywords", "impl"),
+    [
+        ((5, 5), {"stride": 1, "padding": [(2, 1), (0, 4)], "count_include_pad": False}, "pooling"),
+        ((3, 2), {"stride": 1, "padding": 1, "dilation": (2, 3)}, "pooling"),
+        ((9, 12), {}, "global"),
+    ],
+)
+def test_the_gradient_of_an_average_is_a_pooling_or_a_broadcast(every_engine, kernel, keywords, impl):
+    shape = make_call("avg_pool", data((2, 3, 9, 12)), kernel, **keywords).out.shape
+    call = make_call("avg_pool_backward", data(shape), (2, 3, 9, 12), kernel, **keywords)
+    assert call.primitive(every_engine).impl == impl
+    call.check(every_engine)
 
 
 @pytest.mark.parametrize("impl", [None, "general"])

@@ -29,7 +29,7 @@ def _is_global(window: Window) -> bool:
     return window.kernel == window.extent == window.size and window.before == window.after == 0 and window.outputs == 1
 
 
-def _not_global(problem: Pooling, device: Device) -> str | None:
+def not_global(problem: Pooling, device: Device) -> str | None:
     return None if all(map(_is_global, problem.windows)) else "the window is not the whole image"
 
 
@@ -85,8 +85,11 @@ def _few_taps(problem: Pooling, device: Device) -> str | None:
     return None
 
 
-def _averaging(plan: Plan, problem: Pooling, dtype: DataType) -> Output:
-    """The epilogue of a sum. Where padding does not count, the divisor is the product of a table for each axis."""
+def averaging(plan: Plan, problem: Pooling, dtype: DataType, scale: int = 1) -> Output:
+    """The epilogue of a sum, which gives `scale` times the mean.
+
+    Where padding does not count, the divisor is the product of a table for each axis.
+    """
     tables, taps = [], 1
     for axis, window in enumerate(problem.windows, FIRST_SPATIAL):
         if problem.counts_padding or problem.padding_mode != "zeros" or not window.reads_padding:
@@ -97,7 +100,7 @@ def _averaging(plan: Plan, problem: Pooling, dtype: DataType) -> Output:
             tables.append(table.arranged(0, *[()] * (problem.src.rank - 1 - axis)))
 
     def mean(builder: Builder) -> int:
-        divisor = builder.scalar(Known(taps, dtype))
+        divisor = builder.scalar(Known(taps / scale, dtype))
         for table in tables:
             divisor = builder.apply("mul", dtype, divisor, builder.tensor(table))
         return builder.apply("div", dtype, builder.computed(), divisor)
@@ -110,7 +113,7 @@ def _plan_separable(plan: Plan, problem: Pooling) -> None:
     stages = [stage for stage in stages if not stage.window.is_pointwise] or stages[-1:]
     operation: Operation = "sum" if problem.counts_padding is not None else "max" if problem.is_max else "min"
     dtype = problem.reducer(plan.device).dtype
-    output = _averaging(plan, problem, dtype) if operation == "sum" else problem.output
+    output = averaging(plan, problem, dtype) if operation == "sum" else problem.output
     fill = Known(extreme(operation, dtype), fill_type(dtype))
     plan_filter(plan, Filter(problem.src, tuple(stages), operation, dtype, dtype, fill, output, commutes=True))
 
@@ -120,7 +123,7 @@ def _plan_general(plan: Plan, problem: Pooling) -> None:
 
 
 IMPLEMENTATIONS: tuple[Implementation[Pooling], ...] = (
-    Implementation("global", _plan_global, _not_global),
+    Implementation("global", _plan_global, not_global),
     Implementation("separable", _plan_separable, _not_a_filter, _few_taps),
     Implementation("vector", _plan_unrolled, _too_many_taps).after(_with_padding),
     Implementation("general", _plan_general).after(_with_padding),
