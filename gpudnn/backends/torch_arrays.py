@@ -1,4 +1,4 @@
-"""torch's tensors, on the CPU and on CUDA."""
+"""torch's tensors, on the CPU, on CUDA and on XPU."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.cuda.driver import Stream
 from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.errors import DeviceError
 from gpudnn.descriptors.types import ALL_TYPES, DataType
 from gpudnn.runtime.arrays import Allocator, Guard, Library, bytes_desc, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
@@ -52,8 +53,8 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
 
 def _no_memory(tensor: torch.Tensor) -> TypeError:
     return TypeError(
-        f"expected a strided tensor with memory of its own on the CPU or on CUDA; got a {type(tensor).__name__} on "
-        f"{tensor.device} that is sparse, nested, fake or a wrapper. Under torch.func and tracing, use gpudnn.torch"
+        f"expected a strided tensor with memory of its own on the CPU, CUDA or XPU; got a {type(tensor).__name__} "
+        f"on {tensor.device} that is sparse, nested, fake or a wrapper. Under torch.func and tracing, use gpudnn.torch"
     )
 
 
@@ -94,11 +95,7 @@ class Torch(Library):
             raise _no_memory(tensor) from None
         if forward_ad._current_level >= 0 and _has_tangent(tensor):
             raise TypeError("this would drop the tangent of a dual tensor; use gpudnn.torch or detach()")
-        if tensor.is_cpu:
-            engine = _host()
-        elif tensor.is_cuda:
-            engine = cuda.engine_of(tensor.get_device())
-        else:
+        if not (tensor.is_cpu or tensor.is_cuda or tensor.is_xpu):
             raise _no_memory(tensor)
         desc = strided_desc(shape, strides, _OUR_TYPES.get(tensor.dtype) or type_of(tensor.dtype))
         offset = tensor.storage_offset() * tensor.itemsize
@@ -110,7 +107,10 @@ class Torch(Library):
             raise TypeError(f"{desc} at byte {offset} does not fit in its storage of {storage.nbytes()} bytes")
         if tensor.is_neg():
             return self._read_only(tensor.resolve_neg())
-        return new_data((desc, address, tensor, engine, self, True))
+        if tensor.is_xpu:
+            return _xpu_library(tensor.device).data_of(tensor, desc)
+        engine = _host() if tensor.is_cpu else cuda.engine_of(tensor.get_device())
+        return new_data((desc, address, tensor, engine, LIBRARY, True))
 
     def guard(self, tensor: torch.Tensor, data: Data, is_written: bool) -> Guard:
         """`torch.compile`'s own guard compares the shape, strides, type, device, `requires_grad` and dispatch keys.
@@ -172,9 +172,12 @@ class Torch(Library):
         """torch never destroys its streams. Its public call takes several microseconds."""
         return _stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
 
+    def _empty_strided(self, engine: Any) -> Callable[[Shape, Shape, torch.dtype], Any]:
+        return _empty_strided(getattr(engine, "ordinal", None))
+
     def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
         shape, strides, dtype = desc.shape, desc.strides, TORCH_TYPES[desc.dtype]
-        empty = _empty_strided(getattr(engine, "ordinal", None))
+        empty = self._empty_strided(engine)
 
         def allocate() -> tuple[Any, int, Any]:
             try:
@@ -207,9 +210,50 @@ class Torch(Library):
         (cuda.copy if data.owner.is_cuda else super().copy)(data, to, source, size)
 
 
+class Xpu(Torch):
+    """The tensors of one XPU device. The SYCL engine sees them through DLPack, and launches on the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            from gpudnn.backends.sycl.xpu import memory_of
+        except ImportError as error:
+            raise DeviceError(f"XPU tensors need {error.name}; install gpudnn with its [sycl] extra") from error
+        self._device, self._memory_of = device, memory_of
+
+    def data_of(self, tensor: torch.Tensor, desc: Desc) -> Data:
+        engine, memory = Engine(torch.xpu.current_stream(self._device)), self._memory_of(tensor)
+        return new_data((desc, tensor.data_ptr(), memory, engine, self, True))
+
+    def relocated(self, data: Data) -> Data:
+        if Engine(stream := torch.xpu.current_stream(self._device)).memory != data.engine.memory:
+            raise TypeError(f"the function was captured on another queue than the current stream's, {stream}")
+        moved = super().relocated(data._replace(owner=data.owner.tensor))
+        return data if moved.address == data.address else moved._replace(owner=self._memory_of(moved.owner))
+
+    @staticmethod
+    def note_write(tensor: Any) -> None:
+        Torch.note_write(tensor.tensor)
+
+    def _empty_strided(self, engine: Any) -> Callable[[Shape, Shape, torch.dtype], Any]:
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+
+    def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
+        allocate_tensor = super().native_allocator(engine, desc, like)
+
+        def allocate() -> tuple[Any, int, Any]:
+            tensor, address, _ = allocate_tensor()
+            return tensor, address, self._memory_of(tensor)
+
+        return allocate
+
+    def copy(self, data: Data, to: int, source: int, size: int) -> None:
+        data.engine.wait()
+        data.engine.library.copy(data, to, source, size)
+
+
 @lru_cache(1024)
 def _scratch_allocator(engine: Engine, size: int) -> Allocator:
     return LIBRARY.native_allocator(engine, bytes_desc(size), _Tensor)
 
 
-LIBRARY = Torch()
+LIBRARY, _xpu_library = Torch(), cache(Xpu)

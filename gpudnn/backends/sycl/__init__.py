@@ -9,8 +9,10 @@ register(
         "sycl",
         f"{__name__}.engine",
         {"sycl:gpu": 10, "sycl:cpu": 50},
-        "a dpctl.SyclQueue",
-        lambda where: type(where).__name__ == "SyclQueue",
+        "a dpctl.SyclQueue, an XPU stream",
+        lambda where: (
+            type(where).__name__ == "SyclQueue" or (hasattr(where, "sycl_queue") and hasattr(where, "wait_stream"))
+        ),
     ),
     ArrayFamily(
         "dpnp",

@@ -254,6 +254,10 @@ engine_of = lru_cache(32)(SyclEngine)
 
 def open_engine(where: Any) -> SyclEngine:
     refuse_after_fork("dpctl")
+    if hasattr(where, "wait_stream"):
+        from gpudnn.backends.sycl.xpu import queue_of
+
+        where = queue_of(where)
     if not isinstance(where, str):
         return engine_of(where)
     register_cpu_runtime()  # again, in case the environment has changed since gpudnn was imported
