@@ -86,6 +86,7 @@ PROBLEMS = {
     "pooling gradient": lambda e: pooling_gradient(e, "vector"),
     "pooling gradient general": lambda e: pooling_gradient(e, "general"),
     "average's gradient": lambda e: dnn.AvgPoolBackward(e, image(f32), SHAPE, (3, 3), stride=1, padding=1),
+    "global gradient": lambda e: dnn.AvgPoolBackward(e, Desc((8, 64, 1, 1)), SHAPE, SHAPE[2:]),
     "softmax": lambda e: dnn.Softmax(e, Desc((64, 1000), f16), 1),
     "resize": lambda e: dnn.Resize(e, image(bf16, "nchw"), scale=1.5, mode="cubic"),
     "antialiased resize": lambda e: dnn.Resize(e, image(u8), 10, mode="linear", antialias=True, dtype=u8),

@@ -58,7 +58,7 @@ def test_a_channel_feeds_several_outputs(every_engine, channels, copies, layout)
 
 
 def test_a_window_past_the_limit_of_passes_goes_elsewhere(host):
-    call = make_call("conv", data((1, 1, 1030, 3)), data((1, 1, 1025, 2)))
+    call = make_call("conv", data((1, 1, 34, 3, 40)), data((1, 1, 33, 2, 32)))
     assert call.primitive(host).impl != "depthwise"
     call.check(host)
 

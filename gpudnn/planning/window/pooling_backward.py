@@ -31,7 +31,7 @@ def _arithmetic(problem: PoolingGradient, device: Device) -> DataType:
 
 
 def _not_global(problem: PoolingGradient, device: Device) -> str | None:
-    return "it is for averages" if problem.indices else pooling.not_global(_forward(problem, problem.output), device)
+    return pooling.not_global(_forward(problem, problem.output), device)
 
 
 def _plan_global(plan: Plan, problem: PoolingGradient) -> None:
@@ -40,8 +40,8 @@ def _plan_global(plan: Plan, problem: PoolingGradient) -> None:
 
 
 def _not_a_pooling(problem: PoolingGradient, device: Device) -> str | None:
-    if problem.indices or problem.block > 1 or not problem.diff_dst.size:
-        return "it is for averages with stride 1"
+    if problem.block > 1 or not problem.diff_dst.size:
+        return "it is for windows with stride 1"
     if not all(0 <= padding < window.extent for window in problem.windows for padding in (window.before, window.after)):
         return "the padding crops, or is longer than the window"
     return None
@@ -77,11 +77,14 @@ def _too_large(problem: PoolingGradient, device: Device) -> str | None:
     return None
 
 
-IMPLEMENTATIONS: tuple[Implementation[PoolingGradient], ...] = (
-    Implementation("global", _plan_global, _not_global),
-    Implementation("pooling", _plan_pooling, _not_a_pooling, _extra_pass_loses),
+OF_MAXIMUM: tuple[Implementation[PoolingGradient], ...] = (
     Implementation(
         "vector", lambda plan, problem: plan.add(pooling_backward.launch(problem, plan.device, True)), _too_large
     ),
     Implementation("general", lambda plan, problem: plan.add(pooling_backward.launch(problem, plan.device, False))),
+)
+OF_AVERAGE = (
+    Implementation("global", _plan_global, _not_global),
+    Implementation("pooling", _plan_pooling, _not_a_pooling, _extra_pass_loses),
+    *OF_MAXIMUM,
 )
