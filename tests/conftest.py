@@ -22,6 +22,7 @@ def pytest_addoption(parser):
         choices=[*registered_names(), AS_GPU],
         help="test only this engine; may be repeated",
     )
+    parser.addoption("--intel-gpu", action="append", metavar="BACKEND:MODEL", help="what Intel's driver poses as")
     parser.addoption("--soak", type=int, default=0, metavar="N", help="run N random problems on each engine")
 
 

@@ -157,11 +157,13 @@ def spills_on_intel(kernel, spirv, models, folder):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_intel_s_gpus_accept(sycl, name, tmp_path):
+    """The driver builds these for Iris Xe and Arc, in test_intel_driver_launches.py, but does not tell of spills."""
     for kernel in kernels_of(PROBLEMS[name](INTEL)):
         spirv = INTEL.toolchain.build(kernel)
         assert kernel.lanes <= INTEL.device.group_lanes
         assert not has_float64(spirv)
-        assert spills_on_intel(kernel, spirv, INTEL_MODELS, tmp_path) == [] or kernel.body.__name__ != "tiled"
+        is_tile = kernel.body.__name__ == "tiled"
+        assert spills_on_intel(kernel, spirv, INTEL_MODELS if is_tile else ["pvc"], tmp_path) == [] or not is_tile
 
 
 def test_float64_is_used_where_the_problem_has_it(sycl, tmp_path):
