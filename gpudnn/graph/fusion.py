@@ -11,6 +11,7 @@ from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.graph.dependences import Dependences, drop_dead
 from gpudnn.graph.inlining import inline, is_too_large, peel_borders
 from gpudnn.graph.layouts import choose_layouts
+from gpudnn.graph.reindexing import reindexed
 from gpudnn.graph.statements import Assign, Call, Graph, Statement, hazards
 from gpudnn.graph.views import View
 
@@ -67,9 +68,12 @@ def _fuse_epilogues(graph: Graph) -> None:
             continue
         ((later, view, _),) = uses
         reader = None if later is None else statements[later]
-        if later is None or not isinstance(reader, Assign) or view != call.views["dst"] or later - number > _REACH:
+        if later is None or not isinstance(reader, Assign) or later - number > _REACH:
             continue
         is_only_source = len(dependences.sources[later, view]) == 1
+        reader, view = reindexed(graph, reader, view, call.views["dst"]), call.views["dst"]
+        if not reader:
+            continue
         overwrites_inputs = any(x.may_overlap(reader.dsts[0]) for x in call.reads)
         between = (other for other in statements[number + 1 : later] if other)
         if is_only_source and not overwrites_inputs and not any(hazards(call, other) for other in between):

@@ -241,9 +241,33 @@ class _Inliner:
         return [_Piece(whole_box(copy.shape), Built(COPY, (copy,)))]
 
 
+def _narrowed_results(graph: Graph, dependences: Dependences) -> set[int]:
+    """What narrows an operation's result on its way into another's kernel. As its own epilogue, that stores less."""
+    statements, origins = graph.statements, dict[int, int]()  # the latest operation that each could be the epilogue of
+    readers = {n: uses[0].statement for n, uses in dependences.uses.items() if len(uses) == 1}
+    for number, statement in enumerate(statements):
+        if isinstance(statement, Call):
+            origins[number] = number
+        if number in origins and (reader := readers.get(number)) is not None:
+            origins[reader] = max(origins.get(reader, 0), origins[number])
+
+    def bits(number: int) -> int:
+        return graph.buffers[statements[number].writes[0].buffer].desc.dtype.bits
+
+    found, leaving = set[int](), set[int]()
+    for number in sorted(origins, reverse=True):
+        reader, origin = readers.get(number), origins[number]
+        if reader is None or not _takes_expression(statements[reader], dependences.uses[number][0].view):
+            continue
+        if origins[reader] != origin or reader in leaving:
+            (found if bits(number) < bits(origin) else leaving).add(number)
+    return found
+
+
 def inline(graph: Graph) -> None:
     """Afterwards no `Assign` reads an element that it overwrites, other than the one in the same place."""
-    dependences, stored, count = Dependences(graph), set[int](), -1
+    dependences, count = Dependences(graph), -1
+    stored = _narrowed_results(graph, dependences)
     while count != (count := len(stored)):
         statements = _Inliner(graph, dependences, stored).run()
     graph.statements = statements

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby
 
 from gpudnn.descriptors.numbers import Number
+from gpudnn.graph import folding
 from gpudnn.graph.memory import ALIGNMENT
 from gpudnn.graph.schedule import Linked, Schedule
 from gpudnn.kernels.plan import Plan
@@ -16,33 +17,18 @@ from gpudnn.runtime.observers import Call
 from gpudnn.runtime.timeline import PYTHON, TIMELINE, Timeline, spending
 
 
-def _constant_buffers(schedule: Schedule) -> set[int]:
-    """The constants, and the temporaries that get one value from them alone."""
-    roles = [buffer.role for buffer in schedule.graph.buffers]
-    constants, count = {n for n, role in enumerate(roles) if role in ("constant", "temporary")}, -1
-    while count != (count := len(constants)):
-        seen: set[int] = set()
-        for _, reads, writes, _ in schedule.launches:
-            if not reads | writes <= constants or writes & seen:  # one that is written after a read has several values
-                constants -= writes
-            seen |= reads - writes
-    return constants
-
-
 class Replay:
     def __init__(
         self, schedule: Schedule, homes: Mapping[int, Data], numbers: Mapping[str, Number], leader: Data
     ) -> None:
         """`homes` has the memory of every buffer but the temporaries."""
         self.schedule, self.homes, self.numbers, self._leader = schedule, dict(homes), numbers, leader
-        constants = _constant_buffers(schedule)
+        constants = folding.constant_buffers(schedule)
         once, always = ([x for x in schedule.launches if (x.writes <= constants) == way] for way in (True, False))
         schedule.compile()
-        folded = {n for linked in always for n in linked.reads if n in constants and n not in homes}
-        self._folded = {n: self._allocate(schedule.graph.buffers[n].desc.nbytes) for n in folded}
-        schedule.engine.replayer(*self._bound(once)[:2])().wait()
+        folded = self._fold({n for linked in always for n in linked.reads if n in constants and n not in homes}, once)
         self._plan, self._arrays, shared = self._bound(always)
-        self.nbytes = shared + sum(data.desc.nbytes for data in self._folded.values())
+        self.nbytes = shared + folded
         self._replay = schedule.engine.replayer(self._plan, self._arrays)
         self._steps = [linked.step for linked in always]  # of each of the plan's launches
         self._written = sorted({n for linked in always for n in linked.writes if n in homes})
@@ -54,6 +40,21 @@ class Replay:
                 check(schedule.in_home(data, known))
             else:
                 self._checks.append((check, data))
+
+    def _fold(self, buffers: set[int], launches: Sequence[Linked]) -> int:
+        """Give these buffers their values. Returns the bytes of those that no other capture had."""
+        engine, roles = self.schedule.engine, self.schedule.graph.buffers
+        constants = {n: data for n, data in self.homes.items() if roles[n].role == "constant"}
+        digests, sizes = folding.digests(launches, constants, self.numbers), {n: roles[n].desc.nbytes for n in buffers}
+        keys = {n: (engine, self._leader.library, digests.get(n), size) for n, size in sizes.items()}
+        found = {n: folding.SHARED.get(key) for n, key in keys.items()}
+        self._held = {n: x or folding.Folded(self._allocate(sizes[n]), constants.values()) for n, x in found.items()}
+        new = {n for n in buffers if found[n] is None}
+        self._folded = {n: self._held[n].data for n in new}  # other captures may be reading the rest
+        engine.replayer(*self._bound(folding.needed_for(new, launches))[:2])().wait()
+        folding.SHARED.update({keys[n]: self._held[n] for n in new})
+        self._folded = {n: x.data for n, x in self._held.items()}
+        return sum(sizes[n] for n in new)
 
     def _allocate(self, size: int) -> Data:
         block = inspect(self._leader.library.empty(self.schedule.engine, bytes_desc(size + ALIGNMENT)))

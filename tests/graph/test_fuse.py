@@ -365,3 +365,16 @@ def test_what_it_cannot_make_lazy_passes_through(host):
     masked = np.ma.masked_array(X, X > 3)
     assert fused(3) == 7 and fused(X.astype(">f4"))[1, 0] == 13 and fused(X, 1j)[0, 1] == 2 + 1j
     assert fused(masked, X).mask.sum() == fused(X, masked).mask.sum() == 20
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda a, b, c: (a @ b).reshape(2, 3, 8).transpose(1, 0, 2) * 2, 1),
+        (lambda a, b, c: (a @ b).reshape(2, 3, 8) + c, 1),
+        (lambda a, b, c: (a @ b).reshape(2, 3, 8) + c[0], 2),  # no strides repeat that along the six rows
+        (lambda a, b, c: (a @ b)[::-1] + c.reshape(6, 8), 2),
+    ],
+)
+def test_an_epilogue_may_read_its_result_through_a_view(host, function, count):
+    assert len(steps_of(function, *noise(host, (6, 4), (4, 8), (2, 3, 8)))) == count
