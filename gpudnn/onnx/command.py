@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -17,10 +15,12 @@ from gpudnn.onnx.model import Model
 from gpudnn.onnx.reading import Port
 from gpudnn.planning.primitive import Primitive
 from gpudnn.runtime.arrays import to_numpy
+from gpudnn.runtime.cores import default_threads
 from gpudnn.runtime.engine import Engine
-from gpudnn.tools.cli import clocks
+from gpudnn.tools.cli import clocks, peers
 from gpudnn.tools.comparing import compare
 
+_PEERS = {"onnx": "ONNX Runtime", "openvino": "OpenVINO"}
 _USUAL_SIZE = 128  # of a symbolic axis other than the first
 # Of an output's error, over its largest value. Rounding can tip a quantizer, so those models count as narrow.
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 0.1
@@ -58,7 +58,8 @@ def _values(port: Port, batch: int, size: int, random: np.random.Generator) -> A
     return np.asarray(values, port.dtype.dtype)
 
 
-def _error(got: Any, want: Any) -> float:
+def relative_error(got: Any, want: Any) -> float:
+    """The largest distance, over the largest value."""
     if got.shape != want.shape:
         return np.inf
     got, want = got.astype(np.float64), want.astype(np.float64)
@@ -72,19 +73,32 @@ def _is_narrow(call: Primitive) -> bool:
 
 
 def _bench(path: str, model: Model, inputs: Mapping[str, Any], engine: Engine, options: Namespace) -> bool:
-    """ONNX Runtime checks the result on every engine, and is timed beside those of the CPU."""
-    contenders: dict[str, clocks.Run] = {"ours": partial(model, *map(engine.array, inputs.values()))}
-    results, notes = [*map(to_numpy, contenders["ours"]())], []
-    if "onnx" in options.peers and importlib.util.find_spec("onnxruntime"):
-        peer = importlib.import_module("gpudnn.tools.cli.peers.onnx_peer")
-        theirs = partial(peer.session(path, engine.device.units).run, None, inputs)
-        error = float(np.max([*map(_error, results, theirs())]))
-        if not error <= (_NARROW_TOLERANCE if any(map(_is_narrow, model.calls)) else _TOLERANCE):
-            print(f"{path} on {engine.name}: WRONG, by {error:.1e} against ONNX Runtime")
-            return False
-        notes.append(f"error {error:.1e} against ONNX Runtime")
-        contenders |= {} if engine.device.is_gpu else {"theirs": theirs}
+    """The first peer checks the result on every engine. All that agree with it are timed beside the CPU's engines."""
+    contenders: dict[str, clocks.Run] = {"gpudnn": partial(model, *map(engine.array, inputs.values()))}
+    results, notes, wanted = [*map(to_numpy, contenders["gpudnn"]())], [], None
+    tolerance = _NARROW_TOLERANCE if any(map(_is_narrow, model.calls)) else _TOLERANCE
+    threads = default_threads() if engine.device.is_gpu else engine.device.units
+    installed = peers.installed([name for name in _PEERS if name in options.peers], Engine("host"))
+    for name, peer in [*installed.items()][: 1 if engine.device.is_gpu else None]:
+        try:
+            theirs = partial(peer.session(path, threads), inputs)
+            outputs = theirs()
+        except Exception:  # each peer has its own kinds
+            notes.append(f"{_PEERS[name]} cannot run it")
+            continue
+        error = float(np.max([*map(relative_error, wanted or results, outputs)]))
+        if wanted is None:
+            if not error <= tolerance:
+                print(f"{path} on {engine.name}: WRONG, by {error:.1e} against {_PEERS[name]}")
+                return False
+            wanted = outputs
+            notes.append(f"error {error:.1e} against {_PEERS[name]}")
+        if not error <= tolerance:
+            notes.append(f"{_PEERS[name]} is left out, with an error of {error:.1e}")
+        elif not engine.device.is_gpu:
+            contenders[_PEERS[name]] = theirs
     times = clocks.wall_times(contenders, engine.wait, options.seconds, options.queued, not engine.device.is_gpu)
-    notes += [f"{times['theirs'] / times['ours']:.2f}x its speed"] if "theirs" in times else []
-    print(f"{path} on {engine.name}: {times['ours'] * 1e3:.3f} ms, {', '.join(notes) or 'not checked'}")
+    ours = times.pop("gpudnn")
+    notes += [f"{seconds / ours:.2f}x {name}" for name, seconds in times.items()]
+    print(f"{path} on {engine.name}: {ours * 1e3:.3f} ms, {', '.join(notes + ['not checked'] * (wanted is None))}")
     return True

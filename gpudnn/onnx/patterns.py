@@ -1,145 +1,100 @@
-"""Recognizes the operators that an exporter or a quantizer has taken apart.
-
-A pattern is a name, which matches any value; a number, which matches that constant; or a tuple of an operator and the
-patterns of its inputs. Nodes that a replacement leaves unused are dropped later.
-"""
+"""Recognizes the activations, norms and attention that an exporter has taken apart."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import isclose, sqrt
+from math import pi, sqrt
 from typing import Any
 
 import numpy as np
 
-from gpudnn.descriptors.types import f32
-from gpudnn.onnx.reading import Network
+from gpudnn.onnx.rewriting import Bound, Rewriter, Rule
 from gpudnn.onnx.table import Node
-from gpudnn.onnx.values import Value
 
-Bound = dict[Any, str]  # the value that each name and each tuple of a pattern matched
-
-_PHI = ("Add", ("Erf", ("Div", "x", sqrt(2))), 1)  # twice the normal distribution function
-_GELUS = ("Mul", ("Mul", "x", _PHI), 0.5), ("Mul", ("Mul", "x", 0.5), _PHI), ("Mul", "x", ("Mul", _PHI, 0.5))
+_CUBES = ("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))
+_TWICE_PHI = {  # the normal distribution function, by GELU's attribute `approximate`
+    "none": [("Add", ("Erf", x), 1) for x in (("Div", "x", sqrt(2)), ("Mul", "x", sqrt(0.5)))],
+    "tanh": [("Add", ("Tanh", ("Mul", ("Add", "x", ("Mul", x, 0.044715)), sqrt(2 / pi))), 1) for x in _CUBES],
+}
 _MEAN = ("ReduceMean", "x")
 _CENTRED = ("Sub", "x", _MEAN)
-_VARIANCE = ("ReduceMean", ("Pow", _CENTRED, 2))
-_LAYER_NORM = ("Div", _CENTRED, ("Sqrt", ("Add", _VARIANCE, "eps")))
-_PRODUCTS = [
-    ("MatMul", q, keys) for q in (("Mul", "q", "q factor"), "q") for keys in (("Mul", "keys", "k factor"), "keys")
+_VARIANCE, _MEAN_SQUARE = (("ReduceMean", ("Pow", x, 2)) for x in (_CENTRED, "x"))
+_MERGED = ("Reshape", "x", "merged")
+_SWAPPED = ("Transpose", _MERGED)
+_SOFTMAX = ("Softmax", "scores")
+_GUARDED = ("Where", ("IsNaN", _SOFTMAX), "zero", _SOFTMAX)
+_MOST_STEPS = 4  # between attention's first product and its softmax
+
+
+def _halved(phi: Any) -> list[Any]:
+    return [("Mul", ("Mul", "x", phi), 0.5), ("Mul", ("Mul", "x", 0.5), phi), ("Mul", "x", ("Mul", phi, 0.5))]
+
+
+def _over_root(x: Any, mean: Any) -> list[Any]:
+    root = ("Sqrt", ("Add", mean, "eps"))
+    return [("Div", x, root), ("Mul", x, ("Div", 1, root)), ("Mul", x, ("Reciprocal", root))]
+
+
+def _activation(pattern: Any, op: str, **attributes: Any) -> Rule:
+    return pattern, lambda _, node, bound: [node._replace(op=op, inputs=(bound["x"],), attributes=attributes)]
+
+
+def _axes(graph: Rewriter, name: str) -> tuple[int, ...]:
+    """Of a reduction that keeps them, if they are known."""
+    node = graph.makers[name]
+    axes = graph.constants.get(node.inputs[1]) if node.inputs[1:] else node.attributes.get("axes")
+    return () if axes is None or not node.attributes.get("keepdims", 1) else tuple(map(int, axes))
+
+
+def _norm(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
+    axes, *others = {_axes(graph, bound[x]) for x in (_MEAN, _VARIANCE, _MEAN_SQUARE) if x in bound}
+    if not (axes and not others and (eps := graph.number(bound["eps"])) >= 0):
+        return []
+    op, more = ("LayerNormalization", {"outputs": 1}) if _MEAN in bound else ("RMSNormalization", {})
+    return [node._replace(op=op, inputs=(bound["x"], ""), attributes={"axes": axes, "epsilon": eps, **more})]
+
+
+def _swap_by_reshapes(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
+    if graph.makers[bound[_SWAPPED]].attributes.get("perm") != [0, 2, 1]:
+        return []
+    zeros = tuple(x.attributes.get("allowzero", 0) for x in (graph.makers[bound[_MERGED]], node))
+    inputs = bound["x"], bound["merged"], node.inputs[1]
+    return [node._replace(op="recognized.Transpose", inputs=inputs, attributes={"zeros": zeros})]
+
+
+def _from_product(graph: Rewriter, name: str, most: int = _MOST_STEPS) -> list[Node]:
+    """The matrix product that a value comes from, and the steps that scale and mask it on the way."""
+    if product := graph.maker(name, "MatMul"):
+        return [product]
+    if not (most and (node := graph.maker(name, "Add", "Mul", "Div", "Where"))):
+        return []
+    sources = {"Div": node.inputs[:1], "Where": node.inputs[1:]}.get(node.op, node.inputs)
+    chains = (_from_product(graph, x, most - 1) for x in sources if len(graph.readers[x]) == 1)
+    return next(([*chain, node] for chain in chains if chain), [])
+
+
+def _attention(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
+    is_zero = "zero" not in bound or graph.constants.get(bound["zero"], np.ones(())).tolist() in (0, [0])
+    if not (is_zero and (chain := _from_product(graph, bound["scores"]))):
+        return []
+    scalings = [x for name in chain[0].inputs if (x := graph.maker(name, "Mul", "Div"))]
+    guard = [graph.makers[bound[x]] for x in (_GUARDED[1], _GUARDED) if x in bound]
+    parts = scalings, chain[:1], chain[1:], [graph.makers[bound[_SOFTMAX]]], guard, [node]
+    nodes = [x for part in parts for x in part]
+    names = tuple(sorted({name for x in nodes for name in x.inputs}.difference(*(x.outputs for x in nodes))))
+    if bound["v"] not in names or any(name not in names for x in scalings for name in x.inputs):
+        return []
+    return [node._replace(op="recognized.Attention", inputs=names, attributes={"names": names, "parts": parts})]
+
+
+RULES: list[Rule] = [
+    *(
+        _activation(x, "Gelu", approximate=way)
+        for way, phis in _TWICE_PHI.items()
+        for phi in phis
+        for x in _halved(phi)
+    ),
+    _activation(("Mul", "x", ("Sigmoid", "x")), "Swish"),
+    *((x, _norm) for x in (*_over_root(_CENTRED, _VARIANCE), *_over_root("x", _MEAN_SQUARE))),
+    (("Reshape", _SWAPPED), _swap_by_reshapes),
+    *((("MatMul", weights, "v"), _attention) for weights in (_SOFTMAX, _GUARDED)),
 ]
-_SCALED = [x for product in _PRODUCTS for x in (("Div", product, "divisor"), ("Mul", product, "factor"), product)]
-_SCORES = [*_SCALED, *(("Add", scaled, "mask") for scaled in _SCALED)]
-_SOURCE, _WEIGHTS = (("DequantizeLinear", name, f"{name} scale") for name in "xw")
-
-
-class _Rewriter:
-    def __init__(self, network: Network) -> None:
-        self.constants = network.constants
-        self.makers = {name: node for node in network.nodes for name in node.outputs}
-
-    def matches(self, patterns: Sequence[Any], names: Sequence[str], bound: Bound) -> Iterator[Bound]:
-        """Inputs beyond the patterns match anything."""
-        if not patterns or not names:
-            yield from () if patterns else [bound]
-            return
-        for found in self._match(patterns[0], names[0], bound):
-            yield from self.matches(patterns[1:], names[1:], found)
-
-    def _match(self, pattern: Any, name: str, bound: Bound) -> Iterator[Bound]:
-        if isinstance(pattern, str):
-            yield from [bound | {pattern: name}] * (bound.get(pattern, name) == name)
-        elif not isinstance(pattern, tuple):
-            yield from [bound] * isclose(self.number(name), pattern, rel_tol=1e-6)
-        elif (node := self.makers.get(name)) and node.op == pattern[0] and bound.get(pattern, name) == name:
-            for inputs in (node.inputs, node.inputs[::-1])[: 1 + (node.op in ("Add", "Mul"))]:
-                yield from self.matches(pattern[1:], inputs, bound | {pattern: name})
-
-    def number(self, name: str) -> float:
-        """NaN unless it is a constant without axes."""
-        return float(x) if (x := self.constants.get(name)) is not None and not x.ndim else np.nan
-
-    def constant(self, name: str, value: Value) -> str:
-        self.constants[name] = value
-        return name
-
-    def _axes(self, name: str) -> Any:
-        """Of a reduction that keeps them, if they are known."""
-        node = self.makers[name]
-        axes = self.constants.get(node.inputs[1]) if node.inputs[1:] else node.attributes.get("axes")
-        return None if axes is None or not node.attributes.get("keepdims", 1) else tuple(map(int, axes))
-
-    def gelu(self, node: Node, bound: Bound) -> list[Node]:
-        return [node._replace(op="Gelu", inputs=(bound["x"],))]
-
-    def layer_norm(self, node: Node, bound: Bound) -> list[Node]:
-        axes, eps = self._axes(bound[_MEAN]), self.number(bound["eps"])
-        if not (axes and axes == self._axes(bound[_VARIANCE]) and eps >= 0):
-            return []
-        attributes = {"axes": axes, "epsilon": eps, "outputs": 1}
-        return [node._replace(op="LayerNormalization", inputs=(bound["x"], ""), attributes=attributes)]
-
-    def attention(self, node: Node, bound: Bound) -> list[Node]:
-        factor, divisor = (self.number(bound[name]) if name in bound else 1 for name in ("factor", "divisor"))
-        softmax = self.makers[node.inputs[0]].attributes
-        if not divisor or not np.isfinite(factor / divisor):
-            return []
-        inputs = tuple(bound.get(name, "") for name in ("q", "q factor", "keys", "k factor", "v", "mask"))
-        return [
-            node._replace(op="recognized.Attention", inputs=inputs, attributes={"scale": factor / divisor, **softmax})
-        ]
-
-    def integer_product(self, node: Node, bound: Bound) -> list[Node]:
-        """A product of dequantized bytes is their exact product, scaled. That needs a scale for each sum."""
-        source, weights = (self.makers[bound[x]] for x in (_SOURCE, _WEIGHTS))
-        x_scale, w, w_scale = (self.constants.get(bound[name]) for name in ("x scale", "w", "w scale"))
-        if x_scale is None or w is None or w_scale is None or x_scale.size != 1 or w_scale.ndim > 1 or w.ndim < 2:
-            return []
-        options, is_conv = node.attributes, node.op == "Conv"
-        channel_axis = 0 if is_conv or options.get("transB") else w.ndim - 1
-        is_per_sum = w_scale.size == 1 or weights.attributes.get("axis", 1) % w.ndim == channel_axis
-        is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
-        is_f32 = all(x.attributes.get("output_dtype") in (None, f32) for x in (source, weights))
-        if not (is_per_sum and is_plain and is_f32 and w.itemsize == 1 and x_scale.dtype == w_scale.dtype == "f4"):
-            return []
-        (result,), bias = node.outputs, "".join(node.inputs[2:])
-        shape = (-1, *[1] * (w.ndim - 2) * is_conv)
-        w_name = self.constant(f"{result} weights", w.T if options.get("transB") else w)
-        factors = bound["x"], w_name, *("".join(x.inputs[2:]) for x in (source, weights))
-        steps: list[tuple[str, tuple[str, ...], Mapping[str, Any]]] = [
-            ("ConvInteger", factors, options) if is_conv else ("MatMulInteger", factors, {}),
-            ("Cast", (), {"to": f32}),
-            ("Mul", (self.constant(f"{result} scale", (x_scale * w_scale).reshape(shape)),), {}),
-        ]
-        nodes = []
-        if bias and is_conv:
-            inputs = bias, self.constant(f"{result} shape", np.array(shape))
-            nodes.append(Node("Reshape", inputs, (bias := f"{result} bias",), {}))
-        steps += [("Add", (bias,), {})] if bias else []
-        names = [*(f"{result} step {i}" for i in range(len(steps) - 1)), result]
-        for i, (op, operands, attributes) in enumerate(steps):
-            nodes.append(Node(op, (*names[:i][-1:], *operands), (names[i],), attributes, node.name))
-        return nodes
-
-
-_RULES: list[tuple[Any, Callable[[_Rewriter, Node, Bound], list[Node]]]] = [
-    *((pattern, _Rewriter.gelu) for pattern in _GELUS),
-    (_LAYER_NORM, _Rewriter.layer_norm),
-    *((("MatMul", ("Softmax", scores), "v"), _Rewriter.attention) for scores in _SCORES),
-    *(((op, _SOURCE, _WEIGHTS), _Rewriter.integer_product) for op in ("Conv", "MatMul", "Gemm")),
-]
-
-
-def recognize(network: Network) -> None:
-    rewriter = _Rewriter(network)
-
-    def replacement(node: Node) -> list[Node]:
-        found = (
-            replace(rewriter, node, bound)
-            for pattern, replace in _RULES
-            if pattern[0] == node.op
-            for bound in rewriter.matches([pattern], node.outputs, {})
-        )
-        return next(filter(None, found), [node])
-
-    network.nodes[:] = [new for node in network.nodes for new in replacement(node)]

@@ -13,7 +13,7 @@ import onnx.inliner
 from gpudnn.descriptors import types
 from gpudnn.descriptors.errors import Unsupported
 from gpudnn.descriptors.types import DataType
-from gpudnn.onnx import elementwise, products, reductions, sampling, selection, shapes, windows  # noqa: F401 (they fill the table)
+from gpudnn.onnx import attention, quantized, reductions, sampling, selection  # noqa: F401 (they fill the table)
 from gpudnn.onnx.table import OPERATORS, Node
 from gpudnn.onnx.values import Value, checked_shape
 

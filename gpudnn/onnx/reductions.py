@@ -123,8 +123,10 @@ def layer_norm(
 
 
 @operator("RMSNormalization")
-def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    return _affine(reductions.rms_norm(lazy(x), axis=_trailing(x, axis), eps=epsilon), scale)
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, axes: tuple[int, ...] = ()
+) -> Value:
+    return _affine(reductions.rms_norm(lazy(x), axis=axes or _trailing(x, axis), eps=epsilon), scale)
 
 
 @operator("GroupNormalization")

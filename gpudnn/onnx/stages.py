@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Stage:
 
     def _record(self, arrays: Sequence[Value], known: Mapping[str, Value]) -> list[Value]:
         values = dict(known)
-        with setting(SETTINGS, self.settings):
+        with setting(SETTINGS, replace(self.settings, constants={})):
             for name, x in zip(self.inputs, arrays, strict=False):
                 if name not in known:
                     values[name] = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -35,13 +36,15 @@ Value = Any
 _MOST_ELEMENTS = 2**33
 
 
+@dataclass
 class Settings:
-    """What all the captures of one model share."""
+    """All the captures of one model share them, but for `constants`."""
 
-    def __init__(self, float_type: DataType | None, math: str) -> None:
-        self.float_type, self.math = float_type, math
-        self.weights: Mapping[int, Value] = {}  # by identity
-        self.uploads: dict[Any, Data] = {}
+    float_type: DataType | None
+    math: str
+    weights: Mapping[int, Value] = field(default_factory=dict)  # by identity
+    uploads: dict[Any, Data] = field(default_factory=dict)  # of those
+    constants: dict[Any, Value] = field(default_factory=dict)  # of the graph that is being recorded
 
     def converted(self, dtype: DataType) -> DataType:
         return self.float_type if self.float_type and dtype.is_float else dtype
@@ -73,28 +76,33 @@ def checked_axis(axis: int, rank: int) -> int:
 
 
 def lazy(x: Value, dtype: DataType | None = None) -> Value:
-    """A known value becomes a constant of the graph, in `dtype` or else the model's type. Weights are uploaded once."""
+    """A known value becomes a constant of the graph, in `dtype` or else the model's type.
+
+    A weight is uploaded once for all graphs. Equal constants are one, so that what is computed from them is too.
+    """
     if x is None or not is_known(x):
         return x
     trace: Any = RECORDER.get()
-    settings, dtype = SETTINGS.get(), dtype or SETTINGS.get().converted(type_of(x))
-    uploads, key = settings.uploads if id(x) in settings.weights else {}, (id(x), dtype, trace.engine, trace.library)
-    if key not in uploads:
-        distinct = x[(*(slice(None if stride else 1) for stride in x.strides), ...)] if x.size else x
-        uploads[key] = inspect(
-            trace.library.upload(trace.engine, _within(distinct, dtype).astype(dtype.dtype, copy=False))
-        )
-    constant = trace.wrap(None, uploads[key])
-    trace.enter(constant._storage, "constant")
-    return broadcast(constant, x.shape)
+    settings, dtype, values = SETTINGS.get(), dtype or SETTINGS.get().converted(type_of(x)), distinct(x)
+    is_weight = id(x) in settings.weights
+    key = id(x) if is_weight else (values.shape, values.dtype, values.tobytes()), dtype, trace.engine, trace.library
+    if key not in settings.constants:
+        uploads = settings.uploads if is_weight else {}
+        if key not in uploads:
+            values = _within(values, dtype).astype(dtype.dtype, copy=False)
+            uploads[key] = inspect(trace.library.upload(trace.engine, values))
+        settings.constants[key] = trace.wrap(None, uploads[key])
+        trace.enter(settings.constants[key]._storage, "constant")
+    return broadcast(settings.constants[key], x.shape)
 
 
 def _within(x: Value, dtype: DataType) -> Value:
     """Finite values stay finite, since models mask with the lowest f32, and multiply that by 0."""
-    if not dtype.is_float or dtype.bits >= type_of(x).bits:
-        return x
-    largest = float(finfo(dtype.dtype).max)  # type: ignore[no-untyped-call]
-    return np.where(np.isfinite(x), np.clip(x, -largest, largest), x)
+    if dtype.is_float and dtype.bits < type_of(x).bits:
+        largest = float(finfo(dtype.dtype).max)  # type: ignore[no-untyped-call]
+        if not -largest <= x.min(initial=0) <= x.max(initial=0) <= largest:
+            x = np.where(np.isfinite(x), np.clip(x, -largest, largest), x)
+    return x
 
 
 # Views.
@@ -115,6 +123,23 @@ def broadcast(x: Value, shape: Sequence[int]) -> Value:
 
 def along(x: Value, axis: int, index: int | slice) -> Value:
     return _viewed(x, (axis, repr(index)), lambda array: array[(*[slice(None)] * axis, index, ...)])
+
+
+def distinct(x: Value) -> Value:
+    """Without the repeats of a broadcast. A known mask also loses the axes that it does not vary along."""
+    if not getattr(x, "size", 0):
+        return x
+    is_mask = is_known(x) and x.dtype == bool
+    for axis, (size, stride) in enumerate(zip(x.shape, (x if is_known(x) else inspect(x).desc).strides, strict=True)):
+        if size > 1 and (not stride or (is_mask and (x == along(x, axis, slice(1))).all())):
+            x = along(x, axis, slice(1))
+    return x
+
+
+def swapped(x: Value, a: int = -2, b: int = -1) -> Value:
+    axes = list(range(x.ndim))
+    axes[a], axes[b] = axes[b], axes[a]
+    return transpose(x, axes)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
@@ -172,9 +197,18 @@ def contiguous(x: Value) -> Value:
 def cast(x: Value, dtype: DataType) -> Value:
     if (source := type_of(x)) is dtype:
         return x
+    if (once := distinct(x)) is not x:
+        return broadcast(cast(once, dtype), x.shape)
     if is_known(x):
         return x.astype(dtype.dtype)
     return _store(_new(x.shape, dtype, [x]), [x], lambda builder, node: cast_node(builder, node, source, dtype))
+
+
+def saturated(x: Value, dtype: DataType) -> Value:
+    """A float, rounded to the nearest integer that the type holds."""
+    if is_known(x):
+        return np.clip(np.rint(np.nan_to_num(x)), dtype.lowest, dtype.highest).astype(dtype.dtype)
+    return _store(_new(x.shape, dtype, [x]), [x], lambda builder, node: builder.apply("convert", dtype, node))
 
 
 def common_type(values: Sequence[Value]) -> DataType:
@@ -205,9 +239,15 @@ def _operand(x: Value, dtype: DataType) -> Value:
     return lazy(np.asarray(x), dtype)
 
 
+def _common_shape(operands: Sequence[Value]) -> Shape:
+    return checked_shape(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands)))
+
+
 def apply(op: str, *operands: Value) -> Value:
     """One of the kernels' elementwise ops, with broadcasting. A Python number takes the type of the arrays."""
-    shape = checked_shape(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands)))
+    whole, operands = _common_shape(operands), tuple(map(distinct, operands))
+    if (shape := _common_shape(operands)) != whole:
+        return broadcast(apply(op, *operands), whole)
     conditions, values = operands[: op == "where"], operands[op == "where" :]
     function = np.where if conditions else next((vars(np)[x] for x in OPS[op].ufuncs if x in vars(np)), None)
     if function and is_known(*operands):

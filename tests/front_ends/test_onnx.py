@@ -9,17 +9,12 @@ from gpudnn.tools.cli import main
 onnx = pytest.importorskip("onnx")
 
 from onnx.reference import ReferenceEvaluator  # noqa: E402
+from onnx_text import parsed  # noqa: E402
 
 from gpudnn.onnx import Backend, load  # noqa: E402
 from gpudnn.onnx.table import OPERATORS  # noqa: E402
 
 f4 = np.float32
-
-
-def parsed(text, opset=18, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "other" : 1]> g {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
-    return model
 
 
 def affine():

@@ -1,7 +1,7 @@
 """Other libraries, to be timed beside us.
 
 Each module has `variants(task)`: by name, its ways to run the task, which return their results. All are checked, and
-the fastest counts.
+the fastest counts. Those that run ONNX models also have `session(path, threads)`.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ PEERS = {
     "torch": _Peer(("torch",), ("host", "sycl:cpu", "cuda")),
     "dpnp": _Peer(("dpnp",), ("sycl:cpu", "sycl:gpu")),
     "onnx": _Peer(("onnx", "onnxruntime"), ("host", "sycl:cpu")),
+    "openvino": _Peer(("onnx", "openvino"), ("host", "sycl:cpu")),
 }
 
 
