@@ -10,12 +10,13 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 import gpudnn as dnn
 import gpudnn.onnx
-from pretrained import fetch
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 MOST_TOKENS = 256  # that it was trained on
@@ -40,7 +41,8 @@ def word_pieces(text: str, vocabulary: dict[str, int]) -> Iterator[str]:
 
 def tokenize(texts: list[str]) -> np.ndarray:
     """A row for each text, padded with zeros."""
-    vocabulary = {piece: n for n, piece in enumerate(fetch(MODEL, "vocab.txt").read_text("utf-8").split("\n"))}
+    pieces = Path(hf_hub_download(MODEL, "vocab.txt")).read_text("utf-8").split("\n")
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
     rows = [["[CLS]", *[*word_pieces(text, vocabulary)][: MOST_TOKENS - 2], "[SEP]"] for text in texts]
     length = max(map(len, rows))
     return np.array([[vocabulary[piece] for piece in row] + [0] * (length - len(row)) for row in rows], np.int64)
@@ -53,7 +55,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         engine, tokens = dnn.Engine(args.engine), tokenize(args.texts)
-        model = gpudnn.onnx.load(fetch(MODEL, "onnx/model.onnx"))
+        model = gpudnn.onnx.load(hf_hub_download(MODEL, "onnx/model.onnx"))
     except (OSError, ValueError, dnn.DeviceError) as error:
         sys.exit(str(error))
 

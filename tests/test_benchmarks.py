@@ -18,11 +18,7 @@ SMOKE = {
     "fusion.py": ("sobel --types f32 --sizes small --peers plain --seconds 0", r"times plain: geometric mean \d", ""),
     "amx.py": ("res5_reduce --types int8 --seconds 0", r"int8 conv fused +geometric mean \d", "torch"),
     "calls.py": ("numpy --rounds 1 --batch 1 --only new", r"add a new number +\d", ""),
-    "resnet.py": (
-        "--weights random --rounds 1",
-        r"\nONNX Runtime .* f32 (.|\n)*\ngpudnn .* f32 ",
-        "onnx onnxruntime PIL skimage safetensors",
-    ),
+    "models.py": ("unet --batch 1 --seconds 0", r"[\d.]+x onnx(.|\n)*geometric mean \d", "onnx onnxruntime torch"),
     "targets.py": ("cpu call-time", r"a new number over a repeated number +<= 1.2 +\d", ""),
     "tiles.py": ("mb1ic8oc8_ih8kh3ph1", r"\d us", ""),
     "unet.py": ("--size 8 --width 8 --levels 1 --math strict --seconds 0", r"strict .* ms +\d", "dpnp torch"),

@@ -11,7 +11,7 @@ from gpudnn.onnx.rewriting import Bound, Rewriter, Rule
 from gpudnn.onnx.table import Node
 
 _CUBES = ("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))
-_TWICE_PHI = {  # the normal distribution function, by GELU's attribute `approximate`
+_TWICE_PHI: dict[str, list[Any]] = {  # the normal distribution function, by GELU's attribute `approximate`
     "none": [("Add", ("Erf", x), 1) for x in (("Div", "x", sqrt(2)), ("Mul", "x", sqrt(0.5)))],
     "tanh": [("Add", ("Tanh", ("Mul", ("Add", "x", ("Mul", x, 0.044715)), sqrt(2 / pi))), 1) for x in _CUBES],
 }

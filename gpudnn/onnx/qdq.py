@@ -88,7 +88,7 @@ def _requantize(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
     """All the scales between two roundings become one factor for each term, as in QLinearConv."""
     name, low, high = node.inputs[0], -np.inf, np.inf
     if clamp := graph.maker(name, "Relu", "Clip"):
-        name, *limits = *clamp.inputs, "", ""
+        name, limits = clamp.inputs[0], (*clamp.inputs[1:], "", "")
         low, high = (graph.number(x) if x else y for x, y in zip(limits, (low, high), strict=False))
         low = 0.0 if clamp.op == "Relu" else low
     if not ((grid := _grid(graph, node)) and (terms := _affine(graph, name)) and len(terms) > 1 and low <= high):

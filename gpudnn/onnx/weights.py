@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ def merge_projections(graph: Rewriter) -> None:
         if len({x.weights.shape[0] for x in parts}) == 1 < len(parts):
             results, *columns = zip(*parts, strict=True)
             name, (weights, bias, factor) = " and ".join(results), (np.concatenate(x, -1) for x in columns)
-            steps = [("MatMul", {}, graph.constant(f"{name} weights", weights))]
+            steps: list[tuple[Any, ...]] = [("MatMul", {}, graph.constant(f"{name} weights", weights))]
             steps += [("Add", {}, graph.constant(f"{name} bias", bias))] if bias.any() else []
             steps += [("Mul", {}, graph.constant(f"{name} factor", factor))] if (factor != 1).any() else []
             split = {"axis": -1, "split": [x.weights.shape[1] for x in parts], "outputs": len(parts)}
