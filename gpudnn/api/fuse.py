@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cache, wraps
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+from sys import gettrace
 from types import FunctionType, ModuleType
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 from weakref import ref
@@ -14,15 +15,19 @@ import numpy as np
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import CannotCompile
+from gpudnn.graph import namespaces
+from gpudnn.graph.binding.bound_calls import BoundCalls, Call, rehearse
+from gpudnn.graph.binding.rehearsal import numpy_raises
+from gpudnn.graph.binding.sandbox import FUSED
 from gpudnn.graph.containers import PLAIN, Copy, is_record, map_tree, replace_within
 from gpudnn.graph.fusing import Fusing, Tree
 from gpudnn.graph.library.dispatch import ARRAY_LIBRARIES
-from gpudnn.graph.namespaces import StandIn, call, is_opaque, package_of
+from gpudnn.graph.namespaces import StandIn, is_opaque, package_of
 from gpudnn.graph.trace import Traced, is_describable
 from gpudnn.runtime import registry
 from gpudnn.runtime.arrays import Tensor, inspect
 from gpudnn.runtime.engine import Engine
-from gpudnn.runtime.observers import RECORDER
+from gpudnn.runtime.observers import OBSERVERS, RECORDER
 from gpudnn.runtime.runner import copier
 from gpudnn.runtime.untraced import untraced
 
@@ -119,21 +124,14 @@ def _copied(x: Any) -> Any:
     return x.copy("K") if _is_lazy_class(kind) else x
 
 
-def _run(function: Any, trees: dict[Any, Tree], arguments: Any, keywords: Any, log: list[str] | None = None) -> Any:
-    if RECORDER.get() is not None:  # it becomes part of the function that called it
-        return call(function, arguments, keywords)
-    if (example := _example(function, (*arguments, *keywords.values()))) is None:
-        return function(*arguments, **keywords)
-    leader = inspect(example)
-    if not _compiles(leader.engine) or (leader.library.namespace is np and "raise" in np.geterr().values()):
-        return function(*arguments, **keywords)
-
-    key = leader.engine, leader.library
-    trace = Fusing(example, leader, trees.get(key) or trees.setdefault(key, Tree()))
+def _trace(call: Call, log: list[str] | None = None) -> Any:
+    """Run the function's Python on lazy arrays."""
+    function, arguments, keywords, example, leader, tree = call
+    trace = Fusing(example, leader, tree)
     trace.log, trace.package = log, package_of(function)
     result, token = None, RECORDER.set(trace)
     try:
-        result = call(function, [*map(trace.argument, arguments)], keywords and trace.argument(keywords))
+        result = namespaces.call(function, [*map(trace.argument, arguments)], keywords and trace.argument(keywords))
     finally:
         RECORDER.reset(token)
         trace.stop()
@@ -144,28 +142,70 @@ def _run(function: Any, trees: dict[Any, Tree], arguments: Any, keywords: Any, l
     return result
 
 
+def _is_watched() -> bool:
+    """Whether something would miss the function's Python: gpudnn's observers, another trace, or a debugger."""
+    return bool(OBSERVERS.get() or RECORDER.get() or gettrace())
+
+
+class _Function:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._trees, self.bound_calls = function, dict[Any, Tree](), BoundCalls()
+        self._runs_later = any(x(function) for x in (isgeneratorfunction, iscoroutinefunction, isasyncgenfunction))
+
+    def _call(self, arguments: Any, keywords: Any) -> Call | None:
+        """None if it must run unfused."""
+        if self._runs_later or (example := _example(self._function, (*arguments, *keywords.values()))) is None:
+            return None
+        leader = inspect(example)
+        if not _compiles(leader.engine) or (leader.library.namespace is np and numpy_raises()):
+            return None
+        key = leader.engine, leader.library
+        tree = self._trees.get(key) or self._trees.setdefault(key, Tree())
+        return Call(self._function, arguments, keywords, example, leader, tree)
+
+    def run(self, arguments: Any, keywords: Any) -> Any:
+        if RECORDER.get() is not None and not self._runs_later:  # it becomes part of the function that called it
+            return namespaces.call(self._function, arguments, keywords)
+        if (call := self._call(arguments, keywords)) is None:
+            return self._function(*arguments, **keywords)
+        found = None if _is_watched() else self.bound_calls.learn(call)
+        return found[0] if found else _trace(call)
+
+    def explain(self, /, *arguments: Any, **keywords: Any) -> str:
+        """List the kernels, what each fused, and what makes it compute early or run its Python on every call.
+
+        Where that Python cannot be skipped, it is run on copies of the arrays.
+        """
+        if (call := self._call(*map_tree((arguments, keywords), _copied))) is None:
+            return "nothing is fused"
+        bound, log = rehearse(call)
+        if bound is None:
+            reasons = [f"its Python runs on every call: {reason}" for reason in log]
+            _trace(call, log := [])
+            log += reasons if log and not any(line.startswith("computed early") for line in log) else []
+        return "\n".join(log) or "nothing is fused"
+
+
 def fuse(function: Callable[P, R]) -> Fused[P, R]:
     """Run `function` on lazy arrays, and compute what it does to them in as few kernels as possible.
 
-    Its Python runs on every call. Operators and the functions of NumPy, dpnp and CuPy keep their library's meaning.
-    Whatever cannot be fused computes what is pending, runs in that library, and goes on.
+    Operators and the functions of NumPy, dpnp and CuPy keep their library's meaning. Whatever cannot be fused computes
+    what is pending, runs in that library, and goes on. Its Python is skipped only where nothing could tell.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, got {function!r}")
-    trees: dict[Any, Tree] = {}
-    runs_later = isgeneratorfunction(function) or iscoroutinefunction(function) or isasyncgenfunction(function)
+    own = _Function(function)
+    known = own.bound_calls.known
 
     @wraps(function, updated=() if type(function) is not FunctionType else ["__dict__"])
     def fused(*arguments: Any, **keywords: Any) -> Any:
-        return function(*arguments, **keywords) if runs_later else _run(function, trees, arguments, keywords)
-
-    def explain(*arguments: Any, **keywords: Any) -> str:
-        """Call it on copies of the arrays, and list the kernels, what each fused, and what made it compute early."""
-        log: list[str] = []
-        arguments, keywords = map_tree((arguments, keywords), _copied)
-        _run(function, trees, arguments, keywords, log)
-        return "\n".join(log) or "nothing is fused"
+        if not _is_watched():
+            for bound in known:
+                if found := bound(arguments, keywords):
+                    return found[0]
+        return own.run(arguments, keywords)
 
     entry: Any = untraced(fused)
-    entry.explain = untraced(explain)
+    entry.explain = untraced(own.explain)
+    FUSED.add(entry)
     return cast("Fused[P, R]", entry)

@@ -12,6 +12,9 @@ _NEED_REAL_GLOBALS = frozenset(["STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "L
 _ATTRIBUTE_ACCESS = frozenset(["LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"])
 _PASSED_OVER = frozenset(["EXTENDED_ARG", "COPY", "DUP_TOP", "LOAD_CLOSURE"])
 _REFLECTION = frozenset(["globals", "locals", "eval", "exec"])
+_UNSEEN = {"IMPORT_NAME": "imports", "DELETE_GLOBAL": "deletes a global", "LOAD_BUILD_CLASS": "defines a class"}
+_UNSEEN |= dict.fromkeys(["MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"], "matches a pattern")
+_LEAKING = frozenset(["tofile", "dump", "ctypes", "gi_frame", "cr_frame", "ag_frame", "mro"])  # attributes
 
 
 class Usage(NamedTuple):
@@ -53,3 +56,16 @@ def usage(code: CodeType) -> Usage:
         frozenset(escaping.union(*(x.escaping for x in inner))),
         frozenset(callees.union(*(x.callees for x in inner))),
     )
+
+
+@lru_cache(4096)
+def way_out(code: CodeType) -> str | None:
+    """How the code could reach anything but the values that its variables name, or tell those from stand-ins."""
+    opnames = [x.opname for x in dis.get_instructions(code)]
+    found = [_UNSEEN[name] for name in opnames if name in _UNSEEN]
+    special = (name for name in code.co_names if name.startswith("__") and name != "__array_namespace__")
+    found += [f"uses {name}" for name in (*special, *_LEAKING.intersection(code.co_names))]
+    # A stand-in may raise where the real thing would not. Since Python 3.11, a `with` has a handler too.
+    if "SETUP_FINALLY" in opnames or opnames.count("PUSH_EXC_INFO") > opnames.count("WITH_EXCEPT_START"):
+        found.append("has a try statement")
+    return next(filter(None, [*found, *(way_out(x) for x in code.co_consts if isinstance(x, CodeType))]), None)

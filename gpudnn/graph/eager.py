@@ -15,7 +15,7 @@ from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data
 from gpudnn.runtime.observers import RECORDER
 
-_FEW = 256  # elements. NumPy is quicker than a kernel with a table so small, and it often holds shifts or sizes
+FEW = 256  # elements. NumPy is quicker than a kernel with a table so small, and it often holds shifts or sizes
 
 
 class EagerCall:
@@ -63,7 +63,7 @@ class EagerCall:
         lazies = [(lazy, lazy._storage.data) for lazy, _ in self._given.values()] + self._adopted
         if shared := [lazy for lazy, other in lazies if overlaps(other, data)]:
             self._expose(shared)
-        elif self._is_new(data) and (self._given or trace.library.namespace is not np or data.desc.size > _FEW):
+        elif self._is_new(data) and (self._given or trace.library.namespace is not np or data.desc.size > FEW):
             self._adopted.append((trace.take_over(x, data), data))
             return self._adopted[-1][0]
         return trace.notice(x)

@@ -269,21 +269,27 @@ class Fusing(Trace):
                 self.log += schedule.explain()
                 self.log += [f"computed early, at {_users_line()}: {reason}"] if reason and schedule.steps else []
 
-            program, leader, numbers = schedule.program, self.leader, self.numbers
-            arrays = [self.library.fresh(self.engine, schedule.graph.buffers[n].desc, leader) for n in results]
+            arrays = [self._allocate(schedule.graph.buffers[number].desc) for number in results]
             for storage, array in zip(alive, arrays, strict=True):
                 storage.array, storage.data = array
                 self.storages.append(weakref.ref(storage))
-            homes = {}
+            homes, numbers = {}, self.numbers
             for storage in alive + self.entered:
-                homes[storage.number], storage.number = storage.data, -1
+                homes[storage.number], storage.number = storage, -1
             self._start()
-            if OBSERVERS.get():
-                with setting(RECORDER, None):
-                    schedule.run_in_steps(homes, numbers, leader)
-            elif schedule.launches:
-                used = [homes[int(name)] for name in program.tensors]
-                program.launch([x.address for x in used], [x.owner for x in used], numbers, leader.library, ())
+            self._launch(schedule, homes, numbers)
+
+    def _allocate(self, desc: Desc) -> tuple[Any, Data]:
+        return self.library.fresh(self.engine, desc, self.leader)
+
+    def _launch(self, schedule: Schedule, homes: Mapping[int, Storage], numbers: Mapping[str, Number]) -> None:
+        program = schedule.program
+        if OBSERVERS.get():
+            with setting(RECORDER, None):
+                schedule.run_in_steps({n: x.data for n, x in homes.items()}, numbers, self.leader)
+        elif schedule.launches:
+            used = [homes[int(name)].data for name in program.tensors]
+            program.launch([x.address for x in used], [x.owner for x in used], numbers, self.library, ())
 
     @spending(PYTHON)
     def _schedule(self, results: tuple[int, ...]) -> Schedule:

@@ -193,7 +193,7 @@ class Lazy(Traced):
         return self._trace.exposed(self, "pickle").__reduce_ex__(protocol)
 
     def __array_namespace__(self, **options: Any) -> Any:
-        return substitute(self._trace.library.namespace)
+        return (self._trace.stand_in_for or substitute)(self._trace.library.namespace)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         array = self._trace.exposed(self, "conversion to a NumPy array")

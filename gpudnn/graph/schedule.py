@@ -145,8 +145,12 @@ class Schedule:
 
     @cached_property
     def program(self) -> Any:
-        """It takes the buffers that are not temporaries, by their numbers."""
+        return self.program_with({})
+
+    def program_with(self, numbers: Mapping[str, Number]) -> Any:
+        """It takes the buffers that are not temporaries, by their numbers, and the graph's other numbers."""
         plan, size = self.joined(self.launches, lambda buffer: not self.graph.buffers[buffer].is_temporary)
+        plan.launches = [launch.with_numbers(numbers) for launch in plan.launches]
         if any(isinstance(x, records.Buffer) and x.name == "shared" for y in plan.launches for x in y.arguments):
             plan.scratch["shared"] = size
         self.compile()

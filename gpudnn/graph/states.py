@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.graph.forms import Form
@@ -24,7 +24,7 @@ class Given(NamedTuple):
     """A number among them. Later runs take the same edge with other values of its type."""
 
     name: str
-    example: Any
+    kind: type
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -16,6 +16,7 @@ import numpy as np
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.descriptors.numbers import Number
+from gpudnn.graph.binding.varying import FIXED_NUMBERS, PYTHON_NUMBERS, Varying
 from gpudnn.graph.forms import Form, NotLazy
 from gpudnn.graph.schedule import VECTOR_ALIGNMENT
 from gpudnn.graph.statements import Assign, Buffer
@@ -23,8 +24,7 @@ from gpudnn.graph.states import Array, Given, State
 from gpudnn.runtime.arrays import Library, lowest_address
 from gpudnn.runtime.engine import Data
 
-_PYTHON_NUMBERS = frozenset([int, float, bool])
-NUMBERS = _PYTHON_NUMBERS | {np.dtype(code).type for code in "?efd" + np.typecodes["AllInteger"]}
+NUMBERS = FIXED_NUMBERS | {Varying}
 Describe = Callable[..., Any]  # takes the trace, a new state and the operands, and fills in the state
 
 
@@ -63,6 +63,7 @@ class Trace(Library):
     is_frozen: bool  # whether it is replayed without the function
     has_selections = False  # whether the function has indexed with a mask
     _epoch = 0  # which grows with each write and each part
+    stand_in_for: Callable[[Any], Any] | None = None  # a module, if a sandbox provides that
     package = ""  # that the function belongs to
 
     def __init__(self, example: Any, leader: Data, root: State, lazy_class: type[Traced]) -> None:
@@ -196,7 +197,7 @@ class Trace(Library):
                 if type(x) is lazy_class and (number := x._storage.number) >= 0 and x._trace is self:
                     edge += number, x._form
                 elif type(x) in NUMBERS:
-                    edge += (self._names.get(id(x)) or self._name(x))[0], type(x)
+                    edge += (self._names.get(id(x)) or self._name(x))[0], x.__class__
                 else:
                     return self.step(head, self._admitted(operands), describe)
             state = self.state.edges.get(edge) or self._branch(edge, operands, describe)
@@ -213,7 +214,7 @@ class Trace(Library):
 
     def _name(self, number: Any) -> tuple[str, Any]:
         known = self._names[id(number)] = str(len(self.numbers)), number
-        self.numbers[known[0]] = number if type(number) in _PYTHON_NUMBERS else number.item()
+        self.numbers[known[0]] = number if number.__class__ in PYTHON_NUMBERS else number.item()
         return known
 
     def _admitted(self, operands: Sequence[Any]) -> list[Any]:
@@ -226,7 +227,7 @@ class Trace(Library):
     def _branch(self, edge: Hashable, operands: Sequence[Any], describe: Describe) -> State:
         def described(x: Any) -> Array | Given:
             if not isinstance(x, Traced):
-                return Given(self._names[id(x)][0], x)
+                return Given(self._names[id(x)][0], x.__class__)
             return Array(x._form.view._replace(buffer=x._storage.number), x._form)
 
         describe(self, state := self.state.child(), *map(described, operands))

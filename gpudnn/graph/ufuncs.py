@@ -28,6 +28,7 @@ from gpudnn.graph.views import View
 from gpudnn.kernels.math.ops import OPS, UFUNCS
 
 Operand = Array | Given
+_EXPONENTS = tuple(OPS["power"].constants)  # not a set, since a number that varies has no hash
 _OF_FLOATS = frozenset(["isnan", "isinf", "isfinite", "signbit"])
 
 
@@ -48,7 +49,7 @@ def lazy_type(trace: Trace, dtype: Any) -> DataType:
 def result_type(trace: Trace, function: Callable[..., Any], *operands: Operand) -> DataType:
     def stand_in(x: Operand) -> Any:
         if isinstance(x, Given):
-            return type(x.example)(1)
+            return x.kind(1)
         if not x.form.desc.is_native:
             raise NotLazy(f"{x.form.desc} is not an array of the library")
         dtype = lazy_type(trace, x.form.desc.dtype)
@@ -99,7 +100,7 @@ def _leaf(builder: Builder, state: State, x: Operand, shape: Shape, dtype: DataT
     """An operand as a value of `dtype`. An integer that does not fit is left to the library, which refuses it."""
     if isinstance(x, Array):
         return cast_node(builder, builder.tensor(x.view.broadcast(shape)), x.form.desc.dtype, dtype)
-    is_float = isinstance(x.example, float | np.floating)
+    is_float = issubclass(x.kind, float | np.floating)
     if dtype.is_float or dtype is boolean:
         state.limits += [] if is_float else [(x.name, s64.lowest, u64.highest)]
         is_narrow = dtype.bits < 32
@@ -132,7 +133,7 @@ def _operand_type(trace: Trace, op: str, result: DataType, operands: Sequence[Op
         return result
     dtype = result_type(trace, operator.add, operands[0], operands[-1])
     is_float = (
-        isinstance(x.example, float | np.floating) if isinstance(x, Given) else x.form.desc.dtype.is_float
+        issubclass(x.kind, float | np.floating) if isinstance(x, Given) else x.form.desc.dtype.is_float
         for x in operands
     )
     if dtype.is_float != any(is_float) or (op in _OF_FLOATS and not dtype.is_float):
@@ -209,8 +210,8 @@ def apply(trace: Trace, ufunc: Ufunc, operands: Sequence[Any], out: Any = None) 
             raise NotLazy("the number of elements that the mask selects is not known")
         apply(trace, ufunc, operands, selection.unselected(out))
         return out
-    if ufunc.op == "power" and type(operands[-1]) in (int, float) and operands[-1] in OPS["power"].constants:
-        ufunc, operands = ufunc_of("power", ufunc.function, ufunc.in_place, operands[-1]), operands[:-1]
+    if ufunc.op == "power" and (kind := operands[-1].__class__) in (int, float) and operands[-1] in _EXPONENTS:
+        ufunc, operands = ufunc_of("power", ufunc.function, ufunc.in_place, kind(operands[-1])), operands[:-1]
     if out is None:
         return trace.step(ufunc, operands, ufunc.describe)
     trace.write((ufunc, "out"), operands, out, ufunc.describe_write)

@@ -122,6 +122,10 @@ class Engine(metaclass=_Opens):
         """An event for the work so far where calls on `data` run. None if the engine's work is all in order."""
         return None
 
+    def is_capturing(self, data: Data) -> bool:
+        """Whether calls on `data` are being recorded in a graph of the driver's, and do not run yet."""
+        return False
+
     def follow(self, event: Event, data: Data) -> None:
         """Make later calls on `data` wait for `event`."""
 

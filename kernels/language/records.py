@@ -173,10 +173,9 @@ class Launch(NamedTuple):
         )
 
     def with_numbers(self, numbers: Mapping[str, Number]) -> Launch:
-        """With a value for each `Scalar`."""
-        return self._replace(
-            arguments=tuple(x.value(numbers[x.name]) if isinstance(x, Scalar) else x for x in self.arguments)
-        )
+        """With a value for each `Scalar` that `numbers` has."""
+        known = (x.value(numbers[x.name]) if isinstance(x, Scalar) and x.name in numbers else x for x in self.arguments)
+        return self._replace(arguments=tuple(known))
 
     @classmethod
     def of(

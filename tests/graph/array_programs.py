@@ -6,13 +6,15 @@ Only the last result is rounded.
 
 import random
 import warnings
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 import gpudnn as dnn
 
 TYPES = ["f4", "f4", "f4", "f8", "f8", "i4", "i8", "i1", "u1", "u4", "?"]
-NUMBERS = ["2", "3", "-1", "0", "0.5", "-1.25", "100", "True", "n", "t"]
+NUMBERS = ["2", "3", "-1", "0", "0.5", "-1.25", "100", "True", "n", "t", "k", "n - 2 * t", "max(k, t)"]
 BINARY = ["{} + {}"] * 4 + ["{} - {}"] * 3 + ["{} * {}"] * 3
 BINARY += ["{} > {}", "{} <= {}", "{} == {}", "{} // {}", "{} % {}", "{} & {}", "{} | {}", "{} ^ {}"]
 BINARY += ["xp.maximum({}, {})", "xp.minimum({}, {})", "xp.logical_and({}, {})", "xp.subtract({}, {})"]
@@ -23,47 +25,75 @@ UNARY += ["xp.tile({}, 2)", "xp.gradient({}, axis=0)", "xp.nan_to_num({})", "xp.
 UNARY += ["xp.array_split({}, 2)[1]", "xp.ascontiguousarray({})", "xp.count_nonzero({}, axis=-1)", "{}.clip(min=1)"]
 ROUNDED = ["xp.tanh({})", "xp.exp({} / 400)", "xp.sin({})", "xp.sqrt(abs({}))", "{}.mean()", "{}.var()", "{} / 3"]
 
+EAGER = ["sort", "cumsum", ".max() > 3", "> 1] * 2"]  # in lines that compute early
+
+
+class World(NamedTuple):
+    """What changes between calls."""
+
+    draw: int = 0  # of the arrays' values
+    n: object = 3
+    t: object = 0.75
+    k: object = 2
+    aliases: bool = False  # whether c is a view of a
+
+
+def is_exact(values):
+    arrays = [x for x in values.values() if isinstance(x, np.ndarray | np.generic)]
+    floats = [x.astype("f8") for x in arrays if x.dtype.kind == "f"]
+    is_small = all(x.size < 200_000 and x.dtype != "f2" for x in arrays)
+    return is_small and all((abs(x) < 400).all() and (x * 4 % 1 == 0).all() for x in floats)
+
 
 class Program:
-    """`source` defines `f(xp, a, b, c, n, t)`. `g` is a global array. With `aliases`, c is a view of a."""
+    """`source` defines `f(xp, a, b, c, n, t)`. `g` is a global array, and `k` a global number."""
 
-    def __init__(self, seed, lines=12):
+    def __init__(self, seed, may_compute_early=True, lines=12):
         self._random = draw = random.Random(seed)
         sizes = [(7,), (5, 6), (5, 6), (4, 6, 5), (9, 20), (190, 200)]
-        self._shape, self._seed, self._aliases = draw.choice(sizes), seed, draw.random() < 0.2
+        self._shape, self._seed, self._first = draw.choice(sizes), seed, World(aliases=draw.random() < 0.2)
         self._types = [draw.choice(TYPES) if draw.random() < 0.5 else "f4" for _ in range(4)]
         self._orders = [draw.choice("CCF") for _ in range(4)]
         self._lines, self._names = [], ["a", "b", "c"]
-        self._values = self._run()
+        self._values = self._run([], self._first)
         for _ in range(40 * lines):
-            if len(self._lines) < lines:
-                self._try(self._statement())
+            line = self._statement() if len(self._lines) < lines else None
+            if line and (may_compute_early or not any(word in line for word in EAGER)):
+                self._try(line)
         results = draw.sample(self._names[3:], min(2, len(self._names) - 3)) + self._names[-1:]
         results.append(draw.choice(ROUNDED).format(f"{self._names[-1]}.astype('f4')"))
         self.source = "\n    ".join(["def f(xp, a, b, c, n, t):", *self._lines, f"return {', '.join(results)},"])
 
-    def arrays(self, upload=lambda x: x):
-        """a, b, c and g."""
-        values = np.random.default_rng(self._seed).integers(-8, 9, (4, *self._shape))
-        a, b, c, g = (upload(x.astype(t, order=o)) for x, t, o in zip(values, self._types, self._orders, strict=True))
-        return a, b, a[::-1] if self._aliases else c, g
+    def worlds(self):
+        """The one that it was drawn in, twice; and then a few that each change one thing, and keep the values exact."""
+        changes = [{"draw": 1}, {"t": -0.25}, {"t": 0.5}, {"k": 1}, {"k": -1}, {"n": 2}, {"k": 2.0}, {"t": 1}]
+        changes.append({"aliases": not self._first.aliases})
+        found = [self._first] * 2
+        for change in self._random.sample(changes, 4):
+            with suppress(ArithmeticError, IndexError, TypeError, ValueError, Warning):
+                world = found[-1]._replace(**change)
+                found += [world] * all(is_exact(self._run(self._lines[:n], world)) for n in range(len(self._lines) + 1))
+        return [*found, self._first]
 
-    def _run(self, *more):
-        values = dict(zip("abcg", self.arrays(), strict=True), xp=np, dnn=dnn, n=3, t=0.75)
+    def arrays(self, upload, world):
+        """a, b, c and g."""
+        values = np.random.default_rng([self._seed, world.draw]).integers(-8, 9, (4, *self._shape))
+        a, b, c, g = (upload(x.astype(t, order=o)) for x, t, o in zip(values, self._types, self._orders, strict=True))
+        return a, b, a[::-1] if world.aliases else c, g
+
+    def _run(self, lines, world):
+        values = dict(zip("abcg", self.arrays(lambda x: x, world), strict=True), xp=np, dnn=dnn, **world._asdict())
         with warnings.catch_warnings(), np.errstate(all="raise"):
             warnings.simplefilter("error")
-            exec("\n".join([*self._lines, *more]), values)
+            exec("\n".join(lines), values)
         return values
 
     def _try(self, line):
         try:
-            values = self._run(line)
+            values = self._run([*self._lines, line], self._first)
         except (ArithmeticError, IndexError, TypeError, ValueError, Warning):
             return
-        arrays = [x for x in values.values() if isinstance(x, np.ndarray | np.generic)]
-        floats = [x.astype("f8") for x in arrays if x.dtype.kind == "f"]
-        is_exact = all((abs(x) < 400).all() and (x * 4 % 1 == 0).all() for x in floats)
-        if is_exact and all(x.size < 200_000 and x.dtype != "f2" for x in arrays):
+        if is_exact(values):
             self._lines.append(line)
             self._values = values
             self._names += [name] if (name := f"v{len(self._names)}") in values else []

@@ -199,6 +199,10 @@ class CudaEngine(Engine):
     def mark(self, data: Data) -> CudaEvent:
         return CudaEvent(self.context, self._stream_of(data))
 
+    def is_capturing(self, data: Data) -> bool:
+        with self.current():
+            return self._stream_of(data).is_capturing()
+
     def follow(self, event: Event, data: Data) -> None:
         with self.current():
             if not (stream := self._stream_of(data)).is_capturing():  # a graph cannot wait for work outside it
