@@ -27,7 +27,7 @@ from gpudnn.graph.schedule import Schedule
 from gpudnn.graph.states import State
 from gpudnn.graph.trace import Describe, Storage, Trace, Traced, is_describable, overlaps
 from gpudnn.planning.primitive import Primitive
-from gpudnn.runtime.arrays import Tensor, inspect, lowest_address
+from gpudnn.runtime.arrays import Library, Tensor, inspect, lowest_address
 from gpudnn.runtime.engine import Data, Engine, Event
 from gpudnn.runtime.observers import OBSERVERS, RECORDER, setting
 from gpudnn.runtime.runner import snapshot
@@ -280,7 +280,8 @@ class Fusing(Trace):
             self._launch(schedule, homes, numbers)
 
     def _allocate(self, desc: Desc) -> tuple[Any, Data]:
-        return self.library.fresh(self.engine, desc, self.leader)
+        library: Library = self.library
+        return library.fresh(self.engine, desc, self.leader)
 
     def _launch(self, schedule: Schedule, homes: Mapping[int, Storage], numbers: Mapping[str, Number]) -> None:
         program = schedule.program

@@ -1,6 +1,6 @@
 """`Trace`: what one run of a function has recorded, and has not computed yet.
 
-A function's Python runs on every call, so recording has to be cheap. All its runs share a tree of `State`s. Once an
+A function's Python may run on every call, so recording has to be cheap. All its runs share a tree of `State`s. Once an
 edge exists, recording that operation is a lookup, and the last state holds the schedule.
 """
 
@@ -214,7 +214,8 @@ class Trace(Library):
 
     def _name(self, number: Any) -> tuple[str, Any]:
         known = self._names[id(number)] = str(len(self.numbers)), number
-        self.numbers[known[0]] = number if number.__class__ in PYTHON_NUMBERS else number.item()
+        is_python = number.__class__ in PYTHON_NUMBERS
+        self.numbers[known[0]] = number if is_python else number.item()
         return known
 
     def _admitted(self, operands: Sequence[Any]) -> list[Any]:

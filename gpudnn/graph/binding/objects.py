@@ -140,7 +140,8 @@ def is_instance(world: World, x: Any, kinds: Any) -> bool:
     """A user's class is a stand-in too."""
     if type(kinds) is tuple:
         return any(is_instance(world, x, kind) for kind in kinds)
-    if type(kinds) is not StandIn:
+    is_stand_in = type(kinds) is StandIn
+    if not is_stand_in:
         return isinstance(x, kinds)
     world.script.require_same(f"{world.script.constant(x.__class__)}.__mro__", x.__class__.__mro__)
     if kinds.__class__ is not type:
@@ -164,4 +165,5 @@ def has_attribute(world: World, x: Any, name: str) -> bool:
     return hasattr(x if type(x) is type else x.__class__, name)
 
 
-REFLECTIONS = {id(type): type_of, id(isinstance): is_instance, id(getattr): get_attribute, id(hasattr): has_attribute}
+REFLECTIONS: dict[int, Callable[..., Any]] = {id(type): type_of, id(isinstance): is_instance}
+REFLECTIONS |= {id(getattr): get_attribute, id(hasattr): has_attribute}

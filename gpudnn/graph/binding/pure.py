@@ -42,8 +42,8 @@ _HARMLESS = frozenset(map(id, [*_AS_THEY_ARE, None, ..., True, False]))
 # Beside the ufuncs, and the functions that a trace records.
 _OF_CONSTANTS = "arange linspace logspace geomspace eye identity tri tril triu diag indices cumsum cumprod kron"
 _OF_CONSTANTS += " hanning hamming blackman finfo iinfo result_type promote_types issubdtype broadcast_shapes"
-_GPUDNN_MODULES = ("api.functions", "api.reductions", "api.shaping", "api.gradients", "api.attention", "post", "math")
-_GPUDNN_MODULES += ("ndimage.linear",)  # whose sibling may warn
+_GPUDNN_MODULES = {f"api.{name}" for name in ("functions", "reductions", "shaping", "gradients", "attention")}
+_GPUDNN_MODULES |= {"post", "math", "ndimage.linear"}  # whose sibling may warn
 
 
 def is_harmless(x: Any) -> bool:

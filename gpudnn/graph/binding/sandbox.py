@@ -10,7 +10,7 @@ import builtins
 import operator
 import weakref
 from collections import defaultdict, namedtuple
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, ClassVar
@@ -61,7 +61,7 @@ class Sandbox:
         trace.stand_in_for = lambda module: self.read(script.constant(module), module)
         self._mirrors: dict[str, Any] = {}  # by variable
         self._first_seen: dict[int, tuple[Any, str]] = {}  # each mutable object, and its variable
-        self._alike: dict[Hashable, list[str]] = defaultdict(list)  # those that could pass each other's checks
+        self._alike: dict[Any, list[str]] = defaultdict(list)  # those that could pass each other's checks
         self._spellings: dict[int, tuple[Any, str]] = {}  # each value in the sandbox that the bound call has
         self._namespaces: dict[int, _Globals] = {}
         self._attribute_dicts: list[str] = []  # of modules and objects
@@ -194,8 +194,8 @@ class Sandbox:
     # Functions.
 
     def _method(self, at: str, value: MethodType) -> StandIn:
-        parts = (self.read(f"{at}.{name}", getattr(value, name)) for name in ("__func__", "__self__"))
-        return StandIn(MethodType, partial(*parts))
+        function, owner = (self.read(f"{at}.{name}", getattr(value, name)) for name in ("__func__", "__self__"))
+        return StandIn(MethodType, partial(function, owner))
 
     def _partial(self, at: str, value: partial[Any]) -> StandIn:
         function, arguments, keywords = (

@@ -39,7 +39,7 @@ class StandIn(Opaque):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return _handlers(self)[1](*arguments, **keywords)
 
-    def __getattribute__(self, name: str) -> Any:  # type: ignore[override]
+    def __getattribute__(self, name: str) -> Any:
         """A library that asks for a special name is taking it for something else."""
         kind, _, get, _ = _handlers(self)
         return kind if name == "__class__" else _refuse() if name.startswith("__") else get(name)
