@@ -9,6 +9,7 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm import amx, cpu, gpu, tensor_core, xmx
 from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.staging import tiny
+from gpudnn.planning.gemm.thin import THIN
 from gpudnn.planning.selection import Implementation, first_of
 
 _KERNELS = [kernel.IMPLEMENTATIONS for kernel in (tensor_core, xmx, amx, cpu, gpu)]  # each in place, and staged
@@ -19,7 +20,7 @@ IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (
     *(in_place for in_place, _ in _KERNELS),
     Implementation("general", lambda plan, gemm: plan.add(general.launch(gemm, plan.device))),
 )
-OF_OP = tuple(map(exactly, IMPLEMENTATIONS))
+OF_OP = tuple(map(exactly, (THIN, *IMPLEMENTATIONS)))
 
 
 def _not_pointwise(gemm: Gemm, device: Device) -> str | None:

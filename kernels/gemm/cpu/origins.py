@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.cpu.tuning import Grid, Tile
 from gpudnn.kernels.gemm.im2col import Im2col, Spot
-from gpudnn.kernels.gemm.problem import SPATIAL
+from gpudnn.kernels.gemm.problem import IMAGE, SPATIAL
 from gpudnn.kernels.language import (
     Index,
     Pointer,
@@ -84,13 +84,15 @@ class Origins(NamedTuple):
     def fill(self, row: Index) -> Index:
         """Fill in the next few rows within a line of the image, which share one division. Returns how many."""
         job, matrix, slides = self.job, self.matrix, self.matrix.slides
-        real_row, lanes, count = maximum(job.row + minimum(row, job.rows - 1), 0), iota(_LANES if slides else 1), 1
-        offset, positions = matrix.origin(job.group, real_row)
+        real_row, is_even = maximum(job.row + minimum(row, job.rows - 1), 0), len(matrix.src.axes[IMAGE]) == 1
+        lanes = iota(count := _LANES if slides or is_even else 1)
+        (offset, positions), along = matrix.origin(job.group, real_row), minimum(lanes, maximum(job.rows - 1 - row, 0))
         if slides:
-            along = minimum(lanes, maximum(job.rows - 1 - row, 0)) * slides[-1].stride
-            offset += matrix.src.along(SPATIAL + len(slides) - 1, along)
-            positions = (*positions[:-1], positions[-1] + along)
+            offset += matrix.src.along(SPATIAL + len(slides) - 1, along * slides[-1].stride)
+            positions = (*positions[:-1], positions[-1] + along * slides[-1].stride)
             count = minimum(slides[-1].outputs - real_row % slides[-1].outputs, _LANES)
+        elif is_even:
+            offset += matrix.src.along(IMAGE, along)
         cuts = sum(
             select(all_of([first >= 0, first + (slide.kernel - 1) * slide.dilation < slide.size]), 0, 1 << axis)
             for axis, (first, slide) in enumerate(zip(positions[::-1], slides[::-1], strict=True))

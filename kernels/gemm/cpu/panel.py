@@ -8,13 +8,14 @@ which spares a pass over all of them and the memory for it.
 
 from __future__ import annotations
 
+from itertools import product
 from typing import NamedTuple
 
 from gpudnn.kernels.elementwise.transpose import transposed
 from gpudnn.kernels.gemm.cpu.tuning import Tile
 from gpudnn.kernels.gemm.cpu.units import PART_STEPS, MultiplyUnit
 from gpudnn.kernels.gemm.problem import IC, OC, TAP, Gemm
-from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, private_memory, select
+from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, prefetch, private_memory, select
 from gpudnn.kernels.layout.view import View
 
 
@@ -30,6 +31,7 @@ class PackedPanel(NamedTuple):
     weights: View
     unit: MultiplyUnit
     columns: Index  # of the problem
+    channels: Index
     tile: Tile
 
     def new_memory(self) -> Pointer:
@@ -64,10 +66,15 @@ class CopiedPanel(PackedPanel):
         return Span(0, piece.steps)
 
     def fill(self, piece: Slice, strip: Index, step: Index) -> None:
-        line = self.stored(piece) + self.weights.along(IC, step)
-        for column in range(0, self.tile.columns, self.tile.width):
-            lanes = Lanes(self.tile.width, self.columns - piece.at[OC] - column)
-            piece.copy.store(step * self.tile.columns + column, self.unit.words(line + column, lanes))
+        pack, (width, columns) = self.unit.pack, (self.tile.width, self.tile.columns)
+        lines = [self.stored(piece) + self.weights.along(IC, step * pack + i) for i in range(pack)]
+        exist = [i == 0 or piece.at[IC] + step * pack + i < self.channels for i in range(pack)]
+        for column in range(0, columns, width):
+            left = self.columns - piece.at[OC] - column
+            loaded = [line.load(column, Lanes(width, select(x, left, 0))) for line, x in zip(lines, exist, strict=True)]
+            piece.copy.store(step * columns + column, self.unit.joined(loaded))
+        for line, column in product(lines, range(0, columns, 512 // self.weights.dtype.bits)):
+            prefetch(line + columns + column, 2)  # the next block's, since a processor follows no stride this long
 
     def words(self, piece: Slice) -> Pointer:
         return piece.copy
@@ -114,7 +121,7 @@ def panel_kind(gemm: Gemm, tile: Tile) -> type[PackedPanel] | None:
     weights = gemm.flat_weights()
     if weights.dtype.bits == 4 or not (weights.is_plain(OC) and weights.is_plain(IC)):
         return None
-    if weights.stride(OC) == 1 and tile.pack == 1:
+    if weights.stride(OC) == 1:
         return CopiedPanel
     if tile.taps_together > 1:
         return InterleavedPanel

@@ -33,7 +33,7 @@ def launch(gemm: Gemm, unit: MultiplyUnit, tile: Tile, kind: type[PackedPanel], 
     )
     record = RegisterTile(
         RowLoader(Im2col.of(gemm, scalars), tile, unit.has_offset, prefetches),
-        kind(scalars.view(gemm.flat_weights()), unit, argument(gemm.columns), tile),
+        kind(scalars.view(gemm.flat_weights()), unit, argument(gemm.columns), gemm.size(gemm.channels), tile),
         unit,
         choose_store(gemm, tile, device),
         tile,

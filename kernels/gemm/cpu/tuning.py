@@ -22,6 +22,7 @@ _SHORTEST_STRETCH = 10  # steps
 _SHORTEST_RUN = 48  # that pays for its address calculation
 _MOST_SKIPPING_TAPS = 128
 _LEAST_SKIPPING_STEPS = 256
+_FEW_ROWS = (2, 4)  # of a whole problem, that get a tile of their own
 _FEW_CHANNELS = 16
 _FEW_WEIGHTS = 1 << 16  # which are cheap to pack, and to fetch when they are first needed
 
@@ -87,9 +88,11 @@ def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
         is_short_step = vectors == pack == 1  # too short to hide the loop's overhead
         unroll = steps if steps <= 4 else gcd(steps, ceil_div(gemm.channels, pack), 16 if is_short_step else 2)
         joined = joinable_taps(gemm, steps, pack, min(_MOST_JOINED_STEPS, unit.longest_part))
-    job_rows = _JOB_ROWS // rows(vectors) * rows(vectors)
+    # The columns stay as they are for few rows, so that weights that were packed for one batch serve any other.
+    height = min([rows(vectors), *(few for few in _FEW_ROWS if gemm.rows <= few)])
+    job_rows = _JOB_ROWS // height * height
     prefetches = _lookahead(gemm), not gemm.has_fixed_channels or gemm.weights.size > _FEW_WEIGHTS
-    return Tile(rows(vectors), vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows, *prefetches)
+    return Tile(height, vectors, tail(vectors), width, pack, steps * pack, joined, unroll, job_rows, *prefetches)
 
 
 def _lookahead(gemm: Gemm) -> int:

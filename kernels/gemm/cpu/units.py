@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import add
+from operator import add, or_
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.problem import Gemm, byte_type
@@ -35,7 +35,7 @@ from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.dot import dot_bytes, dot_pairs, dot_shorts, exact_dot_pairs
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType, bf16, f32, holds, s8, s16, s32, u16, u32
+from gpudnn.descriptors.types import UNSIGNED, DataType, bf16, f32, holds, s8, s16, s32, u16, u32
 
 Accumulators = list[list[Value]]  # for each row of the tile, its vectors
 PART_STEPS = 640  # of the reduction, whose weights all of a job's rows reuse from the L2 cache
@@ -96,6 +96,13 @@ class MultiplyUnit(NamedTuple):
     def words(self, weights: Pointer, lanes: Lanes) -> Value:
         """Neighbouring words, from weights as they are stored."""
         return convert(weights.load(0, lanes), self.dtype) if self.pack == 1 else weights.view(s32).load(0, lanes)
+
+    def joined(self, channels: Sequence[Value]) -> Value:
+        """Words, from the stored weights of `pack` channels in turn."""
+        values, bits = [convert(x, self.weights_type) for x in channels], self.weights_type.bits
+        if self.pack == 1:
+            return values[0]
+        return reduce(or_, [x.view(UNSIGNED[bits]).cast(s32) << i * bits for i, x in enumerate(values)])
 
     def _for_each_set(self, w: Value) -> list[Value]:
         return [w]
