@@ -20,6 +20,7 @@ from gpudnn.kernels.language import (
     divisor,
     either,
     index,
+    maximum,
     minimum,
     prefetch,
     select,
@@ -83,10 +84,18 @@ class Vectors(NamedTuple):
         if access == "strided" and not self.device.is_gpu and 1 < operand.stride(self.axis) <= MOST_INTERLEAVED:
             (extent, _), *outer = axes[self.axis]
             axes = (*axes[: self.axis], ((extent, operand.stride(self.axis)), *outer), *axes[self.axis + 1 :])
+        if (repeats := self._repeats(operand)) > 1:
+            axes = (*axes[: self.axis], ((repeats, 0), (0, 1)), *axes[self.axis + 1 :])
         alignment = min(16, stored.nbytes(self.width if access == "vector" else 1)) if self.device.is_gpu else 1
         data = buffer(operand.name, stored, operand.reach, alignment, is_written)
         start = 0 if operand.start is None else argument(operand.start)
-        return View(data, operand.dtype, start, axes, access)
+        return View(data, operand.dtype, start, axes, access, repeats=repeats)
+
+    def _repeats(self, operand: Operand) -> int:
+        if self.width == 1 or self.device.is_gpu or operand.dtype.bits == 4 or (self.multiple or 0) % self.width:
+            return 1
+        (count, stride, _), *outer = operand.axes[self.axis]
+        return count if stride == 0 and [digit.stride for digit in outer] == [1] and self.width % count == 0 else 1
 
     def target(self, operand: Operand, constant_axes: Collection[int] = ()) -> View:
         """A view to store through."""
@@ -137,6 +146,7 @@ class View(NamedTuple):
     # Where two work-items could write the halves of one byte, each launch writes only the even or the odd elements.
     parity: Index | None = None
     bypasses_cache: bool = False
+    repeats: int = 1  # neighbouring lanes that hold one element, where the elements are neighbours too
 
     def offset(self, at: Sequence[Index]) -> Index:
         return sum(map(_offset, at, self.axes), self.start)
@@ -150,6 +160,10 @@ class View(NamedTuple):
         lanes, offset = place.lanes, self.offset(place.at)
         if self.access == "splat":
             return Lanes(1, lanes.stop).gather(lambda _: self._element(offset), self.dtype).spread(lanes.width)
+        if self.repeats > 1 and isinstance(step, int) and step == 1:
+            stop = None if lanes.stop is None else maximum(lanes.stop + self.repeats - 1, 0) // self.repeats
+            distinct = self.data.load(offset, Lanes(lanes.width // self.repeats, stop))
+            return shuffle([distinct], (lane // self.repeats for lane in range(lanes.width)))
         is_interleaved = self.access == "strided" and not current_target().device.is_gpu
         gap = step if self.access == "vector" else step * self.axes[place.axis][0][1] if is_interleaved else None
         if self.dtype.bits > 4 and isinstance(gap, int) and 0 < gap <= MOST_INTERLEAVED:

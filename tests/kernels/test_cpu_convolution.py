@@ -22,10 +22,10 @@ def data(shape, dtype=dnn.f32, layout=None):
     return stored(RNG.integers(-3, 4, shape), dtype, layout)
 
 
-def conv(src, weights, layout, weights_type=dnn.f32, **keywords):
+def conv(src, weights, layout, weights_type=dnn.f32, out_layout=None, **keywords):
     operands = data(src, layout=layout), data(weights, weights_type), data(weights[:1])
     residual = data(make_call("conv", *operands, **keywords).out.shape, layout=layout)
-    return make_call("conv", *operands, **keywords, post=[post.add(residual), post.relu()])
+    return make_call("conv", *operands, **keywords, layout=out_layout, post=[post.add(residual), post.relu()])
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,46 @@ def test_a_channels_first_1x1_convolution_copies_nothing(cpu, batch, groups):
 
 
 def test_small_channels_first_groups_share_vectors(cpu):
-    call = conv((2, 18, 11, 13), (18, 2, 3, 3), "abx", groups=9, padding=1, stride=(1, 2))
+    call = conv((2, 18, 11, 5), (18, 2, 3, 3), "abx", groups=9, padding=1, stride=(1, 2))
     assert call.primitive(cpu).impl == "depthwise_via_reorder"
     call.check(cpu)
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "layout", "keywords"),
+    [
+        ((2, 3, 23, 125), (11, 3, 3, 3), "abx", {"padding": 1, "stride": 2}),
+        ((1, 3, 19, 61), (3, 1, 5, 5), "axb", {"padding": 2, "groups": 3}),
+        ((2, 5, 700), (6, 5, 19), "axb", {"padding": [(9, 2)], "dilation": 2}),
+        ((2, 3, 21, 19), (2, 3, 1, 1), "axb", {}),
+    ],
+    ids=["a stem", "colours apart", "a long window", "a colour matrix"],
+)
+def test_few_channels_take_vectors_across_pixels(cpu, src, weights, layout, keywords):
+    call = conv(src, weights, layout, out_layout=layout, **keywords)
+    assert call.primitive(cpu).impl == "direct"
+    call.check(cpu)
+
+
+def test_a_channel_multiplier_repeats_lanes(cpu):
+    call = conv((2, 11, 7, 9), (44, 1, 3, 3), "axb", out_layout="axb", groups=11, padding=1)
+    assert call.primitive(cpu).impl == "depthwise"
+    call.check(cpu)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "impl"),
+    [((1, 700), (700, 90), "reduction"), ((50, 3, 4), (50, 4, 3), "reduction"), ((999, 3), (3, 3), "direct")],
+)
+def test_thin_products(cpu, a, b, impl):
+    call = make_call("matmul", data(a), data(b), data(b[-1:]), post=[post.relu()])
+    assert call.primitive(cpu).impl == impl
+    call.check(cpu)
+
+
+@pytest.mark.parametrize(("source", "weights", "rows"), [(dnn.bf16, dnn.bf16, 3), (dnn.s8, dnn.s8, 2)])
+def test_a_panel_joins_rows_of_narrow_weights_into_words(cpu, source, weights, rows):
+    make_call("matmul", data((rows, 701), source), data((701, 83), weights), dtype=dnn.f32).check(cpu)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 2), (7, 1)])

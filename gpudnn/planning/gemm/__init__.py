@@ -6,7 +6,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.kernels.gemm import general
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.gemm import amx, cpu, gpu, tensor_core, xmx
+from gpudnn.planning.gemm import amx, cpu, direct, gpu, tensor_core, xmx
 from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.staging import tiny
 from gpudnn.planning.gemm.thin import THIN
@@ -20,7 +20,7 @@ IMPLEMENTATIONS: tuple[Implementation[Gemm], ...] = (
     *(in_place for in_place, _ in _KERNELS),
     Implementation("general", lambda plan, gemm: plan.add(general.launch(gemm, plan.device))),
 )
-OF_OP = tuple(map(exactly, (THIN, *IMPLEMENTATIONS)))
+OF_OP = tuple(map(exactly, (direct.OF_MATMUL, THIN, *IMPLEMENTATIONS)))
 
 
 def _not_pointwise(gemm: Gemm, device: Device) -> str | None:

@@ -22,7 +22,7 @@ _FEATURES = {Bf16Dot: "amx-bf16", ByteDot: "amx-int8"}  # for the types of each 
 _FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_WORDS = 8, 8, 8  # for which tiles beat vectors
 
 
-def _objection(gemm: Gemm, device: Device) -> str | None:
+def objection(gemm: Gemm, device: Device) -> str | None:
     if "amx-tile" not in device.features:
         return "this engine has no AMX"
     unit = choose_unit(gemm, device)
@@ -60,4 +60,4 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
     plan.add(setup.launch(gemm, weights, unit, plan.device))
 
 
-IMPLEMENTATIONS = in_place_and_staged(Implementation("amx", _plan, _objection), _wants_copy, _source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("amx", _plan, objection), _wants_copy, _source_format)

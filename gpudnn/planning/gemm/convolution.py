@@ -11,6 +11,8 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning import gemm
 from gpudnn.planning.elementwise import unblocked, with_padding
 from gpudnn.planning.gemm.accumulators import exactly
+from gpudnn.planning.gemm.direct import DIRECT
+from gpudnn.planning.gemm.thin import THIN
 from gpudnn.planning.gemm.winograd import WINOGRAD
 from gpudnn.planning.selection import Implementation
 from gpudnn.planning.window import depthwise
@@ -40,8 +42,10 @@ def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Oper
 
 
 IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
-    *depthwise.IMPLEMENTATIONS,
     WINOGRAD,
+    THIN.after(_as_gemm),
+    DIRECT,
+    *depthwise.IMPLEMENTATIONS,
     *(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
 )
 OF_OP = tuple(exactly(implementation).after(_prepared) for implementation in IMPLEMENTATIONS)

@@ -19,7 +19,9 @@ _FEW_OUTPUTS, _FEW_PRODUCTS = 16, 512  # of each matrix in a batch
 def _objection(gemm: Gemm, device: Device) -> str | None:
     if device.is_gpu:
         return "it is for CPUs"
-    return degenerate(gemm) if gemm.zero_point is None else "it takes no zero point"
+    if gemm.flattened().windows or gemm.column_step or gemm.zero_point is not None:
+        return "it takes no window, no groups of channels and no zero point"
+    return degenerate(gemm)
 
 
 def _tile_wins(gemm: Gemm, device: Device) -> str | None:
@@ -32,7 +34,7 @@ def _tile_wins(gemm: Gemm, device: Device) -> str | None:
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    builder = Builder()
+    gemm, builder = gemm.flattened(), Builder()
     factors = gemm.src.arranged(GROUP, IMAGE, (), CHANNEL), gemm.flat_weights().arranged(GROUP, (), OC, IC)
     product = builder.finish(builder.apply("mul", gemm.dtype, *map(builder.tensor, factors)))
     source = Source.computing(product, (gemm.groups, gemm.rows, gemm.columns, gemm.depth), gemm.dtype)

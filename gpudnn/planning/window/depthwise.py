@@ -27,11 +27,16 @@ def _not_depthwise(conv: Conv, device: Device) -> str | None:
 def _product_wins(conv: Conv, device: Device) -> str | None:
     outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
     streams_rows = conv.src.order()[0] == conv.output.dst.order()[0] > 1 and conv.windows[-1].stride == 1
-    if inputs == 1 and outputs > (16 if streams_rows and not device.is_gpu else 4):
+    shares_vectors = conv.output.dst.order()[0] == 1 and conv.groups > 1 and outputs in (8, 16)
+    if inputs == 1 and outputs > (16 if (streams_rows or shares_vectors) and not device.is_gpu else 4):
         return f"each channel feeds {outputs} outputs, which is enough for a matrix product"
     if inputs > 8 and not depthwise.is_unrolled(conv):
         return f"groups of {inputs} channels are enough for a matrix product"
     return None
+
+
+def suits(conv: Conv, device: Device) -> bool:
+    return not (_not_depthwise(conv, device) or _product_wins(conv, device))
 
 
 def _plan_depthwise(plan: Plan, conv: Conv) -> None:
@@ -59,6 +64,10 @@ def _turning_loses(conv: Conv, device: Device) -> str | None:
     if conv.src.order()[0] < 2 or conv.groups < 8 or not 1 < conv.weights.shape[IC] <= device.vector_bytes // 8:
         return "two reorders pay only for many channels-first groups that would each leave half a vector empty"
     return "its sums would take more memory than the result" if conv.output.dst.dtype.bits < conv.dtype.bits else None
+
+
+def suits_turned(conv: Conv, device: Device) -> bool:
+    return not (_turning_loses(conv, device) or _not_depthwise_when_turned(conv, device))
 
 
 def _plan_turned(plan: Plan, conv: Conv) -> None:
