@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
-from gpudnn.kernels.language import Index, Lanes, Truth, Value, argument, index, minimum, select, shortcut, vector, when
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Span,
+    Truth,
+    Value,
+    argument,
+    either,
+    index,
+    loop,
+    minimum,
+    select,
+    shortcut,
+    vector,
+    when,
+)
 from gpudnn.kernels.language.target import builder
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Schedule, ceil_div, merged_axes, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.sweep import Schedule, merged_axes, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 
 FEW_CHANNELS = 12  # up to which a CPU's vector covers several pixels
 _MOST_LOADS = 32  # for all the repeats of a place
@@ -48,30 +65,59 @@ def permute(window: Sequence[Value], picks: Value) -> Value:
     return result
 
 
+Compute = Callable[[Place], Value | None]
+
+
+def _store_all(epilogue: Epilogue, places: Sequence[tuple[Place, Truth]], compute: Compute) -> None:
+    """All are loaded before any is stored. So they share their addressing, and overlap."""
+    stores = [
+        (exists, partial(epilogue.store, place, compute(place), epilogue.load(place))) for place, exists in places
+    ]
+    for exists, store in stores:
+        when(exists, store)
+
+
 class Repeats(NamedTuple):
-    """`count` places along `axis` are loaded before any is stored. So they share their addressing, and overlap."""
+    """A GPU's work-item takes `count` places along another `axis` than that of its vectors."""
 
     axis: int = 0
     count: int = 1  # type: ignore[assignment]
     size: Index = 0
 
-    def _nth(self, place: Place, k: int) -> tuple[Place, Truth]:
-        """A place that can be loaded, and whether to store it."""
-        if k == 0 or self.axis == place.axis:
-            width, stop, *_ = place.lanes
-            return place.moved(self.axis, k * width)._replace(
-                lanes=Lanes(width, stop if stop is None else stop - k * width)
-            ), True
-        position = place.at[self.axis] + k
-        return place.at_position(self.axis, minimum(position, self.size - 1)), position < self.size
+    def store(self, epilogue: Epilogue, first: Place, compute: Compute) -> None:
+        positions = [first.at[self.axis] + k for k in range(1, self.count)]
+        later = [(first.at_position(self.axis, minimum(x, self.size - 1)), x < self.size) for x in positions]
+        _store_all(epilogue, [(first, True), *later], compute)
 
-    def store(self, epilogue: Epilogue, first: Place, compute: Callable[[Place], Value]) -> None:
-        stores = []
-        for place, exists in (self._nth(first, k) for k in range(self.count)):
-            epilogue.prefetch(place)
-            stores.append((exists, partial(epilogue.store, place, compute(place), epilogue.load(place))))
-        for exists, store in stores:
-            when(exists, store)
+
+class Unrolled(NamedTuple):
+    """A CPU takes `count` vectors in a row, with one test for the end of the row and one prefetch for each line."""
+
+    count: int = 1  # type: ignore[assignment]
+
+    @staticmethod
+    def of(dst: Operand, vectors: Vectors, most: int) -> Unrolled:
+        """A short row gets a count that divides it."""
+        whole = dst.shape[vectors.axis] // vectors.width if dst.is_plain(vectors.axis) else 1
+        counts = [count for count in (1, 2, 4, 8) if count <= most and (whole % count == 0 or whole > 3 * count)]
+        return Unrolled(max(counts) if whole else 1)
+
+    def store(self, epilogue: Epilogue, first: Place, compute: Compute = lambda place: None) -> None:
+        width, stop = cast(tuple[int, Any], first.lanes[:2])
+
+        def vector_at(distance: Index, lanes: Lanes) -> tuple[Place, Truth]:
+            return first.moved(first.axis, distance)._replace(lanes=lanes), True
+
+        def unrolled() -> None:
+            _store_all(epilogue, [vector_at(k * width, Lanes(width)) for k in range(self.count)], compute)
+
+        def one(_: None, distance: Index) -> None:
+            _store_all(epilogue, [vector_at(distance, Lanes(width, stop - distance))], compute)
+
+        epilogue.prefetch(first, self.count * width)
+        if self.count == 1:
+            return _store_all(epilogue, [(first, True)], compute)
+        either(stop is None or stop >= self.count * width, unrolled, lambda: loop(Span(0, stop, width), None, one))
 
 
 class Walk(NamedTuple):
@@ -79,25 +125,37 @@ class Walk(NamedTuple):
 
     vectors: Vectors
     grid: Schedule
-    repeats: Repeats
+    repeats: Repeats | Unrolled
+
+
+def doubled(device: Device) -> Device:
+    """AVX2 takes two registers at a time, which hides the latency of a long chain and fills one with narrow types."""
+    return replace(device, vector_bytes=64) if device.vector_bytes == 32 and not device.is_gpu else device
 
 
 def walk(dst: Operand, src: Operand, moved: Collection[int], device: Device, loads: int = 1) -> Walk:
     """The source's positions differ from the destination's along the `moved` axes. An element takes some `loads`."""
-    axis, *others = dst.order()
+    axis = dst.order()[0]
+    device = doubled(device) if axis not in moved and dst.shape[axis] > 8 else device
     widest_vector = min(16, power_of_two_above(dst.shape[axis]))
     if device.is_gpu and axis in moved:  # work-items load element by element, so neighbours should read neighbours
         widest_vector = min(widest_vector, max(32 // src.dtype.bits, 1))
     streams = [dst] if axis in moved else [dst, src]
     vectors = widest(device, axis, streams, widest_vector)._replace(may_bypass_cache=True)
-    most, repeats = min(4, _MOST_LOADS // loads), Repeats()
-    if device.is_gpu:
-        count = min(_BYTES_IN_FLIGHT // src.dtype.nbytes(vectors.width), most)
-        roomy = sorted((a for a in others if dst.shape[a] >= 4 * count and dst.is_plain(a)), key=lambda a: a in moved)
-        repeats = Repeats(roomy[0], count, argument(dst.shape[roomy[0]])) if roomy and count > 1 else repeats
-    elif axis not in moved and dst.is_plain(axis):
-        length = ceil_div(dst.shape[axis], vectors.width)
-        repeats = Repeats(axis, max((count for count in range(1, most + 1) if length % count == 0), default=1))
+    return repeated_walk(dst, vectors, src.dtype, moved, loads)
+
+
+def repeated_walk(dst: Operand, vectors: Vectors, dtype: DataType, moved: Collection[int], loads: int = 1) -> Walk:
+    """With these vectors, of a source of this type."""
+    device, (axis, *others) = vectors.device, dst.order()
+    most = min(4, _MOST_LOADS // loads)
+    if not device.is_gpu:
+        run = Unrolled() if axis in moved else Unrolled.of(dst, vectors, most * (2 if dst.dtype.bits < 32 else 1))
+        grid = schedule(dst, vectors, steps={axis: run.count * vectors.width}, work=(1 + loads) * run.count)
+        return Walk(vectors, grid, run)
+    count = min(_BYTES_IN_FLIGHT // dtype.nbytes(vectors.width), most)
+    roomy = sorted((a for a in others if dst.shape[a] >= 4 * count and dst.is_plain(a)), key=lambda a: a in moved)
+    repeats = Repeats(roomy[0], count, argument(dst.shape[roomy[0]])) if roomy and count > 1 else Repeats()
     steps = {repeats.axis: repeats.count * (vectors.width if repeats.axis == axis else 1)}
     return Walk(vectors, schedule(dst, vectors, steps=steps, work=(1 + loads) * repeats.count), repeats)
 

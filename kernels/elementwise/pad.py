@@ -7,7 +7,17 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.elementwise.gather import FEW_CHANNELS, Repeats, Walk, arrangement, gather, permute, streamed, walk
+from gpudnn.kernels.elementwise.gather import (
+    FEW_CHANNELS,
+    Repeats,
+    Unrolled,
+    Walk,
+    arrangement,
+    gather,
+    permute,
+    streamed,
+    walk,
+)
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.evaluation import scalar_argument
 from gpudnn.kernels.epilogue.output import Output
@@ -102,7 +112,7 @@ class Border(NamedTuple):
 
 class Pad(NamedTuple):
     sweep: Sweep
-    repeats: Repeats
+    repeats: Repeats | Unrolled
     src: View
     borders: tuple[Border, ...]
     mode: str
@@ -231,7 +241,7 @@ def launch(
     axis = dst.order()[0]
     vectors = widest(device, axis, [dst], min(16, power_of_two_above(dst.shape[axis])))
     value = vectors._replace(width=1).view(fill) if isinstance(fill, Operand) else argument(fill) if fill else 0
-    route = Walk(vectors, schedule(dst, vectors, work=2), Repeats())
+    route = Walk(vectors, schedule(dst, vectors, work=2), Unrolled())
     return route.grid.launch(pad, _record(src, Output(dst), moved, mode, value, dst.dtype, route))
 
 
@@ -256,7 +266,7 @@ def launch_padding(problem: Padding, device: Device) -> Launch:
         return route.grid.launch(pad, _record(src, output, borders, mode, scalar_argument(fill), src.dtype, route))
     vectors, rows = route.vectors._replace(may_bypass_cache=False), output.dst.sliced(axis, 0, 1)
     grid = schedule(rows, Vectors(device, axis), work=2 * ceil_div(length, width) + length - size)
-    record = _record(src, output, borders, mode, 0, src.dtype, Walk(vectors, grid, Repeats()))
+    record = _record(src, output, borders, mode, 0, src.dtype, Walk(vectors, grid, Unrolled()))
     return grid.launch(pad_rows, PadRows(record, borders[axis], argument(length), width))
 
 

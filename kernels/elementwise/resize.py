@@ -7,7 +7,16 @@ from functools import partial
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.elementwise.gather import FEW_CHANNELS, Repeats, arrangement, gather, permute, streamed, walk
+from gpudnn.kernels.elementwise.gather import (
+    FEW_CHANNELS,
+    Repeats,
+    Unrolled,
+    arrangement,
+    gather,
+    permute,
+    streamed,
+    walk,
+)
 from gpudnn.kernels.elementwise.resize_table import Table, add_tables
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
@@ -69,11 +78,12 @@ class Window(NamedTuple):
 
 class Resize(NamedTuple):
     sweep: Sweep
-    repeats: Repeats
+    repeats: Repeats | Unrolled
     src: View
     across: tuple[Taps, ...]  # the axes along which all lanes of a vector have one position
     along: Taps | None  # and the vector's own
     window: Window | None
+    shrinks: bool  # otherwise most taps read what an earlier output has, and need no prefetch
     dtype: DataType
     epilogue: Epilogue
 
@@ -89,7 +99,7 @@ class Resize(NamedTuple):
 
     def _value(self, place: Place) -> Value:
         if self.along is None:
-            return self._blend(place, partial(streamed, self.src), self.across)
+            return self._blend(place, partial(streamed, self.src) if self.shrinks else self.src.load, self.across)
         output, width = place.at[place.axis], place.lanes.width
 
         def gathered(positions: Value) -> Value:
@@ -142,5 +152,6 @@ def add_pass(plan: Plan, problem: Resizing) -> None:
     if vectors.axis < len(axes):
         reading = vectors._replace(multiple=1)
         along, window = taps.pop(vectors.axis), _window(axes[vectors.axis], pixels[vectors.axis], src, reading)
-    record = Resize(grid.sweep, repeats, reading.view(src), tuple(taps), along, window, dtype, output.epilogue(vectors))
+    shrinks, epilogue = output.dst.size < 2 * src.size and not plan.device.is_gpu, output.epilogue(vectors)
+    record = Resize(grid.sweep, repeats, reading.view(src), tuple(taps), along, window, shrinks, dtype, epilogue)
     plan.add(grid.launch(resize, record))

@@ -6,15 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from gpudnn.kernels.elementwise.gather import Unrolled, doubled
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Index, Launch, argument, minimum, when
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.layout.sweep import GROUP_SIZE, Sweep, ceil_div, merged_axes, schedule, widest
-from gpudnn.kernels.layout.view import Place
+from gpudnn.kernels.layout.view import Place, Vectors
 
 from gpudnn.descriptors.device import Device
 
+_MOST_UNROLLED_WORK = 8  # tensors and steps
 _LEAST_BATCHED = 1 << 20  # elements, below which a GPU is short of work-items rather than of loads in flight
 
 
@@ -37,16 +39,12 @@ class Batch(NamedTuple):
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
-    batch: Batch | None = None
-
-    def store(self, place: Place) -> None:
-        return self.batch.store(self.epilogue, place) if self.batch else self.epilogue.store(place)
+    batch: Batch | Unrolled
 
 
 def stream(p: Stream) -> None:
     for place in p.sweep.places():
-        p.epilogue.prefetch(place)
-        p.store(place)
+        p.batch.store(p.epilogue, place)
 
 
 def merged(output: Output) -> Output:
@@ -70,14 +68,22 @@ def _batch(dst: Operand) -> tuple[Operand, dict[int, int], Batch | None]:
     return dst, {}, None
 
 
+def _most_unrolled(output: Output, vectors: Vectors) -> int:
+    """Only a few operations on whole vectors take so little time that the loop's own matters."""
+    are_vectors = all(vectors.access(x) in ("vector", "splat") and x.dtype.bits > 4 for x in output.tensors)
+    return 4 if are_vectors and len(output.tensors) + len(output.steps) <= _MOST_UNROLLED_WORK else 1
+
+
 def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     output = merged(output)
     axis = output.dst.order()[0]
-    if device.vector_bytes == 32 and (output.dst.rank == 1 or output.dst.shape[axis] > 8):
-        device = replace(device, vector_bytes=64)  # two registers at a time hide the latency of a long chain
+    device = doubled(device) if output.dst.rank == 1 or output.dst.shape[axis] > 8 else device
     if device.is_gpu:  # two stores from each work-item would each write half of every sector
         widest_vector = min(widest_vector, max(4, device.vector_bytes * 8 // output.dst.dtype.bits))
     vectors = widest(device, axis, output.tensors, widest_vector)
     like, steps, batch = _batch(output.dst) if device.is_gpu and vectors.width == 1 else (output.dst, {}, None)
-    plan = schedule(like, vectors, steps=steps, work=len(output.tensors) + len(output.steps))
-    return plan.launch(stream, Stream(plan.sweep, output.epilogue(vectors._replace(may_bypass_cache=True)), batch))
+    work = len(output.tensors) + len(output.steps)
+    run = Unrolled() if device.is_gpu else Unrolled.of(like, vectors, _most_unrolled(output, vectors))
+    plan = schedule(like, vectors, steps={axis: run.count * vectors.width, **steps}, work=work * run.count)
+    epilogue = output.epilogue(vectors._replace(may_bypass_cache=True))
+    return plan.launch(stream, Stream(plan.sweep, epilogue, batch or run))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from gpudnn.kernels.elementwise.gather import Repeats, arrangement, gather, walk
+from gpudnn.kernels.elementwise.gather import Repeats, Unrolled, arrangement, gather, walk
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import (
@@ -67,7 +67,7 @@ class Take(NamedTuple):
     """Along axis 0."""
 
     sweep: Sweep
-    repeats: Repeats
+    repeats: Repeats | Unrolled
     src: View
     indices: View
     size: Value

@@ -25,9 +25,11 @@ class Epilogue(NamedTuple):
     def steps(self) -> tuple[Node, ...]:
         return self.expression.steps
 
-    def prefetch(self, place: Place) -> None:
+    def prefetch(self, place: Place, elements: int = 1) -> None:
+        """The cache lines that lie a little ahead of so many elements."""
         for view in (self.dst, *self.inputs):
-            view.prefetch(place, BYTES_AHEAD)
+            for line in range(0, view.dtype.nbytes(elements), 64):
+                view.prefetch(place, BYTES_AHEAD + line)
 
     def load(self, place: Place, known: Sequence[Value | None] = ()) -> list[Value]:
         """The tensor operands, but for those `known` already.
