@@ -78,8 +78,8 @@ def is_for(device, impl):
         return "xmx" in device.features
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
-    for_cpus = ("register_tile", "winograd", "direct", "reduction", "depthwise_via_reorder", "passes")
-    return not impl.startswith(for_cpus if device.is_gpu else "tiled")
+    for_cpus = ("register_tile", "winograd", "direct", "reduction", "passes")
+    return not impl.startswith(for_cpus if device.is_gpu else ("tiled", "all_phases", "matrix_vector"))
 
 
 @pytest.mark.parametrize("generator", dict.fromkeys(GENERATORS), ids=lambda generator: generator.__name__)

@@ -95,7 +95,7 @@ class Gemm(_OfWeights):
     has_fixed_channels: bool = True  # False for a matmul, whose sizes all vary from call to call
     is_fast: bool = False  # whether math="fast" allows less exact arithmetic
     tap_ranges: tuple[range, ...] = ()  # the taps of `weights` that a stride phase uses; otherwise all of them
-    phase: StridePhase | None = None
+    phase: StridePhase | AllPhases | None = None
 
     @property
     def groups(self) -> int:
@@ -154,6 +154,8 @@ class Gemm(_OfWeights):
     def stores_along_rows(self) -> bool:
         """Whether the output is channels-first."""
         dst = self.output.dst
+        if isinstance(self.phase, AllPhases):
+            return not self.phase.has_channels_last
         return dst.shape[POSITION] > 1 and (
             dst.shape[COLUMN] == 1 or abs(dst.stride(POSITION)) < abs(dst.stride(COLUMN))
         )
@@ -190,7 +192,7 @@ class Conv(_OfWeights):
     zero_point: Operand | int | None = None  # as (channel,)
     is_fast: bool = False
     tap_ranges: tuple[range, ...] = ()
-    phase: StridePhase | None = None
+    phase: StridePhase | AllPhases | None = None
     has_constant_weights: bool = False  # whether the plan's `constants` name them
 
     @property
@@ -233,3 +235,32 @@ class StridePhase(NamedTuple):
     whole: TransposedConv
     firsts: tuple[int, ...]  # the phase's first output along each spatial axis
     counts: tuple[int, ...]
+
+
+class AllPhases(NamedTuple):
+    """Marks a forward convolution as the whole of a transposed one: it has a column for each channel of each phase.
+
+    A row then makes a cell of outputs, a stride long on every side. Those at the borders may overhang the result.
+    """
+
+    whole: TransposedConv
+
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether the channels change faster than the phases from column to column, as they do in the result."""
+        dst = self.whole.output.dst
+        return dst.order()[0] == 1
+
+    @property
+    def firsts(self) -> tuple[int, ...]:
+        """The output at which the first cell starts, along each spatial axis."""
+        return tuple(-(window.before % window.stride) for window in self.whole.windows)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """Of the cells along each spatial axis."""
+        return tuple(-((first - w.size) // w.stride) for first, w in zip(self.firsts, self.whole.windows, strict=True))
+
+    @property
+    def overhangs(self) -> bool:
+        return any(window.before % window.stride or window.size % window.stride for window in self.whole.windows)

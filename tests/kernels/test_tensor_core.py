@@ -111,6 +111,12 @@ def interpret(host, monkeypatch):
     return use
 
 
+@pytest.fixture(autouse=True)
+def without_gathering(monkeypatch):
+    """Problems this small would not be worth their aligned copies."""
+    monkeypatch.setattr("gpudnn.planning.gemm.gathering._LAUNCH_CYCLES", -1e9)
+
+
 def check(call, engine):
     assert any(x.kernel.body.__name__ == "tensor_core" for x in call.primitive(engine).plan.launches)
     call.check(engine)

@@ -130,13 +130,13 @@ class WorkGroup:
                 for indices, content in self.copies.pop(0):
                     self.shared[indices] = content
         else:
-            sizes = typed(self.get(operands[3]), "u32").astype(np.int64)
-            is_read, content = np.arange(16) < sizes[:, None], np.zeros((len(sizes), 16), np.uint8)
-            assert sizes.max() <= 16
+            whole, sizes = int(operands[2]), typed(self.get(operands[3]), "u32").astype(np.int64)
+            is_read, content = np.arange(whole) < sizes[:, None], np.zeros((len(sizes), whole), np.uint8)
+            assert sizes.max() <= whole
             if sizes.any():
-                memory, indices = self._locate(["global"], self.get(operands[1])[sizes > 0], sizes[sizes > 0], 16)
+                memory, indices = self._locate(["global"], self.get(operands[1])[sizes > 0], sizes[sizes > 0], whole)
                 content[is_read] = memory[indices[is_read[sizes > 0]]]
-            _, indices = self._locate(words, self.get(operands[0]), 16, 16)
+            _, indices = self._locate(words, self.get(operands[0]), whole, whole)
             self.shared[indices] = 0xFF
             self.copies[-1].append((indices, content))
 

@@ -32,14 +32,15 @@ def load_matrices(lines, transposes):
 
 
 def warp_multiply(words, a, b, sums):
-    def block(register, kind):
-        return _elements(typed(register, "u32").view(np.uint8), kind).reshape(len(register) // 32, 8, -1)
+    """Each register is a block of 8 outer indices. Those of `a` go down the rows, and then along the depth."""
 
-    total, left, right, _ = words[-4:]
-    a0, a1, a2, a3 = (block(x, left) for x in a)
-    return _add_product(
-        sums, total, np.block([[a0, a2], [a1, a3]]) @ np.block([block(x, right) for x in b]).swapaxes(1, 2)
-    )
+    def block(register, kind):
+        raw = typed(register, "u64" if kind == "f64" else "u32").view(np.uint8)
+        return _elements(raw, kind).reshape(len(register) // 32, 8, -1)
+
+    (total, left, right, _), down = words[-4:], len(sums) // 2
+    rows = np.block([[block(x, left) for x in a[first::down]] for first in range(down)])
+    return _add_product(sums, total, rows @ np.block([block(x, right) for x in b]).swapaxes(1, 2))
 
 
 def described_bytes(descriptor, size, is_transposed):

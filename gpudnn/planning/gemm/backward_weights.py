@@ -18,7 +18,7 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.window import depthwise_backward
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
-from gpudnn.planning.gemm import cpu, tensor_core, xmx
+from gpudnn.planning.gemm import cpu, tensor_core, tensor_core_f64, xmx
 from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
 from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.reduce.reduction import plan_sum
@@ -98,6 +98,7 @@ def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
     Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
+    first_of("tensor_core_f64", tensor_core_f64.IMPLEMENTATIONS).after(_unfolded),
     replace(first_of("xmx", xmx.IMPLEMENTATIONS).after(_unfolded), drawback=_asks(_costly_copy)),
     Implementation("register_tile", _plan_register_tile, _asks(cpu.objection), _asks(tiny)),
     *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),

@@ -41,11 +41,7 @@ def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Oper
     return weights.arranged((), *range(weights.rank)) if groups == 1 else unblocked(plan, weights, 0).split(0, groups)
 
 
-IMPLEMENTATIONS: tuple[Implementation[Conv], ...] = (
-    WINOGRAD,
-    THIN.after(_as_gemm),
-    DIRECT,
-    *depthwise.IMPLEMENTATIONS,
-    *(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS)),
-)
+SPECIALISTS: tuple[Implementation[Conv], ...] = (WINOGRAD, THIN.after(_as_gemm), DIRECT, *depthwise.IMPLEMENTATIONS)
+PRODUCTS = tuple(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS))
+IMPLEMENTATIONS = (*SPECIALISTS, *PRODUCTS)
 OF_OP = tuple(exactly(implementation).after(_prepared) for implementation in IMPLEMENTATIONS)

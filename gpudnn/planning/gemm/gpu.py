@@ -21,16 +21,18 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, pack_weights
 from gpudnn.planning.selection import Implementation
 
+_FEW_PRODUCTS = 1 << 27  # for which reading scattered weights costs less than a launch that packs them
+
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
     return degenerate(gemm) or (None if device.group_lanes else "this engine has no work-groups")
 
 
-def _wants_copy(gemm: Gemm, device: Device) -> str | None:
+def wants_copy(gemm: Gemm, device: Device) -> str | None:
     return None if has_plain_windows(gemm) else "the source has 4-bit values, or a blocked spatial axis"
 
 
-def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
+def source_format(gemm: Gemm, device: Device) -> SourceFormat:
     dtype = gemm.src.dtype
     return SourceFormat(dtype if dtype.bits > 4 else gemm.dtype if dtype.is_float else byte_type(dtype))
 
@@ -56,12 +58,20 @@ def add_split(plan: Plan, gemm: Gemm, splits: int, launch: Callable[[Gemm], Laun
     )
 
 
+def with_fit_weights(plan: Plan, gemm: Gemm) -> Gemm:
+    """Packed, unless the portable loaders can read them in runs as they are."""
+    weights = gemm.weights
+    has_runs = any(weights.stride(axis) == 1 for axis in (OC, IC))
+    is_worth_a_launch = weights.name in plan.constants or gemm.rows * weights.size > _FEW_PRODUCTS
+    if weights.name in plan.free or (is_worth_a_launch and not has_runs):
+        return pack_weights(plan, gemm, weights.dtype, 32 if gemm.columns > 16 else 4)
+    return gemm
+
+
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    device, weights = plan.device.as_gpu(), gemm.weights
-    if weights.name in plan.free or not any(weights.stride(axis) == 1 for axis in (OC, IC)):
-        gemm = pack_weights(plan, gemm, weights.dtype, 32 if gemm.columns > 16 else 4)
+    device, gemm = plan.device.as_gpu(), with_fit_weights(plan, gemm)
     tile = choose_tile(plan, tile_cycles, Sizes.of(gemm), device)
     add_split(plan, gemm, tile.splits, lambda part: setup.launch(part, tile, device))
 
 
-IMPLEMENTATIONS = in_place_and_staged(Implementation("tiled", _plan, _objection), _wants_copy, _source_format)
+IMPLEMENTATIONS = in_place_and_staged(Implementation("tiled", _plan, _objection), wants_copy, source_format)

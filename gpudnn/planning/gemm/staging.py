@@ -18,6 +18,7 @@ from gpudnn.planning.selection import Implementation
 
 Question = Callable[[Gemm, Device], str | None]
 FEW_PRODUCTS = 4096  # that the general kernel does in the time that packing weights takes
+_SHORT_SUM = 4  # terms. On a GPU, the general kernel waits for memory at each
 
 
 class SourceFormat(NamedTuple):
@@ -26,6 +27,8 @@ class SourceFormat(NamedTuple):
 
 
 def tiny(gemm: Gemm, device: Device) -> str | None:
+    if device.is_gpu and gemm.depth > _SHORT_SUM:
+        return None
     products = gemm.groups * gemm.rows * gemm.columns * gemm.depth
     return f"{products} multiplications are too few to pay for its set-up" if products <= FEW_PRODUCTS else None
 

@@ -20,7 +20,7 @@ from gpudnn.kernels.gemm.transposed import gather, overlap_add
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
-from gpudnn.planning.gemm import convolution
+from gpudnn.planning.gemm import all_phases, convolution
 from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.convolution import group_axis
 from gpudnn.planning.selection import Implementation, named
@@ -178,7 +178,9 @@ OF_OP: tuple[Implementation[tuple[Conv, int]], ...] = tuple(
     exactly(implementation).after(_prepared)
     for implementation in (
         Implementation("overlap_add", _plan_overlap_add, _no_gemm, _few_phases),
-        *map(_by_phases, convolution.IMPLEMENTATIONS[:-1]),
+        *map(_by_phases, convolution.SPECIALISTS),
+        all_phases.IMPLEMENTATION,
+        *map(_by_phases, convolution.PRODUCTS[:-1]),
         Implementation("general", lambda plan, problem: plan.add(gather.launch(problem, plan.device))),
     )
 )

@@ -55,15 +55,17 @@ def _turned(plan: Plan, conv: Conv) -> Conv:
 
 
 def _not_depthwise_when_turned(conv: Conv, device: Device) -> str | None:
-    if device.is_gpu or conv.src.dtype.bits == 4 or not conv.src.size:
-        return "it is for CPUs, and for a source of whole bytes"
+    if conv.src.dtype.bits == 4 or not conv.src.size:
+        return "it is for a source of whole bytes"
     return _not_depthwise(_turned(Plan(device), conv), device)
 
 
 def _turning_loses(conv: Conv, device: Device) -> str | None:
-    if conv.src.order()[0] < 2 or conv.groups < 8 or not 1 < conv.weights.shape[IC] <= device.vector_bytes // 8:
+    largest = 4 if device.is_gpu else device.vector_bytes // 8
+    if conv.src.order()[0] < 2 or conv.groups < 8 or not 1 < conv.weights.shape[IC] <= largest:
         return "two reorders pay only for many channels-first groups that would each leave half a vector empty"
-    return "its sums would take more memory than the result" if conv.output.dst.dtype.bits < conv.dtype.bits else None
+    is_wider = conv.output.dst.dtype.bits < conv.dtype.bits and not device.is_gpu
+    return "its sums would take more memory than the result" if is_wider else None
 
 
 def suits_turned(conv: Conv, device: Device) -> bool:

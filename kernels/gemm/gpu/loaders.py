@@ -6,27 +6,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.gemm.gpu.tiling import Corner, Depth, Stage, has_index
+from gpudnn.kernels.gemm.gpu.tiling import Corner, Depth, Tiling, has_index
 from gpudnn.kernels.gemm.im2col import Im2col, Spot
-from gpudnn.kernels.gemm.problem import CHANNEL
+from gpudnn.kernels.gemm.problem import CHANNEL, IC, IMAGE, OC, Gemm
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import (
     Index,
     Lanes,
-    Pointer,
     Truth,
     Value,
     all_of,
     constant,
     either,
     minimum,
-    shared_memory,
     work_item_id,
 )
-from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 
+from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType, e8m0
+
+At = tuple[Index, Index, Truth]  # a tap, a channel, and whether the reduction reaches that far
 
 
 class Source(NamedTuple):
@@ -34,19 +36,28 @@ class Source(NamedTuple):
 
     matrix: Im2col
     zero_point: ZeroPoint
+    row_width: int  # of its vectors, if they run along the rows
+
+    @property
+    def view(self) -> View:
+        return self.matrix.src
 
     def anchor(self, corner: Corner, position: Index) -> Spot:
         """Rows past the end repeat the last, and are never stored."""
-        return self.matrix.origin(corner.group, minimum(corner.row + position, self.matrix.rows - 1))
+        return self.matrix.origin(corner.group, minimum(corner.row + position, self.matrix.rows - self.row_width))
 
-    def load(self, corner: Corner, origin: Spot, at: tuple[Index, Index, Truth], width: int) -> Value:
-        (tap, channel, exists), data = at, self.matrix.src.data
-        shift, place = self.matrix.shift(tap, channel), Place((corner.group, channel), CHANNEL, Lanes(width))
-        is_inside = all_of([exists, self.matrix.is_inside(origin, shift)])
-        stored = _guarded(is_inside, data.dtype, width, partial(data.load, origin.offset + shift.offset, width))
+    def locate(self, corner: Corner, origin: Spot, at: At) -> tuple[Index, Truth]:
+        """A vector's offset, and whether it exists."""
+        shift = self.matrix.shift(*at[:2])
+        return origin.offset + shift.offset, all_of([at[2], self.matrix.is_inside(origin, shift)])
+
+    def load(self, corner: Corner, origin: Spot, at: At, width: int) -> Value:
+        (offset, exists), data = self.locate(corner, origin, at), self.view.data
+        stored = _guarded(exists, data.dtype, width, partial(data.load, offset, width))
         if self.zero_point.stored is None and data.dtype is not e8m0:  # whose zero bits do not mean 0
             return stored
-        return _guarded(is_inside, self.zero_point.dtype, width, partial(self.zero_point.centred, stored, place))
+        place = Place((corner.group, at[1]), CHANNEL, Lanes(width))
+        return _guarded(exists, self.zero_point.dtype, width, partial(self.zero_point.centred, stored, place))
 
 
 class Weights(NamedTuple):
@@ -60,10 +71,17 @@ class Weights(NamedTuple):
     def anchor(self, corner: Corner, position: Index) -> Index:
         return corner.column + position
 
-    def load(self, corner: Corner, column: Index, at: tuple[Index, Index, Truth], width: int) -> Value:
+    def _place(self, corner: Corner, column: Index, at: At, width: int = 1) -> tuple[Place, Truth]:
         tap, channel, exists = at
         place = Place((corner.group, column, channel, tap), self.axis, Lanes(width))
-        exists = all_of([exists, has_index(column, self.columns, self.tile_columns)])
+        return place, all_of([exists, has_index(column, self.columns, self.tile_columns)])
+
+    def locate(self, corner: Corner, column: Index, at: At) -> tuple[Index, Truth]:
+        place, exists = self._place(corner, column, at)
+        return self.view.offset(place.at), exists
+
+    def load(self, corner: Corner, column: Index, at: At, width: int) -> Value:
+        place, exists = self._place(corner, column, at, width)
         return _guarded(exists, self.view.dtype, width, partial(self.view.load, place))
 
 
@@ -71,45 +89,85 @@ def _guarded(condition: Truth, dtype: DataType, width: int, load: Callable[[], V
     return either(condition, load, partial(constant, 0, dtype, width))
 
 
-class RegisterLoader(NamedTuple):
+class Share(NamedTuple):
+    """The vectors that one work-item brings in of each step of an operand."""
+
     operand: Source | Weights
     depth: Depth
-    layout: Stage
+    size: int  # of the tile, along the operand's outer axis
+    lines: int  # the depth of a step
     work_items: int
     width: int
     runs_along_depth: bool  # how the vectors, and neighbouring work-items, run
-    anchors: tuple[Any, ...] = ()  # for each of this work-item's vectors, the part of its address that no step changes
+    anchors: tuple[Any, ...] = ()  # for each vector, the part of its address that no step changes
 
-    def _spots(self) -> list[tuple[Index, Index]]:
-        """The position in a line, and the line, of each of this work-item's vectors."""
-        size, lines = self.layout.size, self.layout.lines
-        per_line = (lines if self.runs_along_depth else size) // self.width
+    @property
+    def vectors(self) -> int:
+        return self.size * self.lines // (self.width * self.work_items)
+
+    def spots(self) -> list[tuple[Index, Index]]:
+        """The outer index and the depth of each vector."""
+        per_line = (self.lines if self.runs_along_depth else self.size) // self.width
+        own = work_item_id() % self.work_items  # so that the compiler knows its upper bits, and folds the constants
         spots: list[tuple[Index, Index]] = []
-        for first in range(0, size * lines // self.width, self.work_items):
-            slow = work_item_id() // per_line + first // per_line
-            fast = (work_item_id() % per_line + first % per_line) * self.width
+        for first in range(0, self.vectors * self.work_items, self.work_items):
+            slow = own // per_line + first // per_line
+            fast = (own % per_line + first % per_line) * self.width
             spots.append((slow, fast) if self.runs_along_depth else (fast, slow))
         return spots
 
+    def start(self, corner: Corner) -> Share:
+        return self._replace(anchors=tuple(self.operand.anchor(corner, position) for position, _ in self.spots()))
+
+    def of_step(self, step: Index) -> list[tuple[Any, At]]:
+        """Each vector's anchor, and where it is in the reduction."""
+        places = (self.depth.locate(step * self.lines, line, self.lines) for _, line in self.spots())
+        return list(zip(self.anchors, places, strict=True))
+
+
+def shares(gemm: Gemm, tiling: Tiling, work_items: int, widest: int, device: Device) -> tuple[Share, Share]:
+    """Of the source and the weights, each along its contiguous axis. The source's spatial axes must be plain."""
+    (rows, columns, lines), src, flat = tiling.tile, gemm.src, gemm.flat_weights()
+
+    def vectors(size: int, operand: Operand, axis: int, length: int) -> Vectors:
+        most = min(widest, 128 // operand.dtype.bits, size * lines // work_items)
+        options = (Vectors(device, axis, width) for width in {most, max(most // 2, 1)} if length % width == 0)
+        fitting = (x for x in options if x.access(operand) == "vector")
+        return max(fitting, key=lambda x: x.width, default=Vectors(device, axis))
+
+    of_src, row_width = vectors(rows, src, CHANNEL, gemm.channels), 1
+    if src.stride(CHANNEL) != 1 and not gemm.windows and gemm.zero_point is None:
+        of_src = vectors(rows, src, IMAGE, gemm.rows)
+        row_width = of_src.width
+    source = Source(Im2col.of(gemm, of_src), ZeroPoint.of(gemm.zero_point, of_src, gemm.dtype), row_width)
+    axis, length = (OC, flat.block(OC) or gemm.columns) if flat.stride(OC) == 1 else (IC, gemm.channels)
+    of_weights = vectors(columns, flat, axis, length)
+    weights = Weights(of_weights.view(flat, (IC,) if flat.block(OC) else ()), axis, gemm.size(gemm.columns), columns)
+    return (
+        Share(source, tiling.depth, rows, lines, work_items, of_src.width, src.stride(CHANNEL) == 1),
+        Share(weights, tiling.depth, columns, lines, work_items, of_weights.width, axis == IC),
+    )
+
+
+class RegisterLoader(NamedTuple):
+    share: Share
+    layout: Any  # a `Stage`, or another layout with the same methods
+
     def start(self, corner: Corner) -> RegisterLoader:
-        return self._replace(anchors=tuple(self.operand.anchor(corner, position) for position, _ in self._spots()))
+        return self._replace(share=self.share.start(corner))
 
-    def new_stages(self) -> Pointer:
-        return shared_memory(self.layout.dtype, 2 * self.layout.elements)
+    def new_stages(self) -> Any:
+        return self.layout.new_stages()
 
-    def stage(self, stages: Pointer, step: Index) -> Pointer:
-        return stages + (step & 1) * self.layout.elements
+    def stage(self, stages: Any, step: Index) -> Any:
+        return self.layout.stage(stages, step)
 
     def fetch(self, corner: Corner, step: Index) -> list[Value]:
         """Values stay as they are stored until `stash`, so that nothing waits for them meanwhile."""
-        lines = self.layout.lines
-        return [
-            self.operand.load(corner, anchor, self.depth.locate(step * lines, line, lines), self.width)
-            for anchor, (_, line) in zip(self.anchors, self._spots(), strict=True)
-        ]
+        share = self.share
+        return [share.operand.load(corner, anchor, at, share.width) for anchor, at in share.of_step(step)]
 
-    def stash(self, stage: Pointer, fetched: list[Value]) -> None:
+    def stash(self, stage: Any, fetched: list[Value]) -> None:
         values = [convert(value, self.layout.dtype) for value in fetched]
-        for (position, line), value in zip(self._spots(), values, strict=True):
-            for lane, part in enumerate(value.lanes() if self.runs_along_depth else [value]):
-                stage.store((line + lane) * self.layout.pitch + position, part)
+        for spot, value in zip(self.share.spots(), values, strict=True):
+            self.layout.write(stage, *spot, value, self.share.runs_along_depth)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from gpudnn.kernels.gemm.gpu.tiling import Corner
-from gpudnn.kernels.language import Index, Pointer, Truth, Value
+from gpudnn.kernels.language import Index, Truth, Value
 
 Accumulators = list[list[Value]]  # of one work-item, in an order that only their multiply unit knows
+Early = Sequence[Sequence[Value | None]]  # for each vector of the output, the epilogue's inputs that are loaded already
 
 
 class Loader(Protocol):
@@ -17,16 +18,16 @@ class Loader(Protocol):
     def start(self, corner: Corner) -> Loader:
         """The loader for this tile, with all of its addresses that no step changes worked out."""
 
-    def new_stages(self) -> Pointer:
+    def new_stages(self) -> Any:
         """Work-group memory for two stages."""
 
-    def stage(self, stages: Pointer, step: Index) -> Pointer:
+    def stage(self, stages: Any, step: Index) -> Any:
         """The one of them that holds this step."""
 
     def fetch(self, corner: Corner, step: Index) -> list[Value]:
         """Start this work-item's loads."""
 
-    def stash(self, stage: Pointer, fetched: list[Value]) -> None:
+    def stash(self, stage: Any, fetched: list[Value]) -> None:
         """Convert what was fetched, and write it in the layout that the multiply unit reads."""
 
 
@@ -77,3 +78,12 @@ class MultiplyUnit(Protocol):
 
     def any(self, condition: Truth) -> Truth:
         """Whether it holds for any of the work-items that ask for their vectors together."""
+
+
+class Store(Protocol):
+    """Takes a tile from the accumulators through the epilogue."""
+
+    def load_early(self, unit: MultiplyUnit, corner: Corner) -> Early:
+        """Those of the epilogue's inputs that are worth asking for before the main loop."""
+
+    def finish(self, unit: MultiplyUnit, sums: Accumulators, corner: Corner, early: Early = ()) -> None: ...

@@ -6,12 +6,11 @@ global memory.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpudnn.kernels.gemm.gpu.parts import Accumulators, Loader, MultiplyUnit
-from gpudnn.kernels.gemm.gpu.store import TileStore
+from gpudnn.kernels.gemm.gpu.parts import Accumulators, Loader, MultiplyUnit, Store
 from gpudnn.kernels.gemm.gpu.tiling import Corner, Tiling
-from gpudnn.kernels.language import Index, Pointer, Value, barrier, minimum
+from gpudnn.kernels.language import Index, Value, barrier, either
 
 Fetched = list[list[Value]]
 
@@ -20,7 +19,7 @@ class DoubleBuffer(NamedTuple):
     tiling: Tiling
     loaders: tuple[Loader, ...]  # left and right
     unit: MultiplyUnit
-    store: TileStore
+    store: Store
 
     def start(self, corner: Corner) -> Running:
         memory = [loader.new_stages() for loader in self.loaders]
@@ -32,13 +31,18 @@ class Running(NamedTuple):
 
     corner: Corner
     loaders: list[Loader]
-    memory: list[Pointer]
+    memory: list[Any]
 
-    def _stages(self, step: Index) -> list[Pointer]:
+    def _stages(self, step: Index) -> list[Any]:
         return [loader.stage(stages, step) for loader, stages in zip(self.loaders, self.memory, strict=True)]
 
     def fetch(self, step: Index) -> Fetched:
         return [loader.fetch(self.corner, step) for loader in self.loaders]
+
+    def fetch_next(self, fetched: Fetched, step: Index) -> Fetched:
+        """If there is a next step."""
+        following: Fetched = either(step + 1 < self.corner.stop_step, lambda: self.fetch(step + 1), lambda: fetched)
+        return following
 
     def stash(self, fetched: Fetched, step: Index) -> None:
         for loader, stage, values in zip(self.loaders, self._stages(step), fetched, strict=True):
@@ -52,10 +56,11 @@ class Running(NamedTuple):
 def tiled(p: DoubleBuffer) -> None:
     corner, unit = p.tiling.corner(), p.unit.start()
     tile, sums = p.start(corner), unit.zeros()
-    tile.stash(tile.fetch(corner.first_step), corner.first_step)
+    fetched = tile.fetch(corner.first_step)
     for step in range(corner.first_step, corner.stop_step):
+        tile.stash(fetched, step)
+        unit.acquire()
         barrier()
-        ahead = tile.fetch(minimum(step + 1, corner.stop_step - 1))
+        fetched = tile.fetch_next(fetched, step)
         sums = tile.multiply(unit, sums, step)
-        tile.stash(ahead, step + 1)
     p.store.finish(unit, sums, corner)

@@ -67,6 +67,12 @@ class Sizes(NamedTuple):
         return sorted({ceil_div(steps, ceil_div(steps, count)) for count in wanted})
 
 
+def merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:
+    """What split-K adds: a launch, a chain of loads, and the partial sums' way through memory."""
+    nbytes = sizes.dtype.nbytes(sizes.groups * sizes.rows * sizes.columns * splits)
+    return 4500 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
+
+
 class Model(Hashable, Protocol):
     def __call__(self, sizes: Sizes, device: Device, /) -> Mapping[Any, float]:
         """The cycles that each tile would take. A tile is a named tuple whose last field is `splits`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.problem import Gemm
-from gpudnn.kernels.language import Index, Truth, argument, divisor, group_id, minimum
+from gpudnn.kernels.language import Index, Pointer, Truth, Value, argument, divisor, group_id, minimum, shared_memory
 from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.types import DataType
@@ -51,6 +51,16 @@ class Stage(NamedTuple):
     @property
     def elements(self) -> int:
         return self.lines * self.pitch
+
+    def new_stages(self) -> Pointer:
+        return shared_memory(self.dtype, 2 * self.elements)
+
+    def stage(self, stages: Pointer, step: Index) -> Pointer:
+        return stages + (step & 1) * self.elements
+
+    def write(self, stage: Pointer, position: Index, line: Index, value: Value, runs_along_depth: bool) -> None:
+        for lane, part in enumerate(value.lanes() if runs_along_depth else [value]):
+            stage.store((line + lane) * self.pitch + position, part)
 
 
 class Tiling(NamedTuple):

@@ -8,6 +8,7 @@ from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType
 
 
 class FmaTile(NamedTuple):
@@ -23,6 +24,14 @@ class FmaTile(NamedTuple):
     @property
     def work_items(self) -> int:
         return self.rows * self.columns // (self.own_rows * self.own_columns)
+
+    def registers(self, dtype: DataType) -> int:
+        """Of each work-item: its sums, two lines of factors, and addresses."""
+        return (self.own_rows * self.own_columns + 2 * (self.own_rows + self.own_columns)) * dtype.bits // 32 + 32
+
+    def residents(self, dtype: DataType) -> int:
+        """The work-groups that an NVIDIA multiprocessor should hold: as many as hide latency, and no sum spills."""
+        return min(max(2, 384 // self.work_items), 65536 // (self.work_items * self.registers(dtype)))
 
 
 # Each with the share of the peak that it reaches on a large problem, on an H100.
@@ -47,10 +56,11 @@ def tile_cycles(gemm: Sizes, device: Device) -> dict[FmaTile, float]:
     """Of each tile that fits the device."""
     words, times = gemm.dtype.bits // 32, {}
     most_registers = _WIDE_REGISTERS if sub_group_size(device) else device.registers
-    for tile, efficiency in _TILES.items():
-        registers = (tile.own_rows * tile.own_columns + 2 * (tile.own_rows + tile.own_columns)) * words + 32
+    for full, efficiency in _TILES.items():
+        # The next step waits in registers too, and beside many sums of 64 bits only half a step fits.
+        tile = full._replace(depth=full.depth // words) if full.own_rows > 4 else full
         memory = 2 * tile.depth * (tile.rows + tile.columns + 8) * 4 * words
-        spills = registers > most_registers and tile.own_rows > 4  # the smallest share has to do, even if it spills
+        spills = tile.registers(gemm.dtype) > most_registers and tile.own_rows > 4  # the smallest share has to do
         if spills or memory > device.group_memory or tile.work_items > device.group_lanes:
             continue
         tiles = gemm.groups * ceil_div(gemm.rows, tile.rows) * ceil_div(gemm.columns, tile.columns)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from gpudnn.kernels.language import Index, Pointer, Truth, Value, index, work_item_id
 from gpudnn.kernels.language.ptx import ptx
-from gpudnn.kernels.language.target import builder
+from gpudnn.kernels.language.target import builder, current_target
 from llvmlite import ir
 
 from gpudnn.descriptors.types import DataType, bf16, f16, f32, s8, u8, u32
@@ -39,6 +39,13 @@ def dynamic_shared_memory() -> Value:
     return index(Value(builder().ptrtoint(array, ir.IntType(32)), u32)) + (SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES
 
 
+def shared_array(dtype: DataType, address: Index | None = None) -> Pointer:
+    """At an address of shared memory, or else at the start of `dynamic_shared_memory`."""
+    element, start = current_target().llvm_type(dtype), dynamic_shared_memory() if address is None else address
+    own = builder().inttoptr(_word(start).ir, element.as_pointer(3))
+    return Pointer(builder().addrspacecast(own, element.as_pointer()), dtype, "shared")
+
+
 def swizzled(line: Index, chunk: Index) -> Index:
     return line * LINE_BYTES + (chunk ^ line & 7) * CHUNK_BYTES
 
@@ -47,6 +54,12 @@ def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool) -> None
     """Start copying a chunk. Only `size` bytes are read, and the rest become zero. A reused one stays in L1."""
     text = f"cp.async.{'ca' if is_reused else 'cg'}.shared.global [$0], [$1], 16, $2;"
     ptx(text, [], _word(to), source.address(), _word(size), is_pure=False)
+
+
+def load_half(source: Pointer, exists: Truth) -> Value:
+    """16 bits, or zero, in a register of their own."""
+    text = "{.reg .pred held; setp.ne.u32 held, $2, 0; mov.u32 $0, 0; @held ld.global.u16 $0, [$1];}"
+    return ptx(text, [u32], source.address(), _word(exists), is_pure=False)[0]
 
 
 def commit_copies() -> None:

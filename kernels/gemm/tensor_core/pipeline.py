@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.gpu.parts import Accumulators, AsyncLoader, MultiplyUnit
-from gpudnn.kernels.gemm.gpu.store import TileStore
+from gpudnn.kernels.gemm.gpu.parts import Accumulators, AsyncLoader, MultiplyUnit, Store
 from gpudnn.kernels.gemm.gpu.tiling import Corner, Tiling
 from gpudnn.kernels.gemm.tensor_core import instructions as ptx
 from gpudnn.kernels.language import Index, barrier, when
@@ -16,7 +15,7 @@ class Ring(NamedTuple):
     tiling: Tiling
     loaders: tuple[AsyncLoader, ...]  # left and right
     unit: MultiplyUnit
-    store: TileStore
+    store: Store
     stages: int
 
     def start(self, corner: Corner) -> Running:

@@ -5,9 +5,11 @@ The right-hand operand is the one along which the destination is contiguous, so 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpudnn.kernels.gemm.gpu.parts import MultiplyUnit
 from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Depth, make_tiling
 from gpudnn.kernels.gemm.im2col import Im2col
@@ -15,6 +17,7 @@ from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.gemm.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
 from gpudnn.kernels.gemm.tensor_core.loader import CopyLoader
 from gpudnn.kernels.gemm.tensor_core.pipeline import Ring, tensor_core
+from gpudnn.kernels.gemm.tensor_core.store import staged_store
 from gpudnn.kernels.gemm.tensor_core.tuning import CostModel, TensorTile
 from gpudnn.kernels.gemm.tensor_core.units import MmaSync, Wgmma
 from gpudnn.kernels.language import Launch
@@ -90,25 +93,38 @@ def _store(gemm: Gemm, tile: TensorTile, columns: int, width: int, steps: int, d
     return store._replace(batch=max(2, _BATCH_WORDS // max(words, 8) & -2), early_inputs=early)
 
 
+def vector_width(gemm: Gemm, tile: TensorTile, can_shuffle: bool) -> int:
+    """Of the results. Unless the loader `can_shuffle` the columns, threads trade their accumulators in eights."""
+    width = min(max(CHUNK_BYTES * 8 // gemm.output.dst.dtype.bits, 4), 16, (tile.columns & -tile.columns) // 4)
+    return width if can_shuffle else 8 if width >= 8 else 2
+
+
+def multiply_unit(
+    gemm: Gemm, tile: TensorTile, stages: Sequence[Any], width: int, is_shuffled: bool, device: Device
+) -> MultiplyUnit:
+    """Each of the two `stages` has a `dtype`, and `is_transposed` or not."""
+    kinds = tuple(stage.dtype for stage in stages), tuple(stage.is_transposed for stage in stages)
+    fragments = gemm.dtype, *kinds, tile.slabs, tile.columns, width, is_shuffled, gemm.stores_along_rows
+    return Wgmma(*fragments, is_async=tile.stages > 3) if "sm_90a" in device.features else MmaSync(*fragments)
+
+
 def launch(operands: Operands, tile: TensorTile, device: Device) -> Launch:
     gemm, (left, right) = operands.gemm, operands.loaders(device)
-    width = min(max(CHUNK_BYTES * 8 // gemm.output.dst.dtype.bits, 4), 16, (tile.columns & -tile.columns) // 4)
-    if right.is_transposed:
-        width = 8 if width >= 8 else 2
-    else:
-        right = right._replace(run=width)
     rows, columns = (tile.columns, tile.rows) if gemm.stores_along_rows else (tile.rows, tile.columns)
+    width = vector_width(gemm, tile, not right.is_transposed)
+    if staged := staged_store(gemm, (rows, columns), tile.splits, tile.work_items, width, device):
+        width = 2
+    if not right.is_transposed:
+        right = right._replace(run=width)
     has_whole_tiles = gemm.has_fixed_channels and gemm.columns % columns == 0
     loaders = tuple(
         loader._replace(size=size, work_items=tile.work_items, has_whole_tiles=loader.is_weights and has_whole_tiles)
         for loader, size in ((left, tile.rows), (right, tile.columns))
     )
-    stages = (left.dtype, right.dtype), (left.is_transposed, right.is_transposed)
-    fragments = gemm.dtype, *stages, tile.slabs, tile.columns, width, right.run == width, gemm.stores_along_rows
-    unit = Wgmma(*fragments, is_async=tile.stages > 3) if "sm_90a" in device.features else MmaSync(*fragments)
+    unit = multiply_unit(gemm, tile, loaders, width, right.run == width, device)
 
     tiling, groups = make_tiling(gemm, (rows, columns, 8 * chunk(gemm.src)), tile.splits, pitch(gemm))
     steps = operands.cost_model(device).steps  # before any split, whose count must not change the kernel
-    record = Ring(tiling, loaders, unit, _store(gemm, tile, columns, width, steps, device), tile.stages)
-    memory = tile.shared_bytes(ceil_div(steps, tile.splits)) + SWIZZLE_BYTES
+    record = Ring(tiling, loaders, unit, staged or _store(gemm, tile, columns, width, steps, device), tile.stages)
+    memory = max(tile.shared_bytes(ceil_div(steps, tile.splits)), staged.nbytes if staged else 0) + SWIZZLE_BYTES
     return Launch.of(tensor_core, record, groups, tile.work_items, tile.residents(steps, device), memory)

@@ -3,6 +3,7 @@
 A forward kernel runs each phase of the stride, and multiplies the zeros around the source like any padding. That adds
 nothing, unless the weight is not finite: then it makes the sum NaN. So a sum that comes out NaN is gathered again, from
 its real terms alone. Ordinary data pay one comparison for each output, and the main loops stay as they are.
+The same mends a source element that is not finite, where it meets the zeros that round a kernel up to whole strides.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.gemm.problem import Conv, Gemm
+from gpudnn.kernels.gemm.problem import COLUMN, POSITION, AllPhases, Conv, Gemm
+from gpudnn.kernels.gemm.transposed.cells import Cells
 from gpudnn.kernels.gemm.transposed.gather import Gather, Indices
 from gpudnn.kernels.language import (
     Index,
@@ -47,16 +49,25 @@ class Recheck(NamedTuple):
     gather: Gather
     firsts: tuple[Index, ...]  # the phase's first output along each spatial axis
     counts: tuple[Index, ...]  # and how many it has, if places are a `Gemm`'s. Otherwise they are a `Conv`'s
+    cells: Cells | None = None  # in place of those two, where the product computes all phases
 
     @staticmethod
     def of(problem: Conv | Gemm, device: Device) -> Recheck | None:
         if problem.phase is None:
             return None
+        if isinstance(problem.phase, AllPhases):
+            whole = problem.phase.whole
+            is_dense = all(w.kernel == w.stride and w.before == 0 and w.reach == w.size for w in whole.windows)
+            if is_dense or not (whole.src.dtype.is_float or whole.weights.dtype.is_float):
+                return None
+            return Recheck(Gather.of(whole, device), (), (), Cells.of(problem.phase))
         whole, firsts, counts = problem.phase
         sizes = tuple(map(argument, counts)) if isinstance(problem, Gemm) else ()
         return Recheck(Gather.of(whole, device), tuple(map(argument, firsts)), sizes)
 
     def _in_whole(self, at: Indices) -> Indices:
+        if self.cells:
+            return self.cells.locate(at[POSITION], at[COLUMN])
         image, channel, *outputs = at
         if self.counts:
             _, image, position, channel = at

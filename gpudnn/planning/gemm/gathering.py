@@ -1,0 +1,53 @@
+"""When NVIDIA's tensor cores read awkward operands in place, rather than from aligned copies."""
+
+from __future__ import annotations
+
+from gpudnn.descriptors.device import Device
+from gpudnn.kernels.gemm.gpu.sizes import Sizes
+from gpudnn.kernels.gemm.problem import Gemm
+from gpudnn.kernels.gemm.tensor_core import gathering, setup
+from gpudnn.kernels.gemm.tensor_core.gathering import CostModel
+from gpudnn.kernels.plan import Plan
+from gpudnn.planning.gemm.gpu import add_split, choose_tile, wants_copy, with_fit_weights
+from gpudnn.planning.gemm.matrix_units import matrix_types
+from gpudnn.planning.gemm.staging import degenerate
+from gpudnn.planning.selection import Implementation
+
+_LAUNCH_CYCLES = 5000
+_COPY_CYCLES = 0.3  # of a multiprocessor, for each element
+_ALIGNED_LOADS = 4  # with which the gathering kernel would be as fast as the others
+
+
+def _objection(gemm: Gemm, device: Device) -> str | None:
+    if "sm_80" not in device.features:
+        return "it needs an NVIDIA GPU from Ampere on"
+    types = matrix_types(gemm)
+    if types is None or types[0].bits != 16:
+        return f"it multiplies 16-bit floats, and these are {gemm.src.dtype} and {gemm.weights.dtype}"
+    return degenerate(gemm) or wants_copy(gemm, device)
+
+
+def _drawback(gemm: Gemm, device: Device) -> str | None:
+    gemm, types = gemm.flattened(), matrix_types(gemm)
+    assert types is not None
+    copied = [gemm.src] * (gemm.src.dtype is not types[0] or setup.source_axis(gemm, device) is None)
+    if copied or not gemm.has_fixed_channels:  # a layer's weights may well be packed beforehand
+        copied += [gemm.weights] * (gemm.weights.dtype is not types[1] or setup.weights_axis(gemm, device) is None)
+    if not copied:
+        return "the operands are fit for asynchronous copies as they are"
+    sizes = Sizes.of(gemm)
+    gathered, aligned = (
+        min(x(sizes, device).values()) for x in (CostModel.of(gemm, device), CostModel(_ALIGNED_LOADS))
+    )
+    copying = sum(_LAUNCH_CYCLES + x.size * _COPY_CYCLES / device.units for x in copied)
+    return "aligned copies of the operands pay for themselves" if gathered > aligned + copying else None
+
+
+def _plan(plan: Plan, gemm: Gemm) -> None:
+    gemm, device, types = with_fit_weights(plan, gemm.flattened()), plan.device, matrix_types(gemm)
+    assert types is not None
+    tile = choose_tile(plan, CostModel.of(gemm, device), Sizes.of(gemm), device)
+    add_split(plan, gemm, tile.splits, lambda part: gathering.launch(part, types[0], tile, device))
+
+
+IMPLEMENTATION = Implementation("tensor_core_gather", _plan, _objection, _drawback)

@@ -1,0 +1,106 @@
+"""The tensor cores on 16-bit operands that `cp.async` cannot copy, since their runs are short or not aligned.
+
+The portable loaders bring them in through registers, element by element if need be, and the portable double buffer
+runs the steps. Only the layout of the stages and the multiply unit are the tensor cores' own.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpudnn.kernels.gemm.gpu.loaders import RegisterLoader, Share, shares
+from gpudnn.kernels.gemm.gpu.pipeline import DoubleBuffer, tiled
+from gpudnn.kernels.gemm.gpu.sizes import Sizes, merge_cycles
+from gpudnn.kernels.gemm.gpu.store import TileStore
+from gpudnn.kernels.gemm.gpu.tiling import Corner, make_tiling
+from gpudnn.kernels.gemm.problem import Gemm
+from gpudnn.kernels.gemm.tensor_core import instructions as ptx
+from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SWIZZLE_BYTES
+from gpudnn.kernels.gemm.tensor_core.setup import multiply_unit, vector_width
+from gpudnn.kernels.gemm.tensor_core.store import staged_store
+from gpudnn.kernels.gemm.tensor_core.tuning import TensorTile
+from gpudnn.kernels.language import Index, Launch, Value
+from gpudnn.kernels.layout.sweep import ceil_div
+
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, u16
+
+DEPTH = 64  # of a step, which is also the elements of a line
+TILE = TensorTile(64, 64, 1, 2)
+
+
+class SwizzledStage(NamedTuple):
+    """As a `CopyLoader` fills it."""
+
+    dtype: DataType
+    is_transposed: bool
+    offset: int  # of this operand's part of a stage, in bytes
+    pitch: int  # from one stage to the next
+
+    def new_stages(self) -> Index:
+        return ptx.dynamic_shared_memory() + self.offset
+
+    def stage(self, stages: Index, step: Index) -> Index:
+        return stages + (step & 1) * self.pitch
+
+    def write(self, stage: Index, outer: Index, depth: Index, value: Value, runs_along_depth: bool) -> None:
+        line, position = (depth + (outer & -DEPTH), outer % DEPTH) if self.is_transposed else (outer, depth)
+        address = stage + ptx.swizzled(line, position // 8) + position % 8 * 2
+        ptx.shared_array(self.dtype, address).store(0, value)
+
+
+class ElementLoader(RegisterLoader):
+    """For single 16-bit elements. The portable loader's would be packed in pairs, which waits for them at once."""
+
+    def fetch(self, corner: Corner, step: Index) -> list[Value]:
+        operand = self.share.operand
+        places = (operand.locate(corner, anchor, at) for anchor, at in self.share.of_step(step))
+        return [ptx.load_half(operand.view.data + offset, exists) for offset, exists in places]
+
+    def stash(self, stage: Index, fetched: list[Value]) -> None:
+        super().stash(stage, [word.cast(u16).view(self.layout.dtype) for word in fetched])
+
+
+def _loader(share: Share, stage: SwizzledStage) -> RegisterLoader:
+    return (ElementLoader if share.width == 1 and share.operand.view.dtype is stage.dtype else RegisterLoader)(
+        share, stage
+    )
+
+
+class CostModel(NamedTuple):
+    """Calling it gives the cycles of each split, as on an H200."""
+
+    loads: int  # that a work-item makes in a step
+
+    @staticmethod
+    def of(gemm: Gemm, device: Device) -> CostModel:
+        tiling, _ = make_tiling(gemm, (DEPTH,) * 3, 1)
+        return CostModel(sum(share.vectors for share in shares(gemm, tiling, TILE.work_items, 8, device)))
+
+    def __call__(self, sizes: Sizes, device: Device) -> dict[TensorTile, float]:
+        steps, times = ceil_div(sizes.depth, DEPTH), {}
+        tiles = sizes.groups * ceil_div(sizes.rows, TILE.rows) * ceil_div(sizes.columns, TILE.columns)
+        for splits in sizes.split_counts(steps):
+            alone = ceil_div(steps, splits) * (150 + 30 * self.loads) + 300
+            crowd = max(ceil_div(tiles * splits, device.units), 2)  # fewer cannot hide each other's latency
+            times[TILE._replace(splits=splits)] = crowd * alone + merge_cycles(sizes, splits, device)
+        return times
+
+
+def launch(gemm: Gemm, dtype: DataType, tile: TensorTile, device: Device) -> Launch:
+    """Both operands are converted to `dtype`. The source's spatial axes must be plain."""
+    rows, columns = (tile.columns, tile.rows) if gemm.stores_along_rows else (tile.rows, tile.columns)
+    tiling, groups = make_tiling(gemm, (rows, columns, DEPTH), tile.splits)
+    sides = shares(gemm, tiling, tile.work_items, 8, device)[:: -1 if gemm.stores_along_rows else 1]
+    stages = [
+        SwizzledStage(dtype, not share.runs_along_depth, offset, tile.shared_bytes(1))
+        for share, offset in zip(sides, (0, tile.rows * LINE_BYTES), strict=True)
+    ]
+    width = vector_width(gemm, tile, can_shuffle=False)
+    if staged := staged_store(gemm, (rows, columns), tile.splits, tile.work_items, width, device):
+        width = 2
+    unit = multiply_unit(gemm, tile, stages, width, width == 2, device)
+    store = staged or TileStore.of(gemm, columns, tile.splits, width, device)._replace(batch=4)
+    record = DoubleBuffer(tiling, tuple(map(_loader, sides, stages)), unit, store)
+    memory = max(tile.shared_bytes(2), staged.nbytes if staged else 0) + SWIZZLE_BYTES
+    return Launch.of(tiled, record, groups, tile.work_items, 384 // tile.work_items, memory)

@@ -1,0 +1,1 @@
+"""The GEMM on NVIDIA's f64 tensor cores."""

@@ -1,0 +1,26 @@
+"""The PTX that the f64 kernel uses beside that of the other tensor-core kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpudnn.kernels.language import Index, Pointer, Truth, Value, current_target, index, select
+from gpudnn.kernels.language.ptx import ptx
+
+from gpudnn.descriptors.types import u32
+
+
+def copy_async(to: Index, source: Pointer, size: int, exists: Truth) -> None:
+    """Start copying 4, 8 or 16 bytes, or zeros. Only a copy of 16 can go round L1."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    ptx(text, [], index(to).cast(u32), source.address(), index(select(exists, size, 0)).cast(u32), is_pure=False)
+
+
+def warp_multiply(sums: Sequence[Value], a: Sequence[Value], b: Value) -> list[Value]:
+    """16 rows by 8 columns, over a depth of 4. Before Hopper, an instruction takes only 8 rows."""
+    name = "mma.sync.aligned.m{}n8k4.row.col.f64.f64.f64.f64 "
+    if "sm_90" in current_target().device.features:
+        text = name.format(16) + "{$0, $1, $2, $3}, {$4, $5}, {$6}, {$0, $1, $2, $3};"
+        return ptx(text, [], *a, b, updates=sums, is_pure=False)
+    text = name.format(8) + "{$0, $1}, {$2}, {$3}, {$0, $1};"
+    return [x for i in (0, 1) for x in ptx(text, [], a[i], b, updates=sums[2 * i : 2 * i + 2], is_pure=False)]
