@@ -69,8 +69,15 @@ class CpuInstructions(Target):
         """AVX-512's conversion to bf16 is left out, as it flushes subnormals to zero."""
         if dtype is not f16 or not self._converts_f16():
             return None
+        kind, nearest = self.llvm_type(f16, x.width), ir.IntType(32)(0)
+        # LLVM 14 takes a vector of `half` apart, lane by lane, if it crosses a branch. These give integers.
+        if x.width == 16 and "avx512f" in self.device.features:
+            operands = [x.ir, nearest, kind(None), ir.IntType(16)(-1)]
+            return Value(self.call("llvm.x86.avx512.mask.vcvtps2ph.512", kind, operands), f16, 16)
+        if x.width == 8 and "f16c" in self.device.features:
+            return Value(self.call("llvm.x86.vcvtps2ph.256", kind, [x.ir, nearest]), f16, 8)
         halves = builder().fptrunc(x.ir, _halves(x.width))
-        return Value(builder().bitcast(halves, self.llvm_type(f16, x.width)), f16, x.width)
+        return Value(builder().bitcast(halves, kind), f16, x.width)
 
     def dot_bytes(self, total: Value, a: Value, b: Value, signs: tuple[bool, bool]) -> Value | None:
         if signs == (False, True) and self.device.has_byte_products:

@@ -51,6 +51,21 @@ def test_a_channels_first_1x1_convolution_copies_nothing(cpu, batch, groups):
     call.check(cpu)
 
 
+@pytest.mark.parametrize(
+    ("types", "depth"), [((dnn.f16, dnn.f16), 515), ((dnn.bf16, dnn.bf16), 70), ((dnn.u8, dnn.s8), 68)], ids=str
+)
+def test_a_product_of_narrow_types_copies_neither_operand(cpu, types, depth):
+    a, b = stored(RNG.integers(0, 4, (37, depth)), types[0], None), data((depth, 75), types[1])
+    call = make_call("matmul", a, b)
+    assert not call.primitive(cpu, "register_tile").plan.scratch
+    call.check(cpu, "register_tile")
+
+
+def test_f16_windows_are_widened_in_place(cpu):
+    call = make_call("conv", data((2, 35, 9, 8), dnn.f16, "axb"), data((16, 35, 3, 3), dnn.f16), padding=1)
+    call.check(cpu, "register_tile")
+
+
 def test_small_channels_first_groups_share_vectors(cpu):
     call = conv((2, 18, 11, 5), (18, 2, 3, 3), "abx", groups=9, padding=1, stride=(1, 2))
     assert call.primitive(cpu).impl == "depthwise_via_reorder"

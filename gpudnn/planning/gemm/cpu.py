@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, bf16, f16, f32
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm import partial_sums
@@ -21,6 +21,8 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, pack_weights
 from gpudnn.planning.selection import Implementation
 
+_MOST_WIDENINGS = 15  # of each value, which cost as much as one copy in memory
+
 
 def objection(gemm: Gemm, device: Device) -> str | None:
     return "it is for CPUs" if device.is_gpu else degenerate(gemm)
@@ -32,7 +34,16 @@ def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
 
 
 def _wants_copy(gemm: Gemm, device: Device) -> str | None:
-    return misfit(gemm, *_source_format(gemm, device))
+    dtype, pack = _source_format(gemm, device)
+    return misfit(gemm, gemm.src.dtype if _widens_tiles(gemm, dtype, device) else dtype, pack)
+
+
+def _widens_tiles(gemm: Gemm, dtype: DataType, device: Device) -> bool:
+    """Converting the source for each tap and block of columns beats a copy in memory, if there are few of those."""
+    if gemm.src.dtype not in (bf16, f16) or dtype is not f32 or gemm.src.block(CHANNEL) or gemm.zero_point is not None:
+        return False
+    tile = choose_tile(gemm, choose_unit(gemm, device), device)
+    return gemm.channels >= tile.width and gemm.taps * ceil_div(gemm.columns, tile.columns) <= _MOST_WIDENINGS
 
 
 def misfit(gemm: Gemm, dtype: DataType, pack: int) -> str | None:

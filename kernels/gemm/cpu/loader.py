@@ -15,11 +15,14 @@ from gpudnn.kernels.gemm.im2col import Im2col
 from gpudnn.kernels.gemm.problem import CHANNEL
 from gpudnn.kernels.language import (
     Index,
+    Lanes,
     Pointer,
+    Span,
     Value,
     all_of,
     either,
     index,
+    loop,
     minimum,
     prefetch,
     private_memory,
@@ -27,8 +30,9 @@ from gpudnn.kernels.language import (
     when,
 )
 from gpudnn.kernels.layout.sweep import ceil_div
+from gpudnn.kernels.math.convert import convert
 
-from gpudnn.descriptors.types import s32
+from gpudnn.descriptors.types import DataType, s32
 
 
 class RowLoader(NamedTuple):
@@ -68,6 +72,29 @@ class RowLoader(NamedTuple):
 
         reads_source, *rows = either(cuts == 0, lambda: pointers(True), lambda: pointers(False))
         return rows, reads_source == 0
+
+    def new_copy(self, dtype: DataType) -> Pointer:
+        """For a segment of each row, if the unit multiplies another type than the source has."""
+        return private_memory(dtype, 0 if dtype is self.matrix.src.dtype else self.tile.rows * self._copy_pitch)
+
+    @property
+    def _copy_pitch(self) -> int:
+        return ceil_div(self.tile.run * self.tile.joined, self.tile.width) * self.tile.width
+
+    def widened(self, rows: list[Pointer], count: Index, copy: Pointer) -> list[Pointer]:
+        """The rows themselves, or else their first `count` values in the type of `copy`, which stays in L1."""
+        if copy.dtype is self.matrix.src.dtype:
+            return rows
+        lines, width = [copy + i * self._copy_pitch for i in range(len(rows))], self.tile.width
+
+        def widen(_: None, first: Index, stop: Index | None = None) -> None:
+            for row, line in zip(rows, lines, strict=True):
+                line.store(first, convert(row.load(first, Lanes(width, stop)), copy.dtype))
+
+        whole = count & -width
+        loop(Span(0, whole, width), None, widen)
+        when(whole < count, lambda: widen(None, whole, count % width))
+        return lines
 
     def prefetch(self, origins: Origins, first_row: Index, count: int, tap: Index, channel: Index) -> None:
         """A segment of `count` rows."""

@@ -44,6 +44,7 @@ class Workspace(NamedTuple):
     origins: Origins
     padding: Pointer
     panel: Pointer
+    source: Pointer  # a segment of a tile, widened
 
 
 class Segment(NamedTuple):
@@ -53,6 +54,7 @@ class Segment(NamedTuple):
     weights: Pointer
     trips: Index
     ahead: Pointer | None
+    last_row: Pointer  # in the source itself
 
 
 TilePart = tuple[Workspace, Job, Index, Index, Index]  # and the first column, the part and the first row
@@ -76,7 +78,8 @@ class RegisterTile(NamedTuple):
     def workspace(self, job: Job) -> Workspace:
         padding = self.loader.new_padding(self.unit.padding())
         sums = private_memory(self.store.dtype, (self.tile.job_rows + self.tile.width) * self.tile.columns)
-        return Workspace(sums, self.loader.new_origins(job), padding, self.panel.new_memory())
+        source = self.loader.new_copy(self.unit.src_type)
+        return Workspace(sums, self.loader.new_origins(job), padding, self.panel.new_memory(), source)
 
     @property
     def _batch_rows(self) -> Index:
@@ -153,9 +156,10 @@ class RegisterTile(NamedTuple):
             # Each of the first few tiles fetches a share of the next part, a vector a step.
             part_words = self.part_segments * piece.steps * tile.columns
             ahead = weights + (part_words + first_row // tile.rows % tile.vectors * tile.width)
-        trips = piece.steps * (joined if tile.joined > 1 else 1) // tile.unroll
+        steps = piece.steps * (joined if tile.joined > 1 else 1)
         skips = all_of([tile.skips_padding, may_skip, is_padding])
-        return Segment(rows, weights, select(skips, 0, trips), ahead)
+        widened = self.loader.widened(rows, steps, space.source)
+        return Segment(widened, weights, select(skips, 0, steps // tile.unroll), ahead, rows[-1])
 
     def zeros(self) -> Accumulators:
         return self.unit.zeros(self.tile.rows, self.tile.vectors, self.tile.width)
@@ -177,7 +181,7 @@ class RegisterTile(NamedTuple):
             if segment.ahead:
                 prefetch(segment.ahead + step * tile.columns, 2)
             if tile.lookahead and i * tile.lookahead % 16 == 0:
-                prefetch(segment.rows[-1].view(self.unit.word) + step * tile.lookahead)
+                prefetch(segment.last_row + step * (tile.lookahead * tile.pack))
         return sums
 
     def allows_skipping(self, sums: Accumulators) -> Truth:
