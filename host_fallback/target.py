@@ -140,6 +140,13 @@ class HostTarget(CpuInstructions):
             return getattr(baseline, name)(*(Value(x, dtype, getattr(kind, "count", 1)) for x in operands)).ir
         return super().math(name, *operands)
 
+    def widen_float(self, x: Value) -> Value | None:
+        """Without the fence, LLVM narrows what follows to f16, and its older versions then compute it lane by lane."""
+        wide = super().widen_float(x)
+        if wide is None:
+            return None
+        return wide.like(self.call(f"llvm.arithmetic.fence.{suffix(wide.ir.type)}", wide.ir.type, [wide.ir]))
+
     def group_id(self) -> ir.Value:
         return builder().function.args[-1]
 
