@@ -27,7 +27,7 @@ class Epilogue(NamedTuple):
 
     def prefetch(self, place: Place, elements: int = 1) -> None:
         """The cache lines that lie a little ahead of so many elements."""
-        for view in (self.dst, *self.inputs):
+        for view in (self.dst, *(x for x in self.inputs if not x.is_reread)):
             for line in range(0, view.dtype.nbytes(elements), 64):
                 view.prefetch(place, BYTES_AHEAD + line)
 

@@ -89,7 +89,8 @@ class Vectors(NamedTuple):
         alignment = min(16, stored.nbytes(self.width if access == "vector" else 1)) if self.device.is_gpu else 1
         data = buffer(operand.name, stored, operand.reach, alignment, is_written)
         start = 0 if operand.start is None else argument(operand.start)
-        return View(data, operand.dtype, start, axes, access, repeats=repeats)
+        is_reread = operand.is_broadcast and not self.device.is_gpu
+        return View(data, operand.dtype, start, axes, access, repeats=repeats, is_reread=is_reread)
 
     def _repeats(self, operand: Operand) -> int:
         if self.width == 1 or self.device.is_gpu or operand.dtype.bits == 4 or (self.multiple or 0) % self.width:
@@ -147,6 +148,7 @@ class View(NamedTuple):
     parity: Index | None = None
     bypasses_cache: bool = False
     repeats: int = 1  # neighbouring lanes that hold one element, where the elements are neighbours too
+    is_reread: bool = False  # whether it is broadcast, and so comes from the cache
 
     def offset(self, at: Sequence[Index]) -> Index:
         return sum(map(_offset, at, self.axes), self.start)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
+from gpudnn.kernels.elementwise.gather import doubled
 from gpudnn.kernels.language import argument
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.layout.sweep import ALONE, Schedule, Team, ceil_div, power_of_two_above, schedule
@@ -80,7 +81,8 @@ class Lines:
         return Vectors(self.device, axis, min(width, self.widest))
 
     def _cpu_width(self, axis: int) -> int:
-        full = self.device.vector_bytes * 8 // max(32, *(x.dtype.bits for x in self.tensors))
+        device = doubled(self.device) if self.shape[axis] >= 32 else self.device
+        full = device.vector_bytes * 8 // max(32, *(x.dtype.bits for x in self.tensors))
         is_near = any(0 < x.stride(axis) <= GATHERED_LINE for x in self.tensors)
         blocks = [block for x in self.tensors if (block := x.block(axis)) and block in (4, 8)]
         return min(full if is_near else min(full, 4), power_of_two_above(self.shape[axis]), *blocks)

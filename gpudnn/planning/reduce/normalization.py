@@ -102,11 +102,12 @@ def _passes_lose(problem: Normalization, device: Device) -> str | None:
     work = problem.src.size // lines.vectors.width * lines.cost
     if lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units:
         return f"{lines.places} lines are too few for {device.units} threads"
-    if lines.shape[-2] > 1 and not (lines.is_along and lines.steps >= 2):
+    shortest = 2 if lines.tensors[0].arranged((-2, -1)).is_plain(0) else 8  # vectors, of runs that follow on or not
+    if lines.shape[-2] > 1 and not (lines.is_along and lines.steps >= shortest):
         return f"its lines are in runs of only {lines.shape[-1]} neighbours"
     if lines.is_along and problem.src.dtype.nbytes(problem.count) > _CACHED_BYTES:
         return f"lines of {problem.count} elements would leave the cache between its passes"
-    if not lines.is_along and not _stashed_vectors(lines):
+    if not lines.is_along and _stashed_vectors(lines) < min(lines.columns, 2):
         return f"lines of {problem.count} elements that lie far apart would leave the cache between its passes"
     return None
 
