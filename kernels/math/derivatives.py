@@ -10,6 +10,7 @@ from typing import Any
 from gpudnn.kernels.language import Value, fma, minimum, select
 from gpudnn.kernels.language import sqrt as square_root
 from gpudnn.kernels.math import elementary, ops
+from gpudnn.kernels.math.floats import quotient
 from gpudnn.kernels.math.ops import OPS, ScalarOp, vanishing
 
 
@@ -18,24 +19,32 @@ def _step(condition: Value, x: Value, height: Any = 1) -> Any:
 
 
 def _logistic_slope(x: Value) -> Any:
-    e = elementary.exp(-abs(x))
-    return e / ((e + 1) * (e + 1))
+    e = elementary.times_exp(1, -abs(x))
+    return quotient(e, (e + 1) * (e + 1))
 
 
-def _swish(x: Value, beta: Any) -> Any:
-    return ops.logistic(x * beta) + vanishing(x * beta, _logistic_slope(x * beta))
+def _gated(inner: Value, outer: Value) -> Any:
+    """`logistic(inner) + outer * logistic'(inner)`, from one exponential."""
+    e = elementary.times_exp(1, -abs(inner))
+    larger = quotient(1, e + 1)
+    return select(inner < 0, e * larger, larger) + vanishing(outer, e * larger * larger)
 
 
 def _mish(x: Value) -> Any:
-    e = elementary.exp(minimum(x, 20))
-    n = e * (e + 2) + 2
-    return ops.tanh_of_softplus(x) + vanishing(x, select(x < 20, (e / n) * ((e + 1) / n) * 4, 0))
+    e = elementary.times_exp(1, minimum(x, 40))
+    inverse = quotient(1, e * (e + 2) + 2)
+    return e * (e + 2) * inverse + vanishing(x, select(x < 20, (e * inverse) * ((e + 1) * inverse) * 4, 0))
+
+
+def _gelu_erf(x: Value) -> Any:
+    tail, density = ops.normal_tail(abs(x)), elementary.times_exp(1 / math.sqrt(math.tau), abs(x) * (abs(x) * -0.5))
+    return select(x < 0, tail, 1 - tail) + vanishing(x, density)
 
 
 def _gelu_tanh(x: Value) -> Any:
     inner = x * fma(x * x, ops.GELU_SLOPE * ops.GELU_CUBIC, ops.GELU_SLOPE)
     outer = x * fma(x * x, 3 * ops.GELU_SLOPE * ops.GELU_CUBIC, ops.GELU_SLOPE)
-    return ops.logistic(inner) + vanishing(outer, _logistic_slope(inner))
+    return _gated(inner, outer)
 
 
 def _hardsigmoid(x: Value, slope: Value, offset: Value) -> Any:
@@ -54,7 +63,7 @@ def _pow(x: Value, exponent: Any, scale: Any) -> Any:
 
 DERIVATIVES: dict[str, Callable[..., Any]] = {
     "relu": lambda x, slope=0: select(x > 0, x.filled(1), slope),
-    "elu": lambda x, alpha: select(x > 0, 1, elementary.exp(x) * alpha),
+    "elu": lambda x, alpha: select(x > 0, 1, elementary.times_exp(1, x) * alpha),
     "linear": lambda x, scale, shift: scale,
     "clip": lambda x, low, high: _step((x > low) & (x <= high), x),
     "clip_v2": lambda x, low, high: _step((x > low) & (x < high), x),
@@ -67,9 +76,9 @@ DERIVATIVES: dict[str, Callable[..., Any]] = {
     "tanh": lambda x: _logistic_slope(x + x) * 4,
     "logistic": _logistic_slope,
     "soft_relu": lambda x, beta: ops.logistic(x * beta),
-    "swish": _swish,
+    "swish": lambda x, beta: _gated(x * beta, x * beta),
     "mish": _mish,
-    "gelu_erf": lambda x: ops.normal_distribution(x) + vanishing(x, elementary.exp(x * x * -0.5) / math.sqrt(math.tau)),
+    "gelu_erf": _gelu_erf,
     "gelu_tanh": _gelu_tanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": _hardswish,

@@ -9,7 +9,7 @@ import math
 from fractions import Fraction
 from functools import cache
 
-from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select
+from gpudnn.kernels.language import Value, fma, maximum, minimum, rint, select, shortcut
 from gpudnn.kernels.math.branches import rarely
 from gpudnn.kernels.math.floats import (
     bias,
@@ -81,6 +81,14 @@ def exp(x: Value) -> Value:
     return times_power_of_two(q + 1, n)
 
 
+@shortcut
+def times_exp(factor: Value | float, x: Value) -> Value:
+    """`factor * exp(x)`, for the activations. A target may trade two units in the last place for speed."""
+    q, n = split_exp(_limited(x))
+    return times_power_of_two(fma(q, factor, factor), n)
+
+
+@shortcut
 def exp_of_nonpositive(x: Value) -> Value:
     """`exp(x)` for `x <= 0`, in two thirds of the instructions. The power of two is raised so that it stays normal."""
     dtype, (ln2, ln2_low) = x.dtype, _ln2_parts(x.dtype)

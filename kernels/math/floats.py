@@ -39,6 +39,12 @@ def times_power_of_two(x: Value, exponent: Value) -> Any:
     return x * (half << dtype.mantissa).view(dtype) * (both - half << dtype.mantissa).view(dtype)
 
 
+@shortcut
+def quotient(dividend: Value | float, divisor: Value) -> Value:
+    """For a divisor of at least 1. A target may miss the nearest float, and take a divisor past 2**126 for infinite."""
+    return dividend / divisor
+
+
 def normalized(size: Value) -> tuple[Value, Value]:
     """`size`, times `2 ** mantissa` if it is subnormal; and whether it is."""
     is_subnormal = size < 2.0 ** (1 - bias(size.dtype))

@@ -8,9 +8,9 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from gpudnn.kernels.language import Value, fma, maximum, minimum, select
-from gpudnn.kernels.math.elementary import exponent_limit, split_exp
-from gpudnn.kernels.math.floats import times_power_of_two, times_sign, two_product
+from gpudnn.kernels.language import Value, fma, minimum, select
+from gpudnn.kernels.math.elementary import exponent_limit, split_exp, times_exp
+from gpudnn.kernels.math.floats import quotient, times_power_of_two, times_sign, two_product
 from gpudnn.kernels.math.series import Series, polynomial
 
 from gpudnn.descriptors.types import f32, f64
@@ -70,13 +70,12 @@ def erfc_tail(z: Value, spread: float = 1, factor: float = 1, is_precise: bool =
 
     Far in the tail the rounding of `z * z` costs digits, unless `is_precise`.
     """
-    t = 1 / fma(z, 0.4 / math.sqrt(spread), 1)
+    t = quotient(1, fma(z, 0.4 / math.sqrt(spread), 1))
     series = polynomial(t - 0.5, [factor * c for c in _erfc_coefficients(9 if z.dtype is f32 else 22)])
-    if is_precise:
-        z = minimum(z, math.sqrt(exponent_limit(z.dtype) * spread))
-        q, n = split_exp(*two_product(z, z * (-1 / spread)))
-    else:
-        q, n = split_exp(maximum(z * (z * (-1 / spread)), -exponent_limit(z.dtype)))
+    if not is_precise:
+        return times_exp(t * series, z * (z * (-1 / spread)))
+    z = minimum(z, math.sqrt(exponent_limit(z.dtype) * spread))
+    q, n = split_exp(*two_product(z, z * (-1 / spread)))
     return times_power_of_two(fma(q, t, t) * series, n)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpudnn.kernels.language import Value, fma, minimum, select, sqrt
 from gpudnn.kernels.math.elementary import LN2, exponent_limit, log1p, moderate_expm1, negative_expm1, split_exp
-from gpudnn.kernels.math.floats import copysign, times_power_of_two, times_sign
+from gpudnn.kernels.math.floats import copysign, quotient, times_power_of_two, times_sign
 
 _HUGE = 2.0**30  # from here on, 1 is lost beside a square
 
@@ -31,7 +31,7 @@ def cosh(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     t = negative_expm1(abs(x) * -2)
-    return copysign(t / (t + 2), x)
+    return copysign(quotient(t, t + 2), x)
 
 
 def _log_of_sum(x: Value, sum_less_one: Value) -> Any:

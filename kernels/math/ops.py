@@ -163,7 +163,7 @@ def square(x: Any) -> Any:
 
 @_op(ufunc="expit")
 def logistic(x: Value) -> Any:
-    return 1 / (elementary.exp(-x) + 1)
+    return floats.quotient(1, elementary.exp(-x) + 1)
 
 
 @_op(constants=(1, -1))
@@ -174,35 +174,35 @@ def soft_relu(x: Value, beta: Any) -> Any:
 
 @_op(constants=(1,))
 def swish(x: Value, beta: Any) -> Any:
-    divisor = elementary.exp(x * -beta) + 1
-    return select(divisor == math.inf, 0, x / divisor)
+    divisor = elementary.times_exp(1, x * -beta) + 1
+    return select(divisor == math.inf, 0, floats.quotient(x, divisor))
 
 
-def tanh_of_softplus(x: Value) -> Any:
-    e = elementary.exp(minimum(x, 40))
+def _tanh_of_softplus(x: Value) -> Any:
+    e = elementary.times_exp(1, minimum(x, 40))
     n = e * (e + 2)
-    return n / (n + 2)
+    return floats.quotient(n, n + 2)
 
 
 @_op()
 def mish(x: Value) -> Any:
-    return vanishing(x, tanh_of_softplus(x))
+    return vanishing(x, _tanh_of_softplus(x))
 
 
-def _normal_tail(size: Value, is_precise: bool = False) -> Value:
+def normal_tail(size: Value, is_precise: bool = False) -> Value:
     return gaussian.erfc_tail(size, 2, 0.5, is_precise)
 
 
 @_op(ufunc="ndtr")
 def normal_distribution(x: Value) -> Any:
-    tail = _normal_tail(abs(x), is_precise=True)
+    tail = normal_tail(abs(x), is_precise=True)
     return select(x < 0, tail, 1 - tail)
 
 
 @_op()
 def gelu_erf(x: Value) -> Any:
     size = minimum(abs(x), 64)  # the tail is zero from there on, and must not meet an infinity
-    return fma(-size, _normal_tail(size), maximum(x, 0))
+    return fma(-size, normal_tail(size), maximum(x, 0))
 
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

@@ -22,7 +22,7 @@ _TESTS |= {f"{name}u": lambda a, b, test=test: test(a, b) | (a != a) | (b != b) 
 _TESTS |= {"num": lambda a, b: (a == a) & (b == b), "nan": lambda a, b: (a != a) | (b != b)}
 _SIMPLE = {"add": np.add, "sub": np.subtract, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _SIMPLE |= {"not": np.invert, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "rem": np.fmod, "rcp": np.reciprocal}
-_SIMPLE |= {"mov": lambda x: x, "cvta": lambda x: x}
+_SIMPLE |= {"mov": lambda x: x, "cvta": lambda x: x, "ex2": np.exp2}
 
 
 def typed(bits, name):

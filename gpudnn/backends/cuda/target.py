@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import Any
 
 from llvmlite import ir
 
 from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s32, s64, u8, u16, u32
-from gpudnn.kernels.language import Pointer, Target, Value, shuffle, vector
+from gpudnn.kernels.language import Pointer, Target, Value, fma, maximum, minimum, shuffle, vector
 from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder
+from gpudnn.kernels.math.elementary import LN2, LOG2_E, exponent_limit
+from gpudnn.kernels.math.floats import parts
+
+_EXP_LIMIT = exponent_limit(f32)
 
 
 def _words(x: Value, word: DataType) -> list[Value]:
@@ -23,6 +28,17 @@ def _travels_in_words(dtype: DataType, width: int) -> bool:
 
 def _opaque(words: Value) -> Value:
     return vector([ptx("mov.b32 $0, $1;", [u32], word)[0] for word in words.lanes()])
+
+
+def _each_lane(text: str, x: Value) -> Value:
+    return vector([ptx(text, [x.dtype], lane)[0] for lane in x.lanes()])
+
+
+def _exponential(x: Value, instruction: str) -> tuple[Value, Value]:
+    """`p` and `e` with `exp(x) == p * (1 + e)`. The second makes up for the rounding of the instruction's argument."""
+    x, (ln2, ln2_low) = maximum(x, -_EXP_LIMIT), parts(Fraction(LN2), f32)
+    exponent = x * LOG2_E
+    return _each_lane(f"{instruction} $0, $1;", exponent), fma(exponent, -ln2_low, fma(exponent, -ln2, x))
 
 
 class PtxTarget(Target):
@@ -86,6 +102,26 @@ class PtxTarget(Target):
 
     def minimum(self, a: Any, b: Any) -> Value | None:
         return self._extreme("min", a, b)
+
+    def quotient(self, dividend: Any, divisor: Value) -> Value | None:
+        """One Newton step, where `div.rn` takes two and a branch. `min` drops the NaN that an infinity leaves."""
+        if divisor.dtype is not f32:
+            return None
+        inverse = _each_lane("rcp.approx.ftz.f32 $0, $1;", divisor)
+        estimate = dividend * inverse
+        return fma(-_each_lane("min.f32 $0, $1, 0f7F000000;", fma(estimate, divisor, -dividend)), inverse, estimate)  # type: ignore[no-any-return]
+
+    def times_exp(self, factor: Any, x: Value) -> Value | None:
+        if x.dtype is not f32:
+            return None
+        power, excess = _exponential(minimum(x, _EXP_LIMIT), "ex2.approx.ftz.f32")
+        return power * (factor + excess * factor)  # type: ignore[no-any-return]
+
+    def exp_of_nonpositive(self, x: Value) -> Value | None:
+        if x.dtype is not f32:
+            return None
+        power, excess = _exponential(x, "ex2.approx.f32")
+        return fma(power, excess, power)  # type: ignore[no-any-return]
 
     def widen_float(self, x: Value) -> Value | None:
         if x.dtype is bf16:
