@@ -96,6 +96,7 @@ class _Call:
         self._arrays: dict[str, str] = {}
         self._addresses: dict[str, str] = {}
         self._owners: dict[str, str] = {}
+        self._verdicts: list[str] = []  # of index checks, to be asked for after the launch
 
     def _decline_if(self, condition: str) -> None:
         self.source.add(f"if {condition}: return")
@@ -163,9 +164,14 @@ class _Call:
         return True
 
     def check_indices(self, checks: Sequence[IndexCheck]) -> None:
+        """A result that this call allocates is computed meanwhile: its kernel is safe, and nobody has seen it yet."""
         for check in checks:
             indices = f"{self._addresses[check.name]}, {self._owners[check.name]}, {self._constant(self._library)}"
-            self._decline_if(f"not {self._constant(check.passes)}({indices}, depends)")
+            verdict = self.source.assign(f"{self._constant(check.start)}({indices}, depends)")
+            if self._given.keys().isdisjoint(self._runner.outputs):
+                self._verdicts.append(verdict)
+            else:
+                self._decline_if(f"not {verdict}()")
 
     def _unpacked(self, expression: str, count: int) -> list[str]:
         names = [self.source.variable() for _ in range(count)]
@@ -190,4 +196,6 @@ class _Call:
         event = self.source.assign(
             f"{constant(program.launch)}([{addresses}], [{owners}], {{{numbers}}}, {constant(library)}, depends)"
         )
+        for verdict in self._verdicts:
+            self._decline_if(f"not {verdict}()")
         self.source.add(f"return {', '.join(self._arrays[name] for name in runner.outputs) if like else event}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_int32
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -128,6 +129,10 @@ class Engine(metaclass=_Opens):
 
     def follow(self, event: Event, data: Data) -> None:
         """Make later calls on `data` wait for `event`."""
+
+    def mapped_word(self) -> c_int32 | None:
+        """A zero in the host's memory that kernels can overwrite, where that spares reading it back a wait."""
+        return None
 
     def program(self, plan: Plan) -> Program:
         raise NotImplementedError

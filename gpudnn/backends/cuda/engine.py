@@ -7,12 +7,14 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any
 
 from gpudnn.backends.cuda.driver import (
     INSTALL,
     CudaEvent,
     Current,
+    MappedWord,
     Stream,
     check,
     driver,
@@ -32,6 +34,8 @@ from gpudnn.runtime.engine import Data, Engine, Event, Program, leader_of
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
 from gpudnn.runtime.toolchain import Recent, Toolchain
+
+_SCRATCH_ALIGNMENT = 512  # as that of the allocators of torch and CuPy
 
 
 def gpu_device(capability: int, units: int, group_memory: int) -> Device:
@@ -58,6 +62,8 @@ class _Program(Program):
         jobs = jobs_of((int(engine.kernel(part.kernel)), part) for launch in plan.launches for part in launch.parts())
         self._engine, self._launch = engine, _launcher(engine.ordinal)
         self._pack = packer(jobs, [*self.buffers, STREAM.name])
+        sizes = (size + -size % _SCRATCH_ALIGNMENT for size in self.scratch_sizes)  # it is all one allocation
+        *self._scratch_starts, self._scratch_bytes = accumulate(sizes, initial=0)
 
     def __call__(self, arrays: Mapping[str, Data], numbers: Numbers, depends: Sequence[Any]) -> Event:
         """In order with the streams that some of the arrays name. A graph cannot be ordered with work outside it."""
@@ -90,9 +96,9 @@ class _Program(Program):
         engine = self._engine
         engine.last_library, usual = library, library.current_stream(engine)
         stream = engine.stream or usual
-        for size in self.scratch_sizes:
-            address, owner = library.scratch(engine, size, stream)
-            addresses.append(address)
+        if self._scratch_starts:
+            address, owner = library.scratch(engine, self._scratch_bytes, stream)
+            addresses += [address + start for start in self._scratch_starts]
             owners.append(owner)
         if not depends and stream.handle == usual.handle:
             error = self._launch(self._pack([*addresses, stream.handle], numbers))
@@ -189,6 +195,10 @@ class CudaEngine(Engine):
             )
             check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare))
         return function
+
+    def mapped_word(self) -> MappedWord:
+        with self.current():
+            return MappedWord.zero()
 
     def program(self, plan: Plan) -> _Program:
         return _Program(self, plan)
