@@ -47,7 +47,7 @@ from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.window.sliding import Slide
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.numbers import Scalar
+from gpudnn.descriptors.numbers import Known, Scalar
 from gpudnn.descriptors.types import DataType, s32
 from gpudnn.descriptors.window import Window
 
@@ -66,7 +66,7 @@ class Padding(NamedTuple):
     src: Operand
     before: tuple[int, ...]
     mode: str
-    fill: Scalar
+    fill: Scalar | Known
     output: Output
 
 
@@ -245,7 +245,8 @@ def launch(
     return route.grid.launch(pad, _record(src, Output(dst), moved, mode, value, dst.dtype, route))
 
 
-def launch_padding(problem: Padding, device: Device) -> Launch:
+def launch_padding(problem: Padding, device: Device, dtype: DataType | None = None) -> Launch:
+    """The fill takes the source's type, unless another is given."""
     src, before, mode, fill, output = problem
     moved = [axis for axis in range(src.rank) if before[axis] or src.shape[axis] != output.dst.shape[axis]]
     groups = arrangement(
@@ -263,7 +264,9 @@ def launch_padding(problem: Padding, device: Device) -> Launch:
     is_thin = axis < len(moved) and 0 <= before[moved[axis]] * pixels[axis] <= length - size <= _THIN_BORDERS
     is_flat = all(x.is_plain(axis) and x.dtype.bits > 4 for x in (src, *output.tensors))
     if device.is_gpu or mode == "zeros" or not (is_thin and is_flat and length <= _LONGEST_ROW):
-        return route.grid.launch(pad, _record(src, output, borders, mode, scalar_argument(fill), src.dtype, route))
+        return route.grid.launch(
+            pad, _record(src, output, borders, mode, scalar_argument(fill), dtype or src.dtype, route)
+        )
     vectors, rows = route.vectors._replace(may_bypass_cache=False), output.dst.sliced(axis, 0, 1)
     grid = schedule(rows, Vectors(device, axis), work=2 * ceil_div(length, width) + length - size)
     record = _record(src, output, borders, mode, 0, src.dtype, Walk(vectors, grid, Unrolled()))

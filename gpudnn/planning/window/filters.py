@@ -12,6 +12,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.types import boolean
 from gpudnn.descriptors.window import Window
+from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.evaluation import scalar_argument
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Launch, argument, buffer
@@ -29,6 +30,7 @@ _WIDEST_PIXEL = 16  # elements. Past that, the faster axes fill vectors on their
 _SHORTEST_LINE = 4
 _MOST_ROWS = 64
 _FEW_TAPS = 4  # that are cheaper to combine anew for each window than to share
+_MANY_TAPS, _LEAST_COPIED = 16, 1 << 18  # from which on, with as many elements, a GPU pads the source beforehand
 _STRIP_BYTES, _TILE_BYTES = 4 << 10, 256 << 10
 _MOST_HELD = 1 << 22  # elements under a window and its padding, for which a tile is worth its scratch memory
 
@@ -72,8 +74,22 @@ def _in_passes(plan: Plan, problem: Filter, most: int, plan_pass: Callable[[Plan
     return plan_pass(plan, replace(problem, src=src, stages=tuple(stages)))
 
 
+def _on_padded_copy(plan: Plan, problem: Filter) -> Filter:
+    """A sub-group with one work-item at a border maps every tap, so a long list of taps is faster over a copy."""
+    src, windows = problem.src, {stage.axis: stage.window for stage in problem.stages}
+    shape = tuple(windows[axis].on_padded().size if axis in windows else size for axis, size in enumerate(src.shape))
+    modes, is_long = {stage.mode for stage in problem.stages}, problem.taps and problem.taps.shape[0] >= _MANY_TAPS
+    if not (plan.device.is_gpu and is_long and len(modes) == 1 and _LEAST_COPIED <= prod(shape) <= 2 * src.size):
+        return problem
+    copy = plan.temporary(Desc(shape, problem.dtype, src.layout))
+    before = tuple(windows[axis].before if axis in windows else 0 for axis in range(src.rank))
+    padding = pad.Padding(src, before, modes.pop(), problem.fill, Output(copy))
+    plan.add(pad.launch_padding(padding, plan.device, problem.dtype))
+    return replace(problem, src=copy, stages=tuple(x._replace(window=x.window.on_padded()) for x in problem.stages))
+
+
 def _plan_direct(plan: Plan, problem: Filter) -> None:
-    plan.add(filter_direct.launch(problem, plan.device))
+    plan.add(filter_direct.launch(_on_padded_copy(plan, problem), plan.device))
 
 
 def _plan_tiles(plan: Plan, problem: Filter) -> None:
