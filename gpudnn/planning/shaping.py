@@ -6,7 +6,7 @@ from math import prod
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.resampling import Resampling
-from gpudnn.kernels.elementwise import interleave, pad, resize, take
+from gpudnn.kernels.elementwise import concat, interleave, pad, resize, take
 from gpudnn.kernels.elementwise.interleave import Concatenation
 from gpudnn.kernels.elementwise.resize import Resizing
 from gpudnn.kernels.epilogue.output import Output
@@ -70,6 +70,9 @@ def _plan_resize(plan: Plan, problem: Resizing) -> None:
 
 CONCAT = (
     Implementation("interleave", lambda plan, x: plan.add(interleave.launch(x, plan.device)), interleave.objection),
+    Implementation(
+        "gather", lambda plan, x: plan.add(concat.launch(x, plan.device)), concat.objection, concat.drawback
+    ),
     Implementation("general", _plan_concat),
 )
 PAD = (Implementation("general", _plan_pad),)

@@ -26,7 +26,7 @@ from gpudnn.kernels.language import (
 )
 from gpudnn.kernels.language.target import builder
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Schedule, merged_axes, power_of_two_above, schedule, widest
+from gpudnn.kernels.layout.sweep import Schedule, ceil_div, merged_axes, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
@@ -35,6 +35,8 @@ from gpudnn.descriptors.types import DataType
 FEW_CHANNELS = 12  # up to which a CPU's vector covers several pixels
 _MOST_LOADS = 32  # for all the repeats of a place
 _BYTES_IN_FLIGHT = 32  # that a GPU's work-item should load before it stores, to hide the latency of memory
+_LEAST_REPEATED = 1 << 19  # vectors, below which a GPU is short of work-items rather than of loads in flight
+_SHORTEST_PART = 32  # vectors
 
 
 def gather(view: View, place: Place, positions: Value) -> Value:
@@ -78,15 +80,17 @@ def _store_all(epilogue: Epilogue, places: Sequence[tuple[Place, Truth]], comput
 
 
 class Repeats(NamedTuple):
-    """A GPU's work-item takes `count` places along another `axis` than that of its vectors."""
+    """A GPU's work-item takes `count` places along an axis, to keep enough bytes in flight."""
 
     axis: int = 0
     count: int = 1  # type: ignore[assignment]
-    size: Index = 0
+    size: Index = 0  # of that axis
+    spacing: Index = 1
 
-    def store(self, epilogue: Epilogue, first: Place, compute: Compute) -> None:
-        positions = [first.at[self.axis] + k for k in range(1, self.count)]
-        later = [(first.at_position(self.axis, minimum(x, self.size - 1)), x < self.size) for x in positions]
+    def store(self, epilogue: Epilogue, first: Place, compute: Compute = lambda place: None) -> None:
+        last = self.size - (first.lanes.width if first.axis == self.axis else 1)
+        positions = [first.at[self.axis] + k * self.spacing for k in range(1, self.count)]
+        later = [(first.at_position(self.axis, minimum(x, last)), x <= last) for x in positions]
         _store_all(epilogue, [(first, True), *later], compute)
 
 
@@ -147,17 +151,27 @@ def walk(dst: Operand, src: Operand, moved: Collection[int], device: Device, loa
 
 def repeated_walk(dst: Operand, vectors: Vectors, dtype: DataType, moved: Collection[int], loads: int = 1) -> Walk:
     """With these vectors, of a source of this type."""
-    device, (axis, *others) = vectors.device, dst.order()
-    most = min(4, _MOST_LOADS // loads)
-    if not device.is_gpu:
-        run = Unrolled() if axis in moved else Unrolled.of(dst, vectors, most * (2 if dst.dtype.bits < 32 else 1))
-        grid = schedule(dst, vectors, steps={axis: run.count * vectors.width}, work=(1 + loads) * run.count)
-        return Walk(vectors, grid, run)
-    count = min(_BYTES_IN_FLIGHT // dtype.nbytes(vectors.width), most)
-    roomy = sorted((a for a in others if dst.shape[a] >= 4 * count and dst.is_plain(a)), key=lambda a: a in moved)
-    repeats = Repeats(roomy[0], count, argument(dst.shape[roomy[0]])) if roomy and count > 1 else Repeats()
-    steps = {repeats.axis: repeats.count * (vectors.width if repeats.axis == axis else 1)}
-    return Walk(vectors, schedule(dst, vectors, steps=steps, work=(1 + loads) * repeats.count), repeats)
+    axis, most = dst.order()[0], min(4, _MOST_LOADS // loads)
+    if vectors.device.is_gpu:
+        return gpu_walk(dst, vectors, min(_BYTES_IN_FLIGHT // dtype.nbytes(vectors.width), most), moved)
+    run = Unrolled() if axis in moved else Unrolled.of(dst, vectors, most * (2 if dst.dtype.bits < 32 else 1))
+    grid = schedule(dst, vectors, steps={axis: run.count * vectors.width}, work=(1 + loads) * run.count)
+    return Walk(vectors, grid, run)
+
+
+def gpu_walk(dst: Operand, vectors: Vectors, count: int, moved: Collection[int] = ()) -> Walk:
+    """Up to `count` places at once. Neighbouring rows share addresses and a stencil's loads; a lone one is cut up."""
+    (axis, *others), width = dst.order(), vectors.width
+    if count > 1 and dst.size >= _LEAST_REPEATED * width:
+        if roomy := [a for a in others if dst.shape[a] >= 4 * count and dst.is_plain(a)]:
+            across = min(roomy, key=lambda a: a in moved)
+            repeats = Repeats(across, count, argument(dst.shape[across]))
+            return Walk(vectors, schedule(dst, vectors, steps={across: count}), repeats)
+        part = ceil_div(dst.shape[axis], count * width) * width
+        if dst.is_plain(axis) and part >= _SHORTEST_PART * width and dst.shape[axis] % width == 0:
+            repeats = Repeats(axis, count, argument(dst.shape[axis]), argument(part))
+            return Walk(vectors, schedule(dst.sliced(axis, 0, part), vectors), repeats)
+    return Walk(vectors, schedule(dst, vectors), Repeats())
 
 
 def arrangement(operands: Sequence[Operand], moved: Sequence[int], channels: int = 0) -> list[list[int]]:

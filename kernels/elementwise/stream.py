@@ -3,48 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from math import gcd
 from typing import NamedTuple
 
-from gpudnn.kernels.elementwise.gather import Unrolled, doubled
+from gpudnn.kernels.elementwise.gather import Repeats, Unrolled, doubled, gpu_walk
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.language import Index, Launch, argument, minimum, when
-from gpudnn.kernels.layout.operand import Digit, Operand
-from gpudnn.kernels.layout.sweep import GROUP_SIZE, Sweep, ceil_div, merged_axes, schedule, widest
-from gpudnn.kernels.layout.view import Place, Vectors
+from gpudnn.kernels.language import Launch
+from gpudnn.kernels.layout.operand import Digit
+from gpudnn.kernels.layout.sweep import Sweep, merged_axes, schedule, widest
+from gpudnn.kernels.layout.view import Vectors
+from gpudnn.kernels.math.ops import OPS
 
 from gpudnn.descriptors.device import Device
 
 _MOST_UNROLLED_WORK = 8  # tensors and steps
-_LEAST_BATCHED = 1 << 20  # elements, below which a GPU is short of work-items rather than of loads in flight
-
-
-class Batch(NamedTuple):
-    """The elements that one GPU work-item takes where it cannot take a vector, to keep as many bytes in flight."""
-
-    axis: int
-    size: Index  # of that axis
-    length: int
-    spacing: Index
-
-    def store(self, epilogue: Epilogue, first: Place) -> None:
-        start = first.at[self.axis]
-        distances = [number * self.spacing for number in range(self.length)]
-        places = [first.moved(self.axis, minimum(distance, self.size - 1 - start)) for distance in distances]
-        for distance, place, inputs in zip(distances, places, list(map(epilogue.load, places)), strict=True):
-            when(start + distance < self.size, partial(epilogue.store, place, inputs=inputs))
 
 
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
-    batch: Batch | Unrolled
+    repeats: Repeats | Unrolled
 
 
 def stream(p: Stream) -> None:
     for place in p.sweep.places():
-        p.batch.store(p.epilogue, place)
+        p.repeats.store(p.epilogue, place)
 
 
 def merged(output: Output) -> Output:
@@ -57,15 +41,13 @@ def merged(output: Output) -> Output:
     return output.arranged(*merged_axes(output.tensors))
 
 
-def _batch(dst: Operand) -> tuple[Operand, dict[int, int], Batch | None]:
-    """What to sweep, and with which steps. Neighbouring rows share a stencil's loads; a lone row is cut into parts."""
-    (along, *across), length = dst.order(), 2 if dst.dtype.bits == 64 else 4
-    if dst.size >= _LEAST_BATCHED and all(map(dst.is_plain, dst.order())):
-        if across and (rows := dst.shape[across[0]]) >= 4 * length:
-            return dst, {across[0]: length}, Batch(across[0], argument(rows), length, 1)
-        if (part := ceil_div(dst.shape[along], length)) >= GROUP_SIZE:
-            return dst.sliced(along, 0, part), {}, Batch(along, argument(dst.shape[along]), length, argument(part))
-    return dst, {}, None
+def _gpu_repeats(output: Output, width: int) -> int:
+    """Narrow loads need several, and so does long arithmetic, during which a work-item has none in flight."""
+    if width == 1:
+        return 2 if output.dst.dtype.bits == 64 else 4
+    is_costly = any(step.op in OPS and OPS[step.op].bound is None for step in output.steps)
+    bits = sum(x.dtype.bits for x in output.tensors if not x.is_broadcast)
+    return 1 if not is_costly or bits * width > 3 * 128 else 4 if output.dst.dtype.bits < 32 else 2
 
 
 def _most_unrolled(output: Output, vectors: Vectors) -> int:
@@ -74,16 +56,26 @@ def _most_unrolled(output: Output, vectors: Vectors) -> int:
     return 4 if are_vectors and len(output.tensors) + len(output.steps) <= _MOST_UNROLLED_WORK else 1
 
 
+def _in_whole_vectors(output: Output) -> Output:
+    """With one axis, if rows of an odd length would keep a GPU from aligned vectors. It gathers what is broadcast."""
+    dst, flat = output.dst, output.arranged(output.dst.order()[::-1])
+    streams = [x for x, whole in zip(flat.tensors, output.tensors, strict=True) if not whole.is_broadcast]
+    is_dense = all(x.is_plain(0) and x.stride(0) == 1 and not x.alignment(0) % 16 for x in streams)
+    has_odd_rows = dst.dtype.nbytes(gcd(dst.shape[dst.order()[0]], 8)) < 8
+    return flat if is_dense and has_odd_rows else output
+
+
 def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
-    output = merged(output)
+    output = _in_whole_vectors(merged(output)) if device.is_gpu and widest_vector > 1 else merged(output)
     axis = output.dst.order()[0]
     device = doubled(device) if output.dst.rank == 1 or output.dst.shape[axis] > 8 else device
     if device.is_gpu:  # two stores from each work-item would each write half of every sector
         widest_vector = min(widest_vector, max(4, device.vector_bytes * 8 // output.dst.dtype.bits))
     vectors = widest(device, axis, output.tensors, widest_vector)
-    like, steps, batch = _batch(output.dst) if device.is_gpu and vectors.width == 1 else (output.dst, {}, None)
-    work = len(output.tensors) + len(output.steps)
-    run = Unrolled() if device.is_gpu else Unrolled.of(like, vectors, _most_unrolled(output, vectors))
-    plan = schedule(like, vectors, steps={axis: run.count * vectors.width, **steps}, work=work * run.count)
-    epilogue = output.epilogue(vectors._replace(may_bypass_cache=True))
-    return plan.launch(stream, Stream(plan.sweep, epilogue, batch or run))
+    if device.is_gpu:
+        _, grid, repeats = gpu_walk(output.dst, vectors, _gpu_repeats(output, vectors.width))
+    else:
+        repeats = Unrolled.of(output.dst, vectors, _most_unrolled(output, vectors))
+        work = (len(output.tensors) + len(output.steps)) * repeats.count
+        grid = schedule(output.dst, vectors, steps={axis: repeats.count * vectors.width}, work=work)
+    return grid.launch(stream, Stream(grid.sweep, output.epilogue(vectors._replace(may_bypass_cache=True)), repeats))

@@ -25,6 +25,7 @@ from gpudnn.kernels.language import (
     prefetch,
     select,
     shuffle,
+    vector,
     when,
 )
 from gpudnn.kernels.layout.operand import Axis, Operand
@@ -62,14 +63,17 @@ class Vectors(NamedTuple):
     width: int = 1
     multiple: int | None = None  # by default, the width
     may_bypass_cache: bool = False
+    aligned_in: Operand | None = None  # if they start wherever this tensor's memory is aligned, at any index
 
     def access(self, operand: Operand) -> Access:
         if self.width == 1:
             return "scattered"
         (extent, stride, _), width = operand.axes[self.axis][0], self.width
-        starts_evenly = (self.multiple or width) % width == 0
+        starts_evenly = (self.multiple or width) % width == 0 and not self.aligned_in
         if not (operand.is_plain(self.axis) or (starts_evenly and extent % width == 0)):
             return "scattered"
+        if self.aligned_in and _offsets(operand) == _offsets(self.aligned_in) and operand.dtype.bits > 4:
+            return "vector"
         if stride == 1:
             must_align = self.device.is_gpu or operand.dtype.bits == 4
             unit = 2 if operand.dtype.bits == 4 else min(width, 128 // operand.dtype.bits)
@@ -90,7 +94,11 @@ class Vectors(NamedTuple):
         data = buffer(operand.name, stored, operand.reach, alignment, is_written)
         start = 0 if operand.start is None else argument(operand.start)
         is_reread = operand.is_broadcast and not self.device.is_gpu
-        return View(data, operand.dtype, start, axes, access, repeats=repeats, is_reread=is_reread)
+        first = operand.axes[self.axis][0] if self.width > 1 and access == "scattered" else None
+        is_stepped = bool(first and first.stride == 0 and first.extent >= self.width and self.device.is_gpu)
+        return View(
+            data, operand.dtype, start, axes, access, repeats=repeats, is_reread=is_reread, is_stepped=is_stepped
+        )
 
     def _repeats(self, operand: Operand) -> int:
         if self.width == 1 or self.device.is_gpu or operand.dtype.bits == 4 or (self.multiple or 0) % self.width:
@@ -109,6 +117,15 @@ class Vectors(NamedTuple):
         # Only aligned vectors can bypass the cache, and a line that takes both kinds of store is several times slower.
         is_aligned = is_wide and operand.alignment(self.axis) % self.width == 0
         return view._replace(bypasses_cache=self.may_bypass_cache and is_huge and is_aligned)
+
+
+def _offsets(operand: Operand) -> Any:
+    """All that decides where its elements lie."""
+    return (
+        operand.start or 0,
+        operand.skew,
+        [x for x, size in zip(operand.axes, operand.shape, strict=True) if size > 1],
+    )
 
 
 class EachParity(int):
@@ -149,6 +166,7 @@ class View(NamedTuple):
     bypasses_cache: bool = False
     repeats: int = 1  # neighbouring lanes that hold one element, where the elements are neighbours too
     is_reread: bool = False  # whether it is broadcast, and so comes from the cache
+    is_stepped: bool = False  # whether scattered lanes all lie on one element, or on that and then on another
 
     def offset(self, at: Sequence[Index]) -> Index:
         return sum(map(_offset, at, self.axes), self.start)
@@ -166,6 +184,8 @@ class View(NamedTuple):
             stop = None if lanes.stop is None else maximum(lanes.stop + self.repeats - 1, 0) // self.repeats
             distinct = self.data.load(offset, Lanes(lanes.width // self.repeats, stop))
             return shuffle([distinct], (lane // self.repeats for lane in range(lanes.width)))
+        if self.is_stepped and lanes.start is lanes.only_if is None and isinstance(step, int) and step == 1:
+            return self._load_steps(place)
         is_interleaved = self.access == "strided" and not current_target().device.is_gpu
         gap = step if self.access == "vector" else step * self.axes[place.axis][0][1] if is_interleaved else None
         if self.dtype.bits > 4 and isinstance(gap, int) and 0 < gap <= MOST_INTERLEAVED:
@@ -179,6 +199,14 @@ class View(NamedTuple):
 
         every_lane = partial(Lanes(lanes.width).gather, load, self.dtype)
         return either(lanes.is_whole(), every_lane, partial(lanes.gather, load, self.dtype))
+
+    def _load_steps(self, place: Place) -> Value:
+        (width, stop, *_), extent = place.lanes, self.axes[place.axis][0][0]
+        ends = place, place.moved(place.axis, width - 1 if stop is None else minimum(stop, width) - 1)
+        zero, exists = partial(constant, 0, self.dtype), stop is None or stop > 0
+        first, last = (either(exists, partial(self._element, self.offset(end.at)), zero) for end in ends)
+        left = getattr(extent, "value", extent) - divmod(place.at[place.axis], extent)[1]
+        return vector([first, *(select(lane < left, first, last) for lane in range(1, width))])
 
     def prefetch(self, place: Place, bytes_ahead: Index = 0, level: int = 1) -> None:
         if self.access == "vector" and self.dtype.bits > 4 and not self.bypasses_cache:

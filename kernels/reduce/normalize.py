@@ -1,4 +1,4 @@
-"""Softmax and the norms in one launch, for lines that stay in registers or in a CPU's cache between the passes.
+"""Softmax and the norms in one launch, for lines that stay in registers or in a cache between the passes.
 
 Tensors are (*others, run, position), and a line takes in the last two axes.
 """
@@ -55,7 +55,7 @@ class Normalize(NamedTuple):
         when(all_of([exists, self.sweep.is_live()]), partial(self.epilogue.store, spot.place, result))
 
     def in_registers(self, line: Place) -> None:
-        walk, rule, spots = self.walk, self.rule, self.walk.short_spots(line)
+        walk, rule, spots = self.walk, self.rule, self.walk.short_spots(line) + self.walk.peeled(line)
         values, centre = list(map(self._load, spots)), None
         walk.prefetch([self.src], line, 0, spots)
         if rule.centre:
@@ -65,6 +65,25 @@ class Normalize(NamedTuple):
         coefficients = rule.coefficients(spread, self.count, self.eps)
         for spot, term in zip(spots, terms, strict=True):
             self._store(spot, term, coefficients)
+
+    # In two passes, by a team of a GPU.
+
+    def in_one_pass(self, line: Place) -> Statistics:
+        reducer = self.rule.one_pass
+        (state,) = self.walk.fold(reducer, lambda _, at: self._partial(reducer, list(map(self._load, at)), at), line)
+        centre, spread = self.rule.split(self.walk.merged(reducer, state))
+        return Statistics(centre, self.rule.coefficients(spread, self.count, self.eps))
+
+    def all_bundles(self, line: Place) -> Span:
+        return self.walk.positions(line)._replace(step=self.walk.bundle * self.walk.step)
+
+    def rewrite(self, found: Statistics, line: Place, position: Index | None = None) -> None:
+        """The line's peeled ends, or else a bundle. Those go backwards, since what was read last is still cached."""
+        walk, (start, stop, step), spots = self.walk, self.all_bundles(line), self.walk.peeled(line)
+        if position is not None:
+            spots = walk.spots(line, start + (stop - 1 - position) // step * step, walk.bundle, is_guarded=True)
+        for spot, x in zip(spots, list(map(self._load, spots)), strict=True):
+            self._store(spot, self.rule.term(x, found.centre), found.coefficients)
 
     # In passes, on a CPU. The stash holds the lines side by side: first their elements, and then their terms.
 
@@ -131,6 +150,14 @@ class Normalize(NamedTuple):
 def normalize_in_registers(p: Normalize) -> None:
     for line in p.sweep.places():
         p.in_registers(line)
+
+
+def normalize_by_teams(p: Normalize) -> None:
+    for line in p.sweep.places():
+        found = p.in_one_pass(line)
+        for position in p.all_bundles(line):
+            p.rewrite(found, line, position)
+        p.rewrite(found, line)
 
 
 def normalize_in_passes(p: Normalize) -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from gpudnn.kernels.language import Value, maximum, shortcut, sqrt
 from gpudnn.kernels.math.elementary import exp_of_nonpositive, log
 from gpudnn.kernels.reduce.reducers import Element, Extreme, Mean, Reducer, State, Sum, SumOfSquares
+from gpudnn.kernels.reduce.statistics import LogSumExp, Variance
 
 from gpudnn.descriptors.types import DataType
 
@@ -64,6 +65,15 @@ class Rule:
     def coefficients(self, spread: State, count: Value, eps: Value) -> Coefficients:
         raise NotImplementedError
 
+    @property
+    def one_pass(self) -> Reducer:
+        """Of the elements, for both the centre and the spread."""
+        return self.spread
+
+    def split(self, state: State) -> tuple[Any, State]:
+        """Those two, from its state."""
+        return None, state
+
 
 class LogSoftmax(Rule):
     cost = 20
@@ -78,6 +88,13 @@ class LogSoftmax(Rule):
 
     def coefficients(self, spread: State, count: Value, eps: Value) -> Coefficients:
         return None, -log(spread[0])
+
+    @property
+    def one_pass(self) -> Reducer:
+        return LogSumExp(self.dtype)
+
+    def split(self, state: State) -> tuple[Any, State]:
+        return state[0], state[1:]
 
 
 class Softmax(LogSoftmax):
@@ -107,6 +124,14 @@ class Standardize(Rule):
         offset, mean_square = (x * (1 / count) for x in spread)
         scale = 1 / sqrt(maximum(mean_square - offset * offset, 0) + eps)
         return scale, -offset * scale
+
+    @property
+    def one_pass(self) -> Reducer:
+        return Variance(self.dtype)
+
+    def split(self, state: State) -> tuple[Any, State]:
+        count, mean, offset, squares = state
+        return mean, [offset * count, squares + offset * offset * count]
 
 
 class RootMeanSquare(Rule):

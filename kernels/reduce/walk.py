@@ -10,7 +10,19 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpudnn.kernels.language import Index, Lanes, Span, Truth, current_target, loop, maximum, minimum
+from gpudnn.kernels.language import (
+    Index,
+    Lanes,
+    Span,
+    Truth,
+    all_of,
+    current_target,
+    index,
+    loop,
+    maximum,
+    minimum,
+    select,
+)
 from gpudnn.kernels.layout.sweep import Team, ceil_div
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.reduce.merging import merge_lanes, merge_team
@@ -38,6 +50,7 @@ class Walk(NamedTuple):
     bytes_ahead: Index | None = None  # that a CPU prefetches
     cache_level: int = 1  # that it prefetches into
     is_dense: bool = False  # whether vectors run across lines that, row after row, fill a stretch of memory
+    aligned_in: View | None = None  # on a GPU, if lines start anywhere: what lies outside its aligned vectors is peeled
 
     @property
     def is_short(self) -> bool:
@@ -61,11 +74,30 @@ class Walk(NamedTuple):
 
     def positions(self, line: Place) -> Span:
         """Of all of this work-item's vectors."""
-        start, stop = self.team.member() * self.width, self.length
+        (first, stop), start = self._body(line), self.team.member() * self.width
         if self.segment is None:
-            return Span(start, stop, self.step)
-        first = line.at[-1] * self.segment
+            return Span(first + start, stop, self.step)
+        first += line.at[-1] * self.segment
         return Span(first + start, minimum(first + self.segment, stop), self.step)
+
+    def _body(self, line: Place) -> tuple[Index, Index]:
+        """Where the line's vectors start and stop."""
+        if self.aligned_in is None:
+            return 0, self.length
+        head = -self.aligned_in.offset((*line.at[:-1], 0)) & self.width - 1
+        return head, self.length - (self.length - head & self.width - 1)
+
+    def peeled(self, line: Place) -> list[Spot]:
+        """This work-item's share of the single elements at the line's two ends. They belong to the first segment."""
+        if self.aligned_in is None:
+            return []
+        (head, tail), is_first, spots = self._body(line), self.segment is None or line.at[-1] == 0, []
+        for first in range(0, 2 * self.width - 2, self.team.size):
+            number = index(first + self.team.member())
+            position = select(number < head, number, number - head + tail)
+            place = Place((*line.at[:-1], minimum(position, self.length - 1)), len(line.at) - 1)
+            spots.append(Spot(place, all_of([is_first, position < self.length])))
+        return spots
 
     def bundles(self, line: Place) -> Span:
         """The first positions of the bundles that lie wholly within the line."""
@@ -125,7 +157,7 @@ class Walk(NamedTuple):
         return [
             Element(value[lane], position if isinstance(position, int) else position[lane], exists)
             for value, position, exists in elements
-            for lane in range(self.width)
+            for lane in range(value.width)
         ]
 
     def start(self, reducer: Reducer, first: Place) -> list[State]:
@@ -145,16 +177,18 @@ class Walk(NamedTuple):
     def add_rest(self, reducer: Reducer, partial: Partial, running: list[State], first: Place) -> list[State]:
         """Add what follows the whole bundles: at once on a GPU, and a vector at a time on a CPU."""
         lines, count = list(enumerate(self.lines(first))), self.bundle if current_target().device.is_gpu else 1
-        if self.is_short:
-            return [partial(number, self.short_spots(line)) for number, line in lines]
 
         def add(states: list[State], position: Index) -> list[State]:
             found = (partial(number, self.spots(line, position, count, is_guarded=True)) for number, line in lines)
             return list(map(reducer.merge, states, found))
 
-        width = self.width if self.is_masked else 1
-        states = [[x.spread(max(x.width, width)) for x in reducer.settle(state)] for state in running]
-        return loop(self._rest(first, count), states, add)
+        if self.is_short:
+            states = [partial(number, self.short_spots(line)) for number, line in lines]
+        else:
+            width = self.width if self.is_masked else 1
+            states = [[x.spread(max(x.width, width)) for x in reducer.settle(state)] for state in running]
+            states = loop(self._rest(first, count), states, add)
+        return [reducer.merge(states[0], partial(0, self.peeled(first)))] if self.aligned_in else states
 
     def fold(self, reducer: Reducer, partial: Partial, first: Place) -> list[State]:
         """This work-item's state for each neighbour, for kernels whose main loop is another."""

@@ -35,7 +35,6 @@ NOT_FOR_INTEL_GPUS = (
     "depthwise_via_reorder",
     "pad_rows",
     "short_rows",
-    "passes",
     "normalize_in_passes",
 )
 SHAPE = (8, 64, 28, 28)
@@ -94,11 +93,13 @@ PROBLEMS = {
     "antialiased resize": lambda e: dnn.Resize(e, image(u8), 10, mode="linear", antialias=True, dtype=u8),
     "pad": lambda e: dnn.Pad(e, image(f32, "nchw"), [(0, 0), (0, 0), (1, 2), (40, 0)], mode="symmetric"),
     "concat": lambda e: dnn.Concat(e, [Desc((1000, 3)), Desc((1000, 1))], 1),
+    "wide concat": lambda e: dnn.Concat(e, [image(bf16)] * 3, 1),
     "take": lambda e: dnn.Take(e, image(f16), Desc((100,), dnn.s64), 1),
     "variance": lambda e: dnn.Reduce(e, "var", image(bf16), (0, 2, 3)),
     "argmax": lambda e: dnn.Reduce(e, "argmax", Desc((3, 100000), s8), 1),
     "exact product": lambda e: dnn.Reduce(e, "prod", Desc((100, 64), dnn.s64), 1),
     "long log softmax": lambda e: dnn.LogSoftmax(e, Desc((4, 100000)), 1),
+    "softmax of odd lines": lambda e: dnn.Softmax(e, Desc((128, 50257), bf16), 1),
     "layer norm": lambda e: dnn.LayerNorm(e, image(f32, "nchw"), Desc((64,)), Desc((64,)), axis=1),
     "rms norm": lambda e: dnn.RmsNorm(e, Desc((64, 4096), bf16), Desc((4096,), bf16)),
     "group norm": lambda e: dnn.GroupNorm(e, image(f16, "nchw"), 8, Desc((64,)), Desc((64,))),

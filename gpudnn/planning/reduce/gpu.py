@@ -15,6 +15,8 @@ _COSTLY = 7  # operations for each vector, from which on a reducer keeps many va
 _SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
 _LIGHT_TEAM = 256  # the largest whose members hold only half of what they can
 _ACROSS_TEAM = 8  # the largest that merges vectors across lines in one round
+_PASSES_BUNDLE = 8
+_FEW_STEPS = 1 << 14  # which one work-group walks in less time than more launches take
 _LEAST_ACCESS, _SECTOR = 4, 32  # bytes that are worth a load: of one work-item, and of a team
 
 
@@ -91,3 +93,22 @@ def holding_route(lines: Lines) -> Route | None:
     team = _holding_along(lines) if lines.is_along else _holding_across(lines)
     largest = min(device.group_lanes, 1024 if lines.is_along and device.sub_group_sizes == (32,) else 512)
     return lines.route(_held(lines), team) if team.size * team.count <= largest else None
+
+
+def passes_route(lines: Lines) -> Route:
+    """A whole work-group goes down each line twice. A large one has fewer lines under way, so more stay in L2."""
+    size = _usual_group(lines) if lines.always_peels else min(2 * GROUP_SIZE, lines.device.group_lanes)
+    return lines.route(min(_held(lines), _PASSES_BUNDLE), Team(size), may_be_short=False)
+
+
+def passes_lose(lines: Lines) -> str | None:
+    if is_small(lines):
+        return None
+    if not lines.is_along or not lines.tensors[0].is_plain(lines.last):
+        return "the elements of a line are not neighbours"
+    return f"{lines.places} lines are too few to fill the device" if lines.places < lines.device.units else None
+
+
+def is_small(lines: Lines) -> bool:
+    """Whether any one launch takes less time than several."""
+    return prod(lines.shape) <= _SMALL and lines.steps <= _FEW_STEPS

@@ -20,6 +20,7 @@ from gpudnn.kernels.reduce.walk import Walk
 BUNDLE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # that short lines are compiled for
 MOST_BUNDLES = 256  # that one worker adds in turn, if its reducer drifts
 GATHERED_LINE = 24  # elements, which a CPU gathers in less time than it merges the lanes of a state of several fields
+_PEELED_STEPS, _LEAST_PEELED = 12, 1 << 19  # the vectors in a line, and the elements in all, for which peeling pays
 _FEW_BUNDLES = 32  # whose plain sum is accurate
 Groups = Sequence[Sequence[int]]
 
@@ -47,6 +48,7 @@ class Lines:
     widest: int = 16
     short: int = MOST_INTERLEAVED  # the longest line that a CPU takes across, to fill its lanes
     few: int = 1  # neighbouring lines that are too few to take across
+    always_peels: bool = False  # on a GPU, so that one kernel serves every length
 
     @staticmethod
     def of(
@@ -77,8 +79,9 @@ class Lines:
         axes = [axis for axis in self.order if self.shape[axis] > (short if axis == self.last else self.few)]
         gaps = {axis: sum(min(max(abs(x.stride(axis)), 1), 64) for x in self.tensors) for axis in axes}
         axis = min(gaps, key=gaps.__getitem__, default=self.last)
-        width = self._gpu_width(axis) if self.device.is_gpu else self._cpu_width(axis)
-        return Vectors(self.device, axis, min(width, self.widest))
+        if self.device.is_gpu:
+            return self._gpu_vectors(axis)
+        return Vectors(self.device, axis, min(self._cpu_width(axis), self.widest))
 
     def _cpu_width(self, axis: int) -> int:
         device = doubled(self.device) if self.shape[axis] >= 32 else self.device
@@ -87,15 +90,22 @@ class Lines:
         blocks = [block for x in self.tensors if (block := x.block(axis)) and block in (4, 8)]
         return min(full if is_near else min(full, 4), power_of_two_above(self.shape[axis]), *blocks)
 
-    def _gpu_width(self, axis: int) -> int:
-        """Vectors tile the axis, and are aligned in the first tensor that runs along it."""
+    def _gpu_vectors(self, axis: int) -> Vectors:
+        """They are aligned in the first tensor that runs along the axis. They tile it, or else its ends are peeled."""
         first = next((x for x in self.tensors if x.stride(axis) == 1), None)
         if first is None:
-            return 1
-        width = min(self.device.vector_bytes * 8 // first.dtype.bits, 8 if axis == self.last else 4)
+            return Vectors(self.device, axis)
+        width = widest = min(
+            self.device.vector_bytes * 8 // first.dtype.bits, 8 if axis == self.last else 4, self.widest
+        )
         while width > 1 and (first.shape[axis] % width or Vectors(self.device, axis, width).access(first) != "vector"):
             width //= 2
-        return 1 if (width, first.dtype.bits) == (2, 32) else width  # which gains too little to be worth its kernels
+        width = 1 if (width, first.dtype.bits) == (2, 32) else width  # which gains too little to be worth its kernels
+        widest = min(widest, power_of_two_above(first.shape[axis] // _PEELED_STEPS + 1) // 2)
+        is_dense = axis == self.last and first.is_plain(axis) and first.dtype.bits > 4 and not first.skew
+        if is_dense and widest > 1 and (self.always_peels or (widest >= 4 * width and first.size >= _LEAST_PEELED)):
+            return Vectors(self.device, axis, widest, aligned_in=first)
+        return Vectors(self.device, axis, width)
 
     @property
     def is_along(self) -> bool:
@@ -120,15 +130,17 @@ class Lines:
     ) -> Route:
         """A line that fits in one bundle gets a smaller one if it can. There may be fewer segments than are asked."""
         length, width = self.shape[-1], self.vectors.width if self.is_along else 1
-        step, whole = team.size * width, None
+        step, whole, aligned_in = team.size * width, None, self.vectors.aligned_in
         bundles = ceil_div(length, segments * bundle * step)
         segment = bundles * bundle * step if segments > 1 else None
         segments = ceil_div(length, segment) if segment else 1
         if may_be_short and 0 < length <= bundle * step:
             bundle = next(size for size in BUNDLE_SIZES if size * step >= length)
-            whole = max(size for size in (0, *BUNDLE_SIZES) if size * step <= length)
+            body = length - (2 * width - 2 if aligned_in else 0)
+            whole = max(size for size in (0, *BUNDLE_SIZES) if size * step <= body)
         shared = argument(segment) if segment and segments > 1 else None
         walk = Walk(argument(length), shared, width, bundle, whole, team, neighbours)
+        walk = walk._replace(aligned_in=self.vectors.view(aligned_in)) if aligned_in else walk
         results, sweep = self._schedule(team, neighbours, segments)
         return Route(walk, sweep, self.vectors, results, segments, bundles > _FEW_BUNDLES)
 

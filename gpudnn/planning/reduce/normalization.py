@@ -12,7 +12,13 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import cpu_groups, merged_axes
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce import rules
-from gpudnn.kernels.reduce.normalize import STASH_BYTES, Normalize, normalize_in_passes, normalize_in_registers
+from gpudnn.kernels.reduce.normalize import (
+    STASH_BYTES,
+    Normalize,
+    normalize_by_teams,
+    normalize_in_passes,
+    normalize_in_registers,
+)
 from gpudnn.kernels.reduce.problem import Normalization
 from gpudnn.planning.reduce import cpu, gpu
 from gpudnn.planning.reduce.lines import Lines, Route
@@ -20,6 +26,7 @@ from gpudnn.planning.reduce.staged import plan_staged, with_weight_and_bias
 from gpudnn.planning.selection import Implementation
 
 _CACHED_BYTES = 4 << 20  # of a line, that a CPU may hope to read again from some cache
+_MOST_HELD_OF_A_GROUP, _LONGEST_FOR_A_TEAM = 4096, 1 << 19  # elements, on a GPU
 
 
 def _not_lines(problem: Normalization) -> str | None:
@@ -31,7 +38,8 @@ def _not_lines(problem: Normalization) -> str | None:
 
 def _as_lines(problem: Normalization, device: Device) -> tuple[Operand, Output, Lines]:
     """With the axes (*others, run, position). A GPU has one run, since it divides cheaply."""
-    problem = problem.by_groups() if problem.groups else problem
+    has_groups = problem.groups > 0
+    problem = problem.by_groups() if has_groups else problem
     src, output = problem.src, with_weight_and_bias(problem)
     tensors, order = [src, *output.tensors], src.order()
     others = [axis for axis in order if axis not in problem.axes]
@@ -40,7 +48,7 @@ def _as_lines(problem: Normalization, device: Device) -> tuple[Operand, Output, 
     groups = [*merged_axes(tensors, problem.axes), *([[], run + line] if device.is_gpu else [run, line])]
     lines = Lines.of([src], groups, order, device, problem.rule.dtype, problem.rule.cost + len(output.steps))
     swept = tuple(axis for axis in lines.order if axis != len(groups) - 2)
-    return src.arranged(*groups), output.arranged(*groups), replace(lines, order=swept)
+    return src.arranged(*groups), output.arranged(*groups), replace(lines, order=swept, always_peels=has_groups)
 
 
 def _launch(
@@ -74,9 +82,13 @@ def _too_long_to_hold(problem: Normalization, device: Device) -> str | None:
     return None if _holding_route(problem, device) else f"lines of {problem.count} elements do not fit in registers"
 
 
-def _scattered_runs(problem: Normalization, device: Device) -> str | None:
+def _holding_loses(problem: Normalization, device: Device) -> str | None:
     lines = _as_lines(problem, device)[2]
+    if device.is_gpu and problem.groups and problem.count > _MOST_HELD_OF_A_GROUP:
+        return "a loop serves images of every size with one kernel"
     (src,), first = lines.tensors, lines.tensors[0].axes[-1][0]
+    if device.is_gpu and gpu.is_small(lines):
+        return None
     if lines.is_along and not src.is_plain(lines.last) and src.dtype.nbytes(first.extent) < 128:
         return f"its lines are in runs of only {first.extent} neighbours"
     return None
@@ -94,11 +106,15 @@ def _stashed_vectors(lines: Lines) -> int:
 
 
 def _not_for_passes(problem: Normalization, device: Device) -> str | None:
-    return "it is for CPUs" if device.is_gpu else _not_lines(problem)
+    if device.is_gpu and problem.count > _LONGEST_FOR_A_TEAM:
+        return f"one work-group would not add {problem.count} elements accurately"
+    return _not_lines(problem)
 
 
 def _passes_lose(problem: Normalization, device: Device) -> str | None:
     lines = _as_lines(problem, device)[2]
+    if device.is_gpu:
+        return gpu.passes_lose(lines)
     work = problem.src.size // lines.vectors.width * lines.cost
     if lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units:
         return f"{lines.places} lines are too few for {device.units} threads"
@@ -115,13 +131,15 @@ def _passes_lose(problem: Normalization, device: Device) -> str | None:
 def _plan_passes(plan: Plan, problem: Normalization) -> None:
     """The stash saves a second exponential, or a second reading of elements that lie far apart."""
     lines = _as_lines(problem, plan.device)[2]
+    if plan.device.is_gpu:
+        return _launch(plan, problem, gpu.passes_route(lines), normalize_by_teams, has_stash=False)
     stashed = _stashed_vectors(lines)
     has_stash = stashed > 0 and (isinstance(problem.rule, rules.Softmax) or not lines.is_along)
-    _launch(plan, problem, cpu.passes_route(lines, stashed), normalize_in_passes, has_stash)
+    return _launch(plan, problem, cpu.passes_route(lines, stashed), normalize_in_passes, has_stash)
 
 
 IMPLEMENTATIONS: tuple[Implementation[Normalization], ...] = (
-    Implementation("registers", _plan_registers, _too_long_to_hold, _scattered_runs),
+    Implementation("registers", _plan_registers, _too_long_to_hold, _holding_loses),
     Implementation("passes", _plan_passes, _not_for_passes, _passes_lose),
     Implementation("general", plan_staged),
 )

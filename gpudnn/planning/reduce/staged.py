@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from gpudnn.descriptors.desc import Desc
@@ -13,14 +13,13 @@ from gpudnn.descriptors.numbers import Known
 from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import merged_axes
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce import rules
 from gpudnn.kernels.reduce.problem import Normalization
-from gpudnn.kernels.reduce.reducers import SumOfSquares
-from gpudnn.kernels.reduce.statistics import LogSumExp, Variance
 from gpudnn.planning import elementwise
 from gpudnn.planning.reduce.reduction import plan_states
+
+_FEW_ELEMENTS = 1 << 21  # for each of which a GPU takes a root and divides in less time than another launch takes
 
 
 class _Formulas(NamedTuple):
@@ -49,9 +48,7 @@ def with_weight_and_bias(problem: Normalization) -> Output:
 
 
 def _statistics(plan: Plan, problem: Normalization) -> Sequence[Operand]:
-    rule = problem.rule
-    kind = Variance if isinstance(rule, rules.Standardize) else LogSumExp if rule.centre else SumOfSquares
-    return problem.given or plan_states(plan, problem.src, problem.axes, kind(rule.dtype))
+    return problem.given or plan_states(plan, problem.src, problem.axes, problem.rule.one_pass)
 
 
 def _coefficients(f: _Formulas, problem: Normalization, statistics: Sequence[Operand]) -> dict[str, int]:
@@ -112,19 +109,27 @@ def _on_plain_channels(plan: Plan, problem: Normalization) -> Normalization:
     return replace(problem, src=src, output=Output(src), weight=weight, bias=bias).by_groups()
 
 
-def _in_whole_vectors(output: Output) -> Output:
-    """With one axis, if rows of an odd length would keep a GPU from aligned vectors. It gathers the coefficients."""
-    row, flat = merged_axes(output.tensors)[-1], output.arranged(output.dst.order()[::-1])
-    streams = [x for x, whole in zip(flat.tensors, output.tensors, strict=True) if not whole.is_broadcast]
-    is_dense = all(x.is_plain(0) and x.stride(0) == 1 for x in streams)
-    return (
-        flat
-        if is_dense and output.dst.dtype.nbytes(1) * gcd(prod(output.dst.shape[axis] for axis in row), 4) < 8
-        else output
-    )
+def _normalized(f: _Formulas, problem: Normalization, coefficients: Mapping[str, int | Operand]) -> int:
+    centre = coefficients.get("centre")
+    term = f("convert", problem.src) if centre is None else f("sub", problem.src, centre)
+    term = f("exp", term) if isinstance(problem.rule, rules.Softmax) else term
+    return f.affine(term, coefficients.get("scale"), coefficients.get("shift"))
+
+
+def _plan_unprepared(plan: Plan, problem: Normalization) -> None:
+    """Each element works out its own coefficients."""
+    statistics = [x.broadcast(problem.src.shape) for x in _statistics(plan, problem)]
+
+    def normalized(builder: Builder) -> int:
+        f = _Formulas(builder, problem.rule.dtype)
+        return _normalized(f, problem, _coefficients(f, problem, statistics))
+
+    elementwise.apply(plan, with_weight_and_bias(problem).starting_from(normalized))
 
 
 def plan_staged(plan: Plan, problem: Normalization) -> None:
+    if plan.device.is_gpu and not problem.groups and problem.src.size <= _FEW_ELEMENTS:
+        return _plan_unprepared(plan, problem)
     split = _on_plain_channels(plan, problem) if problem.groups else problem
     affine = list(filter(None, [split.weight, split.bias]))
     spanned = prod(split.src.shape[axis] for axis in split.axes if any(x.stride(axis) for x in affine))
@@ -132,12 +137,5 @@ def plan_staged(plan: Plan, problem: Normalization) -> None:
     found = _plan_coefficients(plan, split, is_folded, (1, 2) if problem.groups else ())
     if problem.groups:
         found = {name: x.arranged(0, (1, 2), *range(3, x.rank)) for name, x in found.items()}
-
-    def normalized(builder: Builder) -> int:
-        f = _Formulas(builder, problem.rule.dtype)
-        term = f("sub", problem.src, found["centre"]) if "centre" in found else f("convert", problem.src)
-        term = f("exp", term) if isinstance(problem.rule, rules.Softmax) else term
-        return f.affine(term, found.get("scale"), found.get("shift"))
-
-    output = (problem.output if is_folded else with_weight_and_bias(problem)).starting_from(normalized)
-    elementwise.apply(plan, _in_whole_vectors(output) if plan.device.is_gpu else output)
+    output, dtype = problem.output if is_folded else with_weight_and_bias(problem), problem.rule.dtype
+    return elementwise.apply(plan, output.starting_from(lambda b: _normalized(_Formulas(b, dtype), problem, found)))
