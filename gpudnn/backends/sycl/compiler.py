@@ -20,7 +20,7 @@ from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.descriptors.types import INDEX, u64
 from gpudnn.host_fallback.target import CpuInstructions
 from gpudnn.kernels.language import Kernel, Target, Value, alike, lowering
-from gpudnn.kernels.language.target import Space
+from gpudnn.kernels.language.target import Space, builder
 from gpudnn.kernels.language.value import compare
 
 _UINT, _WORD = ir.IntType(32), ir.IntType(64)
@@ -32,7 +32,7 @@ _INLINER_HINTS = re.compile(r"^.*@llvm\.(lifetime|experimental\.noalias)\..*$", 
 _GPU_OPTIONS = ("--spirv-ext=+SPV_INTEL_subgroups",)
 _CPU_OPTIONS = (
     "--spirv-allow-unknown-intrinsics=llvm.x86.,llvm.masked.,llvm.prefetch.",
-    "--spirv-ext=+SPV_INTEL_inline_assembly",
+    "--spirv-ext=+SPV_INTEL_inline_assembly,+SPV_INTEL_vector_compute",  # the second allows over 16 lanes
 )
 
 
@@ -97,6 +97,14 @@ def _is_one(x: Any) -> bool:
 
 class SpirvCpuTarget(CpuInstructions, SpirvTarget):
     """The CPU device hands x86 intrinsics and inline assembly on to its own LLVM."""
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value | None:
+        """The intrinsic's types have changed between the translator's LLVM and the driver's."""
+        if "avx512bf16" not in self.device.features:
+            return None
+        operands = [x.spread(total.width).ir for x in (total, a, b)]
+        signature = ir.FunctionType(total.ir.type, [x.type for x in operands])
+        return total.like(builder().asm(signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", operands, side_effect=False))
 
 
 def _with_entry(body: lowering.Body, kernel: Kernel, device: Device) -> llvm.ModuleRef:
