@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
+from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.expression import COPY, Builder, Built
 from gpudnn.graph.dependences import Dependences, Use
 from gpudnn.graph.statements import Assign, Call, Graph, Statement, map_tensors
@@ -102,6 +103,25 @@ def _takes_expression(statement: Statement, view: View) -> bool:
     return statement.is_flexible and hasattr(statement.op, "prologue") and only_as_src
 
 
+def _origins(graph: Graph, dependences: Dependences) -> tuple[list[int], set[int]]:
+    """The latest operation behind each statement, and the statements that could be its epilogue, and store no more."""
+    latest, epilogues = list[int](), set[int]()
+    least: dict[tuple[int | None, int], Desc] = {}  # by a value's only reader and origin, the least to store so far
+    for number, statement in enumerate(graph.statements):
+        sources = (write.statement for view in statement.reads for write in dependences.sources[number, view])
+        latest.append(number if isinstance(statement, Call) else max((latest[x] for x in sources), default=-1))
+        own, uses = graph.locate(statement.writes[0])[1], dependences.uses[number]
+        stored = own if isinstance(statement, Call) and statement.is_flexible else least.get((number, latest[number]))
+        if stored is None or stored.size != own.size:
+            continue
+        if own.dtype.bits <= stored.dtype.bits:
+            epilogues.add(number)
+            stored = own
+        if len(uses) == 1 and uses[0].view.size == own.size:
+            least[uses[0].statement, latest[number]] = stored
+    return latest, epilogues
+
+
 class _Inliner:
     def __init__(self, graph: Graph, dependences: Dependences, stored: set[int]) -> None:
         """`stored` holds statements that must not be deferred. If `run` adds to it, its result is void."""
@@ -109,6 +129,7 @@ class _Inliner:
         self._deferred: dict[int, _Deferred] = {}
         self._emitted: list[Statement] = []
         self._demands: dict[int, _Demand] = {}
+        self._latest, self._epilogues = _origins(graph, dependences)
         for number in reversed(range(len(graph.statements))):
             self._demands[number] = self._demand(number)
 
@@ -119,7 +140,11 @@ class _Inliner:
         takers = (use.statement is not None and _takes_expression(statements[use.statement], use.view) for use in uses)
         if not (can_defer and all(use.is_exact for use in uses) and all(takers)):
             return _Demand({}, True)
-        return _Demand({self._site(use): min(use.view.size, statement.writes[0].size) for use in uses}, False)
+        size = statement.writes[0].size
+        sites = {self._site(use): min(use.view.size, size) for use in uses}
+        # An operation stores its result anyway, unless that goes on whole into one longer epilogue.
+        goes_on = [(self._latest[root], count) for (root, _), count in sites.items()] == [(self._latest[number], size)]
+        return _Demand({}, True) if number in self._epilogues and not goes_on else _Demand(sites, False)
 
     def _site(self, use: Use) -> tuple[int, View]:
         """The kernel that would end up computing a value for this use, and the view of it that it needs."""
@@ -241,33 +266,9 @@ class _Inliner:
         return [_Piece(whole_box(copy.shape), Built(COPY, (copy,)))]
 
 
-def _narrowed_results(graph: Graph, dependences: Dependences) -> set[int]:
-    """What narrows an operation's result on its way into another's kernel. As its own epilogue, that stores less."""
-    statements, origins = graph.statements, dict[int, int]()  # the latest operation that each could be the epilogue of
-    readers = {n: uses[0].statement for n, uses in dependences.uses.items() if len(uses) == 1}
-    for number, statement in enumerate(statements):
-        if isinstance(statement, Call):
-            origins[number] = number
-        if number in origins and (reader := readers.get(number)) is not None:
-            origins[reader] = max(origins.get(reader, 0), origins[number])
-
-    def bits(number: int) -> int:
-        return graph.buffers[statements[number].writes[0].buffer].desc.dtype.bits
-
-    found, leaving = set[int](), set[int]()
-    for number in sorted(origins, reverse=True):
-        reader, origin = readers.get(number), origins[number]
-        if reader is None or not _takes_expression(statements[reader], dependences.uses[number][0].view):
-            continue
-        if origins[reader] != origin or reader in leaving:
-            (found if bits(number) < bits(origin) else leaving).add(number)
-    return found
-
-
 def inline(graph: Graph) -> None:
     """Afterwards no `Assign` reads an element that it overwrites, other than the one in the same place."""
-    dependences, count = Dependences(graph), -1
-    stored = _narrowed_results(graph, dependences)
+    dependences, stored, count = Dependences(graph), set[int](), -1
     while count != (count := len(stored)):
         statements = _Inliner(graph, dependences, stored).run()
     graph.statements = statements

@@ -10,7 +10,6 @@ import numpy as np
 
 from gpudnn.api.attention import attention
 from gpudnn.api.reductions import reduce
-from gpudnn.onnx.shapes import Ints, reshape_to
 from gpudnn.onnx.table import Node, operator
 from gpudnn.onnx.values import Value, along, apply, distinct, is_known, lazy, reshape, swapped, type_of
 
@@ -40,15 +39,6 @@ def attend(
     options: Any = {"mask": lazy(distinct(mask)), "causal": bool(is_causal), "scale": scale, "dtype": type_of(q)}
     y = attention(q, k, v, **options, layout="acbd" if is_merged else None)
     return reshape(swapped(y, 1, 2), (y.shape[0], y.shape[2], -1)) if is_merged else y
-
-
-@operator("recognized.Transpose", "fold", "merged restored")
-def swap_by_reshapes(x: Value, merged: Ints, restored: Ints, *, zeros: tuple[int, int]) -> Value:
-    """torch swaps the keys' last axes while the others are merged, which would take a copy."""
-    shadow = reshape_to(np.broadcast_to(0, x.shape), merged, allowzero=zeros[0])
-    if x.ndim >= 2 and shadow.shape[1:] == x.shape[-2:]:
-        return reshape(swapped(x), reshape_to(swapped(shadow), restored, allowzero=zeros[1]).shape)
-    return reshape_to(swapped(reshape(x, shadow.shape)), restored, allowzero=zeros[1])
 
 
 def _number(x: Value) -> float:

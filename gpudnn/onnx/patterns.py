@@ -18,8 +18,6 @@ _TWICE_PHI: dict[str, list[Any]] = {  # the normal distribution function, by GEL
 _MEAN = ("ReduceMean", "x")
 _CENTRED = ("Sub", "x", _MEAN)
 _VARIANCE, _MEAN_SQUARE = (("ReduceMean", ("Pow", x, 2)) for x in (_CENTRED, "x"))
-_MERGED = ("Reshape", "x", "merged")
-_SWAPPED = ("Transpose", _MERGED)
 _SOFTMAX = ("Softmax", "scores")
 _GUARDED = ("Where", ("IsNaN", _SOFTMAX), "zero", _SOFTMAX)
 _MOST_STEPS = 4  # between attention's first product and its softmax
@@ -53,12 +51,10 @@ def _norm(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
     return [node._replace(op=op, inputs=(bound["x"], ""), attributes={"axes": axes, "epsilon": eps, **more})]
 
 
-def _swap_by_reshapes(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
-    if graph.makers[bound[_SWAPPED]].attributes.get("perm") != [0, 2, 1]:
-        return []
-    zeros = tuple(x.attributes.get("allowzero", 0) for x in (graph.makers[bound[_MERGED]], node))
-    inputs = bound["x"], bound["merged"], node.inputs[1]
-    return [node._replace(op="recognized.Transpose", inputs=inputs, attributes={"zeros": zeros})]
+def _rearrange(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
+    earlier = graph.makers[node.inputs[0]]
+    steps, inputs = (*earlier.attributes.get("steps", [earlier]), node), (*earlier.inputs, *node.inputs[1:])
+    return [node._replace(op="recognized.Rearrange", inputs=inputs, attributes={"steps": steps})]
 
 
 def _from_product(graph: Rewriter, name: str, most: int = _MOST_STEPS) -> list[Node]:
@@ -95,6 +91,7 @@ RULES: list[Rule] = [
     ),
     _activation(("Mul", "x", ("Sigmoid", "x")), "Swish"),
     *((x, _norm) for x in (*_over_root(_CENTRED, _VARIANCE), *_over_root("x", _MEAN_SQUARE))),
-    (("Reshape", _SWAPPED), _swap_by_reshapes),
+    (("Transpose", ("Reshape",)), _rearrange),
+    *(((op, ("recognized.Rearrange",)), _rearrange) for op in ("Reshape", "Transpose")),
     *((("MatMul", weights, "v"), _attention) for weights in (_SOFTMAX, _GUARDED)),
 ]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import ceil, prod
+from operator import mul
 from typing import Any
 
 import numpy as np
 
 from gpudnn.api import shaping
+from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.descriptors.types import s64
-from gpudnn.onnx.table import operator
+from gpudnn.onnx.table import Node, operator
 from gpudnn.onnx.values import (
     Value,
     along,
@@ -67,6 +69,29 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 @operator("Reshape", "fold", "shape")
 def reshape_to(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
     return reshape(x, [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
+
+
+def _transpose_groups(x: Value, shape: Ints, perm: Ints) -> Value:
+    """The elements of `x.reshape(shape).transpose(perm)`, in its order. Axes are split for that, but not merged."""
+    ends = [*accumulate(shape, mul, initial=1)]
+    cuts = sorted({*ends, *accumulate(x.shape, mul)})
+    if not x.size or len(cuts) > MAX_RANK + 1 or any(b % a for a, b in pairwise(cuts)):
+        return transpose(reshape(x, shape), perm)
+    order = [n for axis in perm for n in range(cuts.index(ends[axis]), cuts.index(ends[axis + 1]))]
+    return transpose(reshape(x, [b // a for a, b in pairwise(cuts)]), order)
+
+
+@operator("recognized.Rearrange", "fold", "shapes")
+def rearrange(x: Value, *shapes: Value, steps: Sequence[Node]) -> Value:
+    """A run of reshapes and transposes. Axes that it merges only for a while, as attention's heads, cost no copy."""
+    shadow, given = np.broadcast_to(0, x.shape), iter(shapes)
+    for node in steps:
+        if node.op == "Reshape":
+            shadow = reshape_to(shadow, next(given).tolist(), **node.attributes)
+        else:
+            shape, perm = shadow.shape, node.attributes.get("perm") or range(shadow.ndim)[::-1]
+            shadow, x = shadow.transpose(perm), _transpose_groups(x, shape, [axis % len(shape) for axis in perm])
+    return reshape(x, shadow.shape)
 
 
 @operator("Squeeze", "fold", "axes")

@@ -1,6 +1,7 @@
 """Divides a network into stages that can each be captured. Most networks are one.
 
-A stage ends where the host needs a value that the device computes: for a size, or for an operator of its own.
+A stage ends where the host needs a value that the device computes: for a size, or for an operator of its own. Once
+sizes depend on values, as a detector's do, each input would need new captures. So the host then keeps all that it can.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from gpudnn.runtime.arrays import inspect, to_numpy
 from gpudnn.runtime.engine import Data
 from gpudnn.runtime.observers import IS_COMPARING, setting
 
-_MOST_CAPTURES, _MOST_BYTES = 16, 2 << 30  # of a stage; each has its own packed weights and temporaries
+_MOST_CAPTURES, _MOST_BYTES = 16, 2 << 30  # of a stage; each has its own temporaries
+_SELECTIONS = ("NonZero", "Compress", "NonMaxSuppression")  # whose sizes depend on values
 
 
 def _are_too_many(captures: Collection[Captured]) -> bool:
@@ -93,10 +95,10 @@ def choose_branch(condition: Value, *outer: Value, then_branch: Any, else_branch
 class Choice(Stage):
     """An `If` node. It waits for the condition, and runs the stages of one branch."""
 
-    def __init__(self, node: Node, constants: Mapping[str, Value], settings: Settings) -> None:
+    def __init__(self, node: Node, constants: Mapping[str, Value], settings: Settings, sizes_vary: bool) -> None:
         super().__init__(constants, settings, is_on_host=True)
         self._branches = {
-            name: (divide(x, settings, is_branch=True), [port.name for port in x.outputs])
+            name: (divide(x, settings, is_branch=True, sizes_vary=sizes_vary), [port.name for port in x.outputs])
             for name, x in node.attributes.items()
         }
 
@@ -110,14 +112,16 @@ class Choice(Stage):
         return [reorder(results[name], dtype=dtype) if dtype else results[name] for name, dtype in types]
 
 
-def divide(network: Network, settings: Settings, is_branch: bool = False) -> list[Stage]:
+def divide(network: Network, settings: Settings, is_branch: bool = False, sizes_vary: bool = False) -> list[Stage]:
     constants = network.constants
-    stages, known, made = [Stage(constants, settings)], set(constants), set[str]()
+    stages, known, made = [Stage(constants, settings, sizes_vary)], set(constants), set[str]()
     for node in network.nodes:
         kind, inputs = node.operator.kind, {*node.inputs} - {""}
         is_on_host = kind == "host" and not inputs <= known
+        sizes_vary |= is_on_host and node.op in _SELECTIONS
+        is_on_host |= sizes_vary and kind != "device" and stages[-1].is_on_host
         if node.op == "If":
-            stages.append(Choice(node, constants, settings))
+            stages.append(Choice(node, constants, settings, sizes_vary))
             is_on_host, made = True, set()
         elif (
             isinstance(stages[-1], Choice)

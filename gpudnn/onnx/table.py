@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from inspect import Parameter, signature
+from itertools import chain, repeat
 from sys import maxsize
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -67,7 +68,8 @@ class Node(NamedTuple):
 
     @property
     def static_inputs(self) -> set[str]:
-        pairs = zip(self.inputs, self.operator.parameters, strict=False)
+        names = [name for name, x in self.operator.parameters.items() if x.kind is not x.KEYWORD_ONLY]
+        pairs = zip(self.inputs, chain(names, repeat(names[-1] if names else "")), strict=False)
         return {name for name, parameter in pairs if name and parameter in self.operator.static}
 
     def run(self, values: MutableMapping[str, Value]) -> None:

@@ -56,7 +56,8 @@ def _projection(graph: Rewriter, product: Node) -> _Projection | None:
         else:
             operand = np.array(neutral, weights.dtype)
         vectors.append(np.broadcast_to(operand, weights.shape[1:]))
-    return _Projection(result, weights, *vectors) if graph.only_reader(result, "Reshape", "Attention") else None
+    is_cut = all(x and x.op in ("Reshape", "recognized.Rearrange", "Attention") for x in graph.readers[result])
+    return _Projection(result, weights, *vectors) if is_cut else None
 
 
 def merge_projections(graph: Rewriter) -> None:
