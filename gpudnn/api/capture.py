@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, zip_longest
 from typing import Any, cast
 
 from gpudnn.api.functions import Array, reorder
@@ -113,14 +113,17 @@ class Captured:
         given, owns = ([*map(inspect, each)] for each in (arrays, self.inputs))
         for position in range(len(given)):
             self._check(position, given, owns[position])
+        # An argument may be one of `inputs`, which the copies overwrite.
+        is_moved = [any(overlaps(x, own) for own in owns if own is not its) for x, its in zip(given, owns, strict=True)]
+        return self.call_unchecked(arrays, is_moved)
+
+    def call_unchecked(self, arrays: Sequence[Array], is_moved: Sequence[bool] = ()) -> Any:
+        """A call whose arguments are known to be valid. Those that are `moved` go through another copy first."""
+        leader = self._replay.homes[0]
         with self._lock:
             if self._last_copy is not None:  # which may be on another stream
-                self.engine.follow(self._last_copy, owns[0])
-            # An argument may be one of `inputs`, which the copies overwrite.
-            is_moved = [
-                any(overlaps(x, own) for own in owns if own is not its) for x, its in zip(given, owns, strict=True)
-            ]
-            sources = [reorder(x) if moved else x for x, moved in zip(arrays, is_moved, strict=True)]
+                self.engine.follow(self._last_copy, leader)
+            sources = [reorder(x) if moved else x for x, moved in zip_longest(arrays, is_moved)]
             for source, own in zip(sources, self.inputs, strict=True):
                 reorder(source, out=own)
             self._replay.in_steps() if IS_COMPARING.get() else self._replay.checked()
@@ -128,7 +131,7 @@ class Captured:
             written = [n for n, is_written in enumerate(self._is_written) if is_written]
             for n, source in [(n, reorder(self.inputs[n]) if any(is_moved) else self.inputs[n]) for n in written]:
                 reorder(source, out=arrays[n])
-            self._last_copy = self.engine.mark(owns[0])
+            self._last_copy = self.engine.mark(leader)
             return results
 
     def _check(self, position: int, given: Sequence[Data], own: Data) -> None:

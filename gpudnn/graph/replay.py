@@ -13,6 +13,7 @@ from gpudnn.graph.schedule import Linked, Schedule
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime.arrays import bytes_desc, inspect
 from gpudnn.runtime.engine import Data, Event
+from gpudnn.runtime.index_check import IndexCheck
 from gpudnn.runtime.observers import Call
 from gpudnn.runtime.timeline import PYTHON, TIMELINE, Timeline, spending
 
@@ -27,19 +28,33 @@ class Replay:
         once, always = ([x for x in schedule.launches if (x.writes <= constants) == way] for way in (True, False))
         schedule.compile()
         folded = self._fold({n for linked in always for n in linked.reads if n in constants and n not in homes}, once)
+        self._written = sorted({n for linked in always for n in linked.writes if n in homes})
+        self.is_pure = all(schedule.graph.buffers[n].role == "result" for n in self._written)
+        self._find_checks(constants)
         self._plan, self._arrays, shared = self._bound(always)
         self.nbytes = shared + folded
         self._replay = schedule.engine.replayer(self._plan, self._arrays)
         self._steps = [linked.step for linked in always]  # of each of the plan's launches
-        self._written = sorted({n for linked in always for n in linked.writes if n in homes})
         self._users = [n for n in homes if schedule.graph.buffers[n].role != "constant"]
-        known = self.homes | self._folded
-        self._checks = []  # of indices that change from call to call
-        for check, data in ((x, step.arrays[x.name]) for step in schedule.steps for x in step.primitive.checks):
-            if data.owner in constants and data.owner in known:
-                check(schedule.in_home(data, known))
-            else:
-                self._checks.append((check, data))
+
+    def _find_checks(self, constants: set[int]) -> None:
+        """Constant indices are checked now. Computed ones get memory of their own, so that they outlast the replay."""
+        self._checks: list[tuple[IndexCheck, Data]] = []  # of those that a call is given
+        self._late_checks: list[tuple[IndexCheck, Data]] = []
+        self._needs_steps = False  # whether some can be checked neither before the replay nor after it
+        schedule, known = self.schedule, self.homes | self._own
+        for number, step in enumerate(schedule.steps):
+            for check, data in ((x, step.arrays[x.name]) for x in step.primitive.checks):
+                if (buffer := data.owner) in constants and buffer in known:
+                    check(schedule.in_home(data, known))
+                elif buffer in self.homes and buffer not in self._written:
+                    self._checks.append((check, data))
+                else:
+                    later = (view.buffer for x in schedule.graph.statements[number:] for view in x.writes)
+                    self._needs_steps |= not self.is_pure or buffer in constants or buffer in later
+                    self._late_checks.append((check, data))
+        for buffer in {data.owner for _, data in self._late_checks} - known.keys() - constants:
+            self._own[buffer] = self._allocate(schedule.graph.buffers[buffer].desc.nbytes)
 
     def _fold(self, buffers: set[int], launches: Sequence[Linked]) -> int:
         """Give these buffers their values. Returns the bytes of those that no other capture had."""
@@ -50,10 +65,10 @@ class Replay:
         found = {n: folding.SHARED.get(key) for n, key in keys.items()}
         self._held = {n: x or folding.Folded(self._allocate(sizes[n]), constants.values()) for n, x in found.items()}
         new = {n for n in buffers if found[n] is None}
-        self._folded = {n: self._held[n].data for n in new}  # other captures may be reading the rest
+        self._own = {n: self._held[n].data for n in new}  # other captures may be reading the rest
         engine.replayer(*self._bound(folding.needed_for(new, launches))[:2])().wait()
         folding.SHARED.update({keys[n]: self._held[n] for n in new})
-        self._folded = {n: x.data for n, x in self._held.items()}
+        self._own = {n: x.data for n, x in self._held.items()}
         return sum(sizes[n] for n in new)
 
     def _allocate(self, size: int) -> Data:
@@ -61,7 +76,7 @@ class Replay:
         return block._replace(desc=bytes_desc(size), address=block.address + -block.address % ALIGNMENT)
 
     def _bound(self, launches: Sequence[Linked]) -> tuple[Plan, dict[str, Data], int]:
-        homes = self.homes | self._folded
+        homes = self.homes | self._own
         plan, size = self.schedule.joined(launches, homes.__contains__)
         plan.launches = [launch.with_numbers(self.numbers) for launch in plan.launches]
         arrays = {str(n): homes[n] for linked in launches for n in linked.reads | linked.writes if n in homes}
@@ -83,13 +98,16 @@ class Replay:
         return self.schedule.run_in_steps(self.homes, self.numbers, self._leader) or self()
 
     def checked(self) -> Event:
-        """As a call, but an index that is out of range raises. Only those that it computes make it go in steps."""
-        if any(data.owner not in self.homes or data.owner in self._written for _, data in self._checks):
+        """As a call, but an index that is out of range raises, before any array of the caller's is written."""
+        if self._needs_steps:
             return self.in_steps()
+        self.prepare()
         for check, data in self._checks:
-            self.prepare()
             check(self.schedule.in_home(data, self.homes))
-        return self()
+        event = self._launch()
+        for check, data in self._late_checks:
+            check(self.schedule.in_home(data, self.homes if data.owner in self.homes else self._own))
+        return event
 
     @spending(PYTHON)
     def _profiled(self, timeline: Timeline) -> Event:
@@ -102,6 +120,9 @@ class Replay:
         events: list[Event] = [timeline.observer(call) for call in calls]
         return events[-1]
 
+    def _launch(self) -> Event:
+        return self._profiled(timeline) if (timeline := TIMELINE.get()) and self._steps else self._replay()
+
     def __call__(self) -> Event:
         self.prepare()
-        return self._profiled(timeline) if (timeline := TIMELINE.get()) and self._steps else self._replay()
+        return self._launch()

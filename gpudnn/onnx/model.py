@@ -36,6 +36,7 @@ class Model:
             simplify(network)
         settings.weights = {id(x): x for x in network.constants.values()}
         self.inputs, self.outputs, self._stages = network.inputs, network.outputs, divide(network, settings)
+        self._names = [x.name for x in self.inputs]
 
     def __repr__(self) -> str:
         return f"<Model {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
@@ -45,6 +46,10 @@ class Model:
         """The outputs, as new arrays of the same kind as the inputs."""
         if (recorder := RECORDER.get()) is not None:
             return recorder.eagerly("an ONNX model", self, *arrays, **named)  # type: ignore[no-any-return]
+        if self._stages and len(arrays) + len(named) == len(self._names):
+            given = (*arrays, *map(named.get, self._names[len(arrays) :])) if named else arrays
+            if (results := self._stages[0].repeat(given)) is not None:
+                return results
         values = self._bind(arrays, named)
         leader = inspect(next(iter(values.values()), np.empty(0)))
         is_moved = self.engine is not None and self.engine.memory != leader.engine.memory
@@ -59,7 +64,7 @@ class Model:
         return tuple(to_numpy(values[x.name]) if is_moved else values[x.name] for x in self.outputs)
 
     def _bind(self, arrays: Sequence[Array], named: Mapping[str, Array]) -> dict[str, Array]:
-        names = [x.name for x in self.inputs]
+        names = self._names
         if len(arrays) > len(names) or named.keys() != {*names[len(arrays) :]}:
             raise TypeError(f"the model takes {names}, but got {len(arrays)} by position and {[*named]} by name")
         given = dict(zip(names, arrays, strict=False)) | dict(named)

@@ -20,7 +20,7 @@ from gpudnn.descriptors.types import DataType
 from gpudnn.onnx.reading import Network
 from gpudnn.onnx.table import Node, operator
 from gpudnn.onnx.values import SETTINGS, Settings, Value, cast, contiguous, is_known, type_of
-from gpudnn.runtime.arrays import inspect, to_numpy
+from gpudnn.runtime.arrays import Guard, guard_for, inspect, to_numpy
 from gpudnn.runtime.engine import Data
 from gpudnn.runtime.observers import IS_COMPARING, setting
 
@@ -43,6 +43,8 @@ class Stage:
     static: set[str] = field(default_factory=set)  # the inputs that it is captured for each value of
     captures: dict[Any, Captured] = field(default_factory=dict)  # the most recently used is last
     latest: Captured | None = None
+    is_whole: bool = False  # whether it is the whole model
+    bound: tuple[Captured, list[tuple[type, Guard | None]]] | None = None  # the latest call of such a one
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, arrays: Sequence[Any], leader: Data) -> Sequence[Any]:
@@ -61,7 +63,25 @@ class Stage:
             self.latest = self.captures[key] = captured
             while len(self.captures) > 2 and _are_too_many(self.captures.values()):
                 del self.captures[next(iter(self.captures))]
-        return captured(*arrays)  # type: ignore[no-any-return]
+            if self.is_whole:
+                self.bound = captured, [(type(x), guard_for(x, inspect(x), False)) for x in arrays]
+        return captured.call_unchecked(arrays)  # type: ignore[no-any-return]
+
+    def take_whole(self, network: Network) -> None:
+        """If one capture can stand for the network, give it the network's order of inputs and outputs."""
+        inputs, outputs = ([x.name for x in ports] for ports in (network.inputs, network.outputs))
+        is_same = (sorted(inputs), sorted(outputs)) == (sorted(self.inputs), sorted(self.outputs))
+        if is_same and inputs and not (self.is_on_host or self.static):
+            self.inputs, self.outputs, self.is_whole = inputs, {name: self.outputs[name] for name in outputs}, True
+
+    def repeat(self, arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+        """The outputs, if the arrays are like those of the latest call, which has checked all else."""
+        if (bound := self.bound) is None or len(arrays) != len(bound[1]):
+            return None
+        for x, (kind, guard) in zip(arrays, bound[1], strict=True):
+            if type(x) is not kind or guard is None or guard(x) is None:
+                return None
+        return bound[0].call_unchecked(arrays)  # type: ignore[no-any-return]
 
     def _record(self, arrays: Sequence[Value], known: Mapping[str, Value]) -> list[Value]:
         values = dict(known)
@@ -148,4 +168,7 @@ def divide(network: Network, settings: Settings, is_branch: bool = False, sizes_
     needed |= results
     for stage in stages:
         stage.outputs = {name: needed[name] for node in stage.nodes for name in node.outputs if name in needed}
-    return [stage for stage in (*stages, copier) if stage.outputs]
+    stages = [stage for stage in (*stages, copier) if stage.outputs]
+    if len(stages) == 1 and not is_branch:
+        stages[0].take_whole(network)
+    return stages

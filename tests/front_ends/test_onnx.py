@@ -257,3 +257,27 @@ def test_a_bad_file_is_refused(tmp_path, content, words):
 def test_a_bad_call_is_refused(host, arrays, named, error, words):
     with pytest.raises(error, match=words):
         load(affine())(*arrays, **named)
+
+
+def test_a_repeated_call_is_still_checked(engine):
+    model = load(parsed("(float[n] b, float[n] a) => (float[n] z, float[n] y) { y = Sub(a, b)  z = Neg(a) }"))
+    a, b = engine.array(f4([5, 7])), engine.array(f4([1, 2]))
+    for results in (model(b, a), model(b, a), model(a=a, b=b), model(b, a=a)):
+        assert [dnn.to_numpy(x).tolist() for x in results] == [[-5, -7], [4, 5]]
+    assert dnn.to_numpy(model(b[::-1], a)[1]).tolist() == [3, 6]
+    for arrays, named in [((b,), {"b": b}), ((b, engine.array(np.int32([5, 7]))), {})]:
+        with pytest.raises(TypeError):
+            model(*arrays, **named)
+
+
+def test_a_detector_s_last_steps_stay_on_the_host(host):
+    """So new numbers of boxes need no new captures."""
+    body = """{
+        scores = Sigmoid(x)  kept = NonMaxSuppression(boxes, scores, most, half, half)
+        at = Gather<axis = 1>(kept, two)  found = Gather<axis = 1>(boxes, at)  y = Mul(found, half)
+    }"""
+    constants = {"most": [9], "half": f4(0.5), "two": 2, "boxes": f4([[[0, 0, 2, 2], [0, 0, 2, 3], [4, 4, 6, 6]]])}
+    model = load(parsed(f"(float[1, 1, 3] x) => (float[1, k, 4] y) {body}", **constants))
+    assert model(f4([[[1, 2, 3]]]))[0].tolist() == [[[2, 2, 3, 3], [0, 0, 1, 1.5]]]
+    assert model(f4([[[1, -2, -3]]]))[0].tolist() == [[[0, 0, 1, 1]]]
+    assert "on the host: NonMaxSuppression, Gather, Gather, Mul" in model.explain()

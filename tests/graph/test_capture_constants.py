@@ -165,3 +165,12 @@ def test_the_work_of_capturing_grows_in_line_with_the_calls(host):
 
     python_calls(2)
     assert python_calls(8 * fusion._REACH) < 2.3 * python_calls(4 * fusion._REACH)
+
+
+def test_computed_indices_are_checked_without_leaving_the_replay(engine, monkeypatch):
+    table = engine.array(np.arange(8, dtype="f4"))
+    captured = dnn.capture(lambda i: dnn.take(table, i * 2, 0) + 1, engine.array(np.int32([0, 1])))
+    monkeypatch.delattr("gpudnn.graph.replay.Replay.in_steps")
+    with pytest.raises(IndexError, match="is 8"):
+        captured(engine.array(np.int32([1, 4])))
+    assert values(captured(engine.array(np.int32([3, -1])))) == [7, 7]

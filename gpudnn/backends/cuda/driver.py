@@ -99,9 +99,12 @@ class Stream:
         poll(lambda: driver().cuStreamQuery(self.handle)[0] != _NOT_READY)
         check(driver().cuStreamSynchronize(self.handle))
 
+    def holds(self, event: Any) -> bool:
+        return isinstance(event, CudaEvent) and event.stream.handle == self.handle != _PER_THREAD
+
     def follow(self, event: Any) -> None:
         """Our own events, and those of cuda.core, torch and CuPy, are awaited by the GPU; any other by this thread."""
-        if isinstance(event, CudaEvent) and event.stream.handle == self.handle != _PER_THREAD:
+        if self.holds(event):
             return
         handle = next((getattr(event, name) for name in ("handle", "cuda_event", "ptr") if hasattr(event, name)), None)
         if handle is None:

@@ -214,9 +214,10 @@ class CudaEngine(Engine):
             return self._stream_of(data).is_capturing()
 
     def follow(self, event: Event, data: Data) -> None:
-        with self.current():
-            if not (stream := self._stream_of(data)).is_capturing():  # a graph cannot wait for work outside it
-                stream.follow(event)
+        if not (stream := self._stream_of(data)).holds(event):
+            with self.current():
+                if not stream.is_capturing():  # a graph cannot wait for work outside it
+                    stream.follow(event)
 
     def replayer(self, plan: Plan, arrays: Mapping[str, Data]) -> Callable[[], Event]:
         cu, leader, program = driver(), leader_of(arrays), self.program(plan)
