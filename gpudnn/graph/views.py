@@ -68,6 +68,7 @@ class View(NamedTuple):
         return View.of(buffer, tuple(map(len, box)), tuple(side.start for side in box), units)
 
     @staticmethod
+    @lru_cache(1 << 12)
     def whole(buffer: int, shape: Shape) -> View:
         return View.of_box(buffer, whole_box(shape))
 

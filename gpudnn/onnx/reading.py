@@ -63,6 +63,7 @@ def read(source: Any) -> Network:
         raise ValueError(f"{source} is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
     try:
         model = onnx.load_model_from_string(content) if is_path else source
+        del content  # the checker makes two more copies
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         opset = max((x.version for x in model.opset_import if x.domain in _DOMAINS), default=OLDEST_OPSET)
         if lacking := sorted(set(_lacking(model.graph, opset))):

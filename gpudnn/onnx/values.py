@@ -34,6 +34,7 @@ from gpudnn.runtime.observers import RECORDER
 
 Value = Any
 _MOST_ELEMENTS = 2**33
+_MOST_COPIED = 1 << 16  # bytes of a constant on the host. Kernels read small ones in place, so a copy aligns those
 
 
 @dataclass
@@ -90,7 +91,8 @@ def lazy(x: Value, dtype: DataType | None = None) -> Value:
         uploads = settings.uploads if is_weight else {}
         if key not in uploads:
             values = _within(values, dtype).astype(dtype.dtype, copy=False)
-            uploads[key] = inspect(trace.library.upload(trace.engine, values))
+            is_there = trace.library.array_class is np.ndarray and values.nbytes > _MOST_COPIED and values.flags.aligned
+            uploads[key] = inspect(values if is_there else trace.library.upload(trace.engine, values))
         settings.constants[key] = trace.wrap(None, uploads[key])
         trace.enter(settings.constants[key]._storage, "constant")
     return broadcast(settings.constants[key], x.shape)
