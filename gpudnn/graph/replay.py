@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -102,12 +102,19 @@ class Replay:
         if self._needs_steps:
             return self.in_steps()
         self.prepare()
-        for check, data in self._checks:
-            check(self.schedule.in_home(data, self.homes))
+        early = [self._start(*x) for x in self._checks]
+        for finish in () if self.is_pure else early:  # otherwise the device stays busy while we wait for them
+            finish()
         event = self._launch()
-        for check, data in self._late_checks:
-            check(self.schedule.in_home(data, self.homes if data.owner in self.homes else self._own))
+        for finish in early * self.is_pure + [self._start(*x) for x in self._late_checks]:
+            finish()
         return event
+
+    def _start(self, check: IndexCheck, indices: Data) -> Callable[[], None]:
+        """What it returns waits for the check, and raises if that failed."""
+        indices = self.schedule.in_home(indices, self.homes if indices.owner in self.homes else self._own)
+        passes = check.start(indices.address, indices.owner, indices.library, ())
+        return lambda: None if passes() else check(indices)
 
     @spending(PYTHON)
     def _profiled(self, timeline: Timeline) -> Event:
