@@ -17,7 +17,7 @@ from gpudnn.kernels.elementwise.gather import (
     streamed,
     walk,
 )
-from gpudnn.kernels.elementwise.resize_table import Table, add_tables
+from gpudnn.kernels.elementwise.resize_table import Formula, Table, add_tables
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Index, Lanes, Span, Value, argument, constant, fma, index, loop, maximum, select
@@ -42,26 +42,23 @@ class Resizing(NamedTuple):
 
 class Taps(NamedTuple):
     axis: int
-    table: Table
+    table: Table | Formula
     count: Index  # type: ignore[assignment]  # the taps are unrolled if it is a constant
 
-    def total(self, output: Index, width: int, value_at: Callable[[Value], Value], result_width: int) -> Value:
+    def total(self, output: Index, width: int, value_at: Callable[[Value], Value], zero: Value) -> Value:
         """For `width` neighbouring outputs. An antialiasing filter's spare taps must not bring in a NaN."""
-        positions, weights, pitch = self.table
-        if weights is None:
-            return value_at(positions.load(output, width))
 
         def add(total: Any, tap: Index) -> Any:
-            weight, value = (
-                weights.load(tap * pitch + output, width),
-                value_at(positions.load(tap * pitch + output, width)),
-            )
+            positions, weight = self.table.tap(tap, output, width)
+            value = value_at(positions)
+            if weight is None:
+                return value
             if isinstance(self.count, Value):
                 return select(weight == 0, total, fma(weight, value, total))
             return weight * value if total is None else fma(weight, value, total)
 
         if isinstance(self.count, Value):
-            return loop(Span(0, self.count), constant(0, weights.dtype, result_width), add)
+            return loop(Span(0, self.count), zero, add)
         total = None
         for tap in range(self.count):
             total = add(total, tap)
@@ -95,7 +92,7 @@ class Resize(NamedTuple):
         def value_at(position: Value) -> Value:
             return self._blend(place.at_position(taps.axis, index(position)), load, rest)
 
-        return taps.total(place.at[taps.axis], 1, value_at, place.lanes.width)
+        return taps.total(place.at[taps.axis], 1, value_at, constant(0, self.dtype, place.lanes.width))
 
     def _value(self, place: Place) -> Value:
         if self.along is None:
@@ -105,13 +102,14 @@ class Resize(NamedTuple):
         def gathered(positions: Value) -> Value:
             return self._blend(place, partial(gather, self.src, positions=positions), self.across)
 
-        return self.along.total(output, width, self._from_window(place) if self.window else gathered, width)
+        value_at = self._from_window(place) if self.window else gathered
+        return self.along.total(output, width, value_at, constant(0, self.dtype, width))
 
     def _from_window(self, place: Place) -> Callable[[Value], Value]:
         """Blends whole vectors of the source across the other axes, and then only permutes for each tap."""
         assert self.along and self.window
-        (count, lead, size), width, positions = self.window, place.lanes.width, self.along.table.positions
-        start = maximum(index(positions.load(place.at[place.axis])) - lead, 0)
+        (count, lead, size), width = self.window, place.lanes.width
+        start = maximum(index(self.along.table.tap(0, place.at[place.axis], 1)[0]) - lead, 0)
         parts = (
             place.at_position(place.axis, start + k * width)._replace(lanes=Lanes(width, size - start - k * width))
             for k in range(count)

@@ -1,13 +1,13 @@
 """Lists the source position and the weight of each tap of each output of a resized axis.
 
-Positions are exact fractions, which take a 64-bit division: too slow for the kernel that moves the data.
+Positions are exact fractions, which may take a 64-bit division: too slow for the kernel that moves the data.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpudnn.kernels.language import (
     Index,
@@ -17,8 +17,10 @@ from gpudnn.kernels.language import (
     argument,
     buffer,
     constant,
+    divisor,
     fma,
     index,
+    iota,
     loop,
     maximum,
     minimum,
@@ -33,7 +35,7 @@ from gpudnn.kernels.plan import Plan
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.resampling import Resampling
-from gpudnn.descriptors.types import DataType, f32, s32, s64
+from gpudnn.descriptors.types import INDEX, DataType, f32, s32, s64
 
 _WIDEST_VECTOR = 16  # a table's rows are padded to whole vectors, with valid entries
 
@@ -45,6 +47,11 @@ class Table(NamedTuple):
     weights: Pointer | None
     pitch: Index
 
+    def tap(self, tap: Index, output: Index, width: int) -> tuple[Value, Value | None]:
+        """Its position and its weight, for `width` neighbouring outputs."""
+        at = tap * self.pitch + output
+        return self.positions.load(at, width), self.weights and self.weights.load(at, width)
+
 
 def _filter(distance: Value, mode: str, is_antialiased: bool) -> Any:
     """A tent, or Keys' cubic with PyTorch's coefficient, which is Pillow's when it antialiases."""
@@ -55,50 +62,70 @@ def _filter(distance: Value, mode: str, is_antialiased: bool) -> Any:
     return select(distance < 1, inner, select(distance < 2, (distance - 1) * (distance - 2) ** 2 * a, 0))
 
 
+class Formula(NamedTuple):
+    """Computes what a table lists."""
+
+    mode: str
+    is_antialiased: bool
+    size: Index
+    taps: Index
+    line: tuple[Value, Value, Value]  # output `o` lies at `(line[0] * o + line[1]) / line[2]`
+    divisor: Any  # the last of those
+    rounded_step: Value | None  # for nearest neighbours as PyTorch finds them
+    narrowing: Value | None  # of distances, by which an antialiasing filter is stretched
+
+    @staticmethod
+    def of(axis: Resampling, dtype: DataType, is_narrow: bool) -> Formula:
+        line: Any = tuple(argument(number, INDEX if is_narrow else s64) for number in axis.line)
+        return Formula(
+            axis.mode,
+            axis.is_antialiased,
+            argument(axis.size),
+            argument(axis.taps) if axis.is_antialiased else axis.taps,
+            line,
+            divisor(axis.line[2], True) if is_narrow else line[2],
+            argument(float(axis.step), f32) if axis.rounds_step else None,
+            None if axis.mode == "nearest" else argument(float(1 / axis.stretch), dtype),
+        )
+
+    def tap(self, tap: Index, output: Index, width: int) -> tuple[Value, Value | None]:
+        """An antialiasing filter's weights are yet to be divided by their sum."""
+        (slope, offset, denominator), outputs = self.line, iota(width) + output
+        numerator = outputs.cast(slope.dtype) * slope + offset
+        if self.mode == "linear" and not self.is_antialiased:
+            numerator = maximum(numerator, 0)
+        above, rest = divmod(numerator + denominator, self.divisor)  # no output lies a whole step before the first
+        whole = index(above - 1 if self.rounded_step is None else outputs.cast(f32) * self.rounded_step)
+        if self.narrowing is None:
+            return minimum(maximum(whole, 0), self.size - 1), None
+        shift, dtype = index(tap - (self.taps // 2 - 1)), self.narrowing.dtype
+        distance = abs(shift.cast(dtype) - rest.cast(dtype) / denominator.cast(dtype)) * self.narrowing
+        is_counted = not self.is_antialiased or within(whole + shift, self.size)
+        weight = select(is_counted, _filter(distance, self.mode, self.is_antialiased), 0)
+        return minimum(maximum(whole + shift, 0), self.size - 1), weight
+
+
 class Column(NamedTuple):
     """What fills one table. The axis may have taken in the `pixel` channels of each position."""
 
     table: Table
-    mode: str
-    is_antialiased: bool
-    size: Index
+    formula: Formula
     outputs: Index
     pixel: Index
-    taps: Index
-    line: tuple[Value, Value, Value]  # output `o` lies at `(line[0] * o + line[1]) / line[2]`
-    rounded_step: Value | None  # for nearest neighbours as PyTorch finds them
-    narrowing: Value | None  # of distances, by which an antialiasing filter is stretched
 
     def fill(self, entry: Index) -> None:
+        (positions, weights, pitch), taps, total = self.table, Span(0, self.formula.taps), cast(Any, 1)
         output, channel = divmod(minimum(entry, self.outputs * self.pixel - 1), self.pixel)
-        slope, offset, denominator = self.line
-        numerator = index(output).cast(s64) * slope + offset
-        if self.mode == "linear" and not self.is_antialiased:
-            numerator = maximum(numerator, 0)
-        above, rest = divmod(numerator + denominator, denominator)  # no output lies a whole step before the first
-        whole = index(above - 1 if self.rounded_step is None else index(output).cast(f32) * self.rounded_step)
 
-        def store_position(tap: Index, position: Index) -> None:
-            element = index(minimum(maximum(position, 0), self.size - 1) * self.pixel + channel)
-            self.table.positions.store(tap * self.table.pitch + entry, element.cast(self.table.positions.dtype))
+        def store(_: None, tap: Index) -> None:
+            position, weight = self.formula.tap(tap, output, 1)
+            positions.store(tap * pitch + entry, (position * self.pixel + channel).cast(positions.dtype))
+            if weights:
+                weights.store(tap * pitch + entry, weight / total)
 
-        weights = self.table.weights
-        if weights is None:
-            return store_position(0, whole)
-        lead, fraction = self.taps // 2 - 1, rest.cast(weights.dtype) / denominator.cast(weights.dtype)
-
-        def weight(tap: Index) -> Any:
-            distance = abs(index(tap - lead).cast(weights.dtype) - fraction) * self.narrowing
-            is_counted = not self.is_antialiased or within(whole + tap - lead, self.size)
-            return select(is_counted, _filter(distance, self.mode, self.is_antialiased), 0)
-
-        def store(total: Any, tap: Index) -> Any:
-            store_position(tap, whole + tap - lead)
-            weights.store(tap * self.table.pitch + entry, weight(tap) / total)
-            return total
-
-        taps, zero = Span(0, self.taps), constant(0, weights.dtype)
-        loop(taps, loop(taps, zero, lambda total, tap: total + weight(tap)) if self.is_antialiased else 1, store)
+        if weights and self.formula.is_antialiased:
+            total = loop(taps, constant(0, weights.dtype), lambda x, tap: x + self.formula.tap(tap, output, 1)[1])
+        loop(taps, None, store)
 
 
 class ResizeTables(NamedTuple):
@@ -115,8 +142,18 @@ def resize_tables(p: ResizeTables) -> None:
         p.fill(place)
 
 
-def add_tables(plan: Plan, axes: Sequence[Resampling], pixels: Sequence[int], dtype: DataType) -> list[Table]:
-    """One launch fills them all, in scratch memory. `dtype` is that of the weights."""
+def _is_simple(axis: Resampling) -> bool:
+    slope, offset, denominator = axis.line
+    is_narrow = (axis.outputs + _WIDEST_VECTOR) * slope + abs(offset) + denominator < 2**30
+    return is_narrow and axis.mode != "cubic" and not axis.is_antialiased
+
+
+def add_tables(
+    plan: Plan, axes: Sequence[Resampling], pixels: Sequence[int], dtype: DataType
+) -> Sequence[Table | Formula]:
+    """One launch fills them all, in scratch memory, unless a GPU can do without. `dtype` is that of the weights."""
+    if plan.device.is_gpu and all(map(_is_simple, axes)) and max(pixels) == 1:
+        return [Formula.of(axis, dtype, is_narrow=True) for axis in axes]
     pitches = [ceil_div(x.outputs * n, _WIDEST_VECTOR) * _WIDEST_VECTOR for x, n in zip(axes, pixels, strict=True)]
 
     def scratch(count: int, element: DataType) -> Pointer:
@@ -126,11 +163,7 @@ def add_tables(plan: Plan, axes: Sequence[Resampling], pixels: Sequence[int], dt
         count, is_nearest = axis.taps * pitch, axis.mode == "nearest"
         positions = scratch(count, s32 if axis.size * pixel <= s32.highest else s64)
         table = Table(positions, None if is_nearest else scratch(count, dtype), argument(pitch))
-        sizes = argument(axis.size), argument(axis.outputs), argument(pixel), argument(axis.taps)
-        line: Any = tuple(argument(number, s64) for number in axis.line)
-        step = argument(float(axis.step), f32) if axis.rounds_step else None
-        narrowing = None if is_nearest else argument(float(1 / axis.stretch), dtype)
-        return Column(table, axis.mode, axis.is_antialiased, *sizes, line, step, narrowing)
+        return Column(table, Formula.of(axis, dtype, is_narrow=False), argument(axis.outputs), argument(pixel))
 
     columns = tuple(map(column, axes, pixels, pitches))
     entries = Operand.of("entries", Desc((max(pitches),), s32))
