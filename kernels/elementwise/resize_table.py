@@ -50,7 +50,7 @@ class Table(NamedTuple):
     def tap(self, tap: Index, output: Index, width: int) -> tuple[Value, Value | None]:
         """Its position and its weight, for `width` neighbouring outputs."""
         at = tap * self.pitch + output
-        return self.positions.load(at, width), self.weights and self.weights.load(at, width)
+        return self.positions.load(at, width), self.weights.load(at, width) if self.weights else None
 
 
 def _filter(distance: Value, mode: str, is_antialiased: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpudnn.kernels.epilogue.evaluation import evaluate
 from gpudnn.kernels.language import Value
 from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, View
-from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.math.convert import convert, is_narrow_float
 
 from gpudnn.descriptors.expression import Expression, Node
 
@@ -40,6 +40,7 @@ class Epilogue(NamedTuple):
 
     def store(self, place: Place, computed: Any = None, inputs: Sequence[Value] | None = None) -> None:
         """`computed` is the kernel's own result, in whatever type it was accumulated."""
-        results = evaluate(self.expression, self.load(place) if inputs is None else inputs, self.scalars, computed)
+        inputs, is_narrowed = self.load(place) if inputs is None else inputs, is_narrow_float(self.dst.dtype)
+        results = evaluate(self.expression, inputs, self.scalars, computed, is_narrowed and not self.more_dsts)
         for view, result in zip((self.dst, *self.more_dsts), results, strict=True):
             view.store(place, convert(result, view.dtype))

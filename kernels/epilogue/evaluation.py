@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from gpudnn.kernels.language import Value, argument, constant
+from gpudnn.kernels.language import Value, argument, constant, shortcut
 from gpudnn.kernels.math import derivatives  # noqa: F401 (it adds the backward ops to the table)
 from gpudnn.kernels.math.convert import convert, truncate
 from gpudnn.kernels.math.ops import OPS
@@ -25,10 +26,23 @@ def scalar_argument(scalar: Scalar | Known) -> Value | Wide:
     return Wide([argument(scalar._replace(word=word), u64) for word in range(scalar.dtype.bits // 64)])
 
 
+@shortcut
+def coarsely(compute: Callable[[], Any]) -> Any:
+    """A step whose result is only rounded to 16 bits or fewer. A target may compute it to about 17."""
+    return compute()
+
+
 def evaluate(
-    expression: Expression, tensors: Sequence[Value], scalars: Sequence[Any], computed: Any = None
+    expression: Expression,
+    tensors: Sequence[Value],
+    scalars: Sequence[Any],
+    computed: Any = None,
+    is_narrowed: bool = False,
 ) -> list[Any]:
-    """Beside the op table's, an expression has two ops that only change the type: "convert" and "truncate"."""
+    """Beside the op table's, an expression has two ops that only change the type: "convert" and "truncate".
+
+    `is_narrowed` says that its one result is stored as a narrow float.
+    """
 
     def visit(node: Node, operands: list[Any]) -> Any:
         op, dtype, _, leaf = node
@@ -45,6 +59,9 @@ def evaluate(
             return truncate(operands[0], dtype)
         types = [MASK if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
         operands = [x if isinstance(x, int | float) else convert(x, t) for x, t in zip(operands, types, strict=True)]
-        return operands[0] if op == "convert" else OPS[op].function(*operands)
+        if op == "convert":
+            return operands[0]
+        step = partial(OPS[op].function, *operands)
+        return coarsely(step) if is_narrowed and node is expression.nodes[expression.results[0]] else step()
 
     return expression.evaluate(visit)

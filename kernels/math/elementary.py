@@ -76,6 +76,7 @@ def split_exp(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     return r + fma(r * r, _EXP(r), fma(r, low, low)), n
 
 
+@shortcut
 def exp(x: Value) -> Value:
     q, n = split_exp(_limited(x))
     return times_power_of_two(q + 1, n)

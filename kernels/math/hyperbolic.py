@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpudnn.kernels.language import Value, fma, minimum, select, sqrt
+from gpudnn.kernels.language import Value, fma, minimum, select, shortcut, sqrt
 from gpudnn.kernels.math.elementary import LN2, exponent_limit, log1p, moderate_expm1, negative_expm1, split_exp
 from gpudnn.kernels.math.floats import copysign, quotient, times_power_of_two, times_sign
 
@@ -29,6 +29,7 @@ def cosh(x: Value) -> Value:
     return half + 0.25 / half
 
 
+@shortcut
 def tanh(x: Value) -> Value:
     t = negative_expm1(abs(x) * -2)
     return copysign(quotient(t, t + 2), x)

@@ -56,6 +56,15 @@ def test_ops_in_f32(engine, op):
     assert_accurate(op, x, dnn.to_numpy(dnn.eltwise(engine.array(x), [op])), reference.eltwise(x, [op]))
 
 
+@pytest.mark.parametrize("dtype", [dnn.bf16, dnn.f16], ids=str)
+def test_the_activations_of_every_16_bit_float_on_cuda(cuda, dtype):
+    """Their last step is computed coarsely there. Close to the subnormal range only the absolute error counts."""
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype.dtype)
+    for op in (post.exp(), post.tanh(), post.logistic(), post.swish(), post.mish(), post.gelu_erf(), post.gelu_tanh()):
+        got = dnn.to_numpy(dnn.eltwise(cuda.array(x), [op]))
+        assert reference.error(got, reference.eltwise(x, [op]), dtype, scale=2.0**-100) <= 2.0**-15, op
+
+
 @pytest.mark.parametrize("op", [*ELTWISE, ERF], ids=repr)
 def test_ops_in_f64(host, op):
     x = whole_range(np.float64)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from llvmlite import ir
 
 from gpudnn.descriptors.types import INDEX, DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s32, s64, u8, u16, u32
-from gpudnn.kernels.language import Pointer, Target, Value, fma, maximum, minimum, shuffle, vector
+from gpudnn.kernels.language import Pointer, Target, Value, fma, maximum, minimum, select, shuffle, vector
 from gpudnn.kernels.language.ptx import ptx
-from gpudnn.kernels.language.target import builder
-from gpudnn.kernels.math.elementary import LN2, LOG2_E, exponent_limit
-from gpudnn.kernels.math.floats import parts
+from gpudnn.kernels.language.target import builder, emitting
+from gpudnn.kernels.math.elementary import LN2, LOG2_E, exponent_limit, times_exp
+from gpudnn.kernels.math.floats import parts, quotient
 
 _EXP_LIMIT = exponent_limit(f32)
 
@@ -123,6 +124,10 @@ class PtxTarget(Target):
         power, excess = _exponential(x, "ex2.approx.f32")
         return fma(power, excess, power)  # type: ignore[no-any-return]
 
+    def coarsely(self, compute: Callable[[], Any]) -> Any:
+        with emitting(_CoarseTarget(**vars(self)), builder()):
+            return compute()
+
     def widen_float(self, x: Value) -> Value | None:
         if x.dtype is bf16:
             halves = [half.view(f32) for word in _words(x, u32) for half in (word << 16, word & 0xFFFF0000)]
@@ -159,3 +164,22 @@ class PtxTarget(Target):
         if x.dtype is not f32 or dtype not in (s8, u8, s32):
             return None
         return vector([ptx(f"cvt.rni.sat.{dtype}.f32 $0, $1;", [s32], lane)[0] for lane in x.lanes()]).cast(dtype)
+
+
+class _CoarseTarget(PtxTarget):
+    """The special function unit's results, uncorrected. Activations in 16 bits are otherwise bound by arithmetic."""
+
+    def quotient(self, dividend: Any, divisor: Value) -> Value | None:
+        return dividend * _each_lane("rcp.approx.ftz.f32 $0, $1;", divisor) if divisor.dtype is f32 else None
+
+    def times_exp(self, factor: Any, x: Value) -> Value | None:
+        return factor * _each_lane("ex2.approx.ftz.f32 $0, $1;", x * LOG2_E) if x.dtype is f32 else None
+
+    def exp(self, x: Value) -> Value | None:
+        return _each_lane("ex2.approx.f32 $0, $1;", x * LOG2_E) if x.dtype is f32 else None
+
+    def tanh(self, x: Value) -> Any:
+        if x.dtype is not f32:
+            return None
+        square, far = x * x, fma(quotient(1, times_exp(1, x + x) + 1), -2, 1)
+        return select(square < 1 / 64, x * fma(fma(square, 2 / 15, -1 / 3), square, 1), far)
