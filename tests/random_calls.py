@@ -224,13 +224,15 @@ def _pooling(draw):
     return (draw.size.randint(1, 3), draw.channels(), *sizes), kernel, keywords
 
 
-def max_pool(draw):
+def max_pool(draw, name="max_pool"):
     shape, kernel, keywords = _pooling(draw)
     src = draw.tensor(shape, draw.dtype([*FLOATS, dnn.u8, dnn.s8, dnn.s32, dnn.s4]), specials=True)
     has_post = src.desc.dtype is not dnn.s32  # whose least value, in a window of padding, is no f32
-    return draw.finish(
-        "max_pool", src, kernel, **keywords, return_indices=draw.chance(0.4), like=src, has_post=has_post
-    )
+    return draw.finish(name, src, kernel, **keywords, return_indices=draw.chance(0.4), like=src, has_post=has_post)
+
+
+def min_pool(draw):
+    return max_pool(draw, "min_pool")
 
 
 def avg_pool(draw):
@@ -321,7 +323,7 @@ def eltwise_backward(draw):
 GENERATORS = [
     binary, conv, max_pool, reorder, matmul, conv_backward_data, avg_pool, conv, eltwise, conv_backward_weights,
     softmax, max_pool_backward, binary, conv_transpose, avg_pool_backward, conv, eltwise_backward,
-    *random_reductions.GENERATORS, *random_shaping.GENERATORS,
+    *random_reductions.GENERATORS, *random_shaping.GENERATORS, min_pool,
 ]  # fmt: skip
 
 

@@ -78,7 +78,7 @@ def is_for(device, impl):
         return "xmx" in device.features
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
-    for_cpus = ("register_tile", "winograd", "direct", "reduction")
+    for_cpus = ("register_tile", "winograd", "direct", "scatter", "reduction")
     return not impl.startswith(for_cpus if device.is_gpu else ("tiled", "all_phases", "matrix_vector"))
 
 

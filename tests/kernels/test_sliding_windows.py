@@ -199,3 +199,12 @@ def test_pooling_pads_with_the_image(host, mode):
 def test_padding_never_wins_a_minimum(host, dtype):
     src = stored(RNG.integers(1, 99, (1, 8, 7, 9)), dtype, "axb")
     make_call("min_pool", src, (3, 3), stride=2, padding=1, return_indices=dtype is dnn.u8).check(host)
+
+
+@pytest.mark.parametrize("layout", ["abx", "axb"])
+def test_an_index_outside_the_plane_writes_nothing(engine, layout):
+    indices, out = np.int64([[[0, 4], [-1, 3]], [[2**40, 2], [1, -(2**63)]]]), np.zeros((2, 2, 4), np.float32)
+    out[0, 0, 0] = out[0, 1, 3] = out[1, 0, 2] = out[1, 1, 1] = 1
+    gradient = engine.array(np.ones(indices.shape, np.float32))
+    result = dnn.max_pool_backward(gradient, engine.array(indices), out.shape, (2,), layout=layout)
+    np.testing.assert_array_equal(dnn.to_numpy(result), out)

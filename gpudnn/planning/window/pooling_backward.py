@@ -11,7 +11,8 @@ from gpudnn.descriptors.window import phases
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce.problem import fractional_type
-from gpudnn.kernels.window import pooling_backward
+from gpudnn.kernels.window import pooling_backward, pooling_scatter
+from gpudnn.kernels.window.filters import MOST_PLAIN_TERMS
 from gpudnn.kernels.window.pooling import Pooling, TapCount
 from gpudnn.kernels.window.pooling_backward import PoolingGradient
 from gpudnn.planning.elementwise import apply
@@ -77,14 +78,40 @@ def _too_large(problem: PoolingGradient, device: Device) -> str | None:
     return None
 
 
-OF_MAXIMUM: tuple[Implementation[PoolingGradient], ...] = (
+def _not_scattered(problem: PoolingGradient, device: Device) -> str | None:
+    if device.is_gpu:
+        return "it is for CPUs"
+    return f"a plain sum of {problem.covering} terms is not accurate" if problem.covering > MOST_PLAIN_TERMS else None
+
+
+def _has_channel_vectors(problem: PoolingGradient, device: Device) -> str | None:
+    dst = problem.output.dst
+    if dst.order()[0] < 2 and dst.shape[1] > 4 and (problem.covering <= _FEW_WINDOWS or not dst.is_plain(1)):
+        return f"a gather takes a vector of channels at a time, from only {problem.covering} windows"
+    return None
+
+
+def _plan_scatter(plan: Plan, problem: PoolingGradient) -> None:
+    assert problem.indices
+    output, dtype = problem.output, _arithmetic(problem, plan.device)
+    dst = output.dst
+    is_rounded_once = dst.dtype is dtype or (problem.covering == 1 and dst.dtype.is_float and dst.dtype.bits >= 16)
+    is_direct = output == Output(dst) and is_rounded_once and all(map(dst.is_plain, range(dst.rank)))
+    sums = dst if is_direct else plan.temporary(Desc(dst.shape, dtype, dst.layout))
+    plan.add(pooling_scatter.launch(problem.diff_dst, problem.indices, sums, dtype, plan.device))
+    if not is_direct:
+        apply(plan, output.reading(sums))
+
+
+_GATHERS: tuple[Implementation[PoolingGradient], ...] = (
     Implementation(
         "vector", lambda plan, problem: plan.add(pooling_backward.launch(problem, plan.device, True)), _too_large
     ),
     Implementation("general", lambda plan, problem: plan.add(pooling_backward.launch(problem, plan.device, False))),
 )
+OF_MAXIMUM = (Implementation("scatter", _plan_scatter, _not_scattered, _has_channel_vectors), *_GATHERS)
 OF_AVERAGE = (
     Implementation("global", _plan_global, _not_global),
     Implementation("pooling", _plan_pooling, _not_a_pooling, _extra_pass_loses),
-    *OF_MAXIMUM,
+    *_GATHERS,
 )
