@@ -1,4 +1,4 @@
-"""Maximum and minimum filters, and grey morphology with flat structuring elements."""
+"""Maximum and minimum filters, and grey morphology."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from gpudnn.runtime.untraced import untraced
 
 
 class Element(NamedTuple):
-    """A flat structuring element: a box, or a footprint within one."""
+    """A structuring element: a box, or a footprint within one, which may have heights."""
 
     stages: Sequence[Stage]
     footprint: Floats | None
+    heights: Floats | None = None
 
     @staticmethod
     def of(image: Image, size: Any, footprint: Any, structure: Any, mode: Any, origin: Any, axes: Any) -> Element:
@@ -27,10 +28,6 @@ class Element(NamedTuple):
             warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=4)
         if structure is not None:
             structure = on_host("structure", structure, float)
-            if structure.any():
-                raise NotImplementedError(
-                    f"structure must be flat, or all zeros; got heights up to {abs(structure).max()}"
-                )
             footprint = np.ones(structure.shape) if footprint is None else footprint
         if footprint is None and size is None:
             raise _NoElement("size or footprint must be given")
@@ -38,23 +35,26 @@ class Element(NamedTuple):
             footprint = on_host("footprint", footprint, bool)
             if not footprint.any():
                 raise ValueError(f"footprint has no element that is set; its shape is {footprint.shape}")
+            if structure is not None and structure.shape != footprint.shape:
+                raise _NoElement(f"structure has shape {structure.shape}, and footprint {footprint.shape}")
+            if structure is not None and not (image.dtype.is_float or np.all(np.abs(structure) < 2**63)):
+                raise ValueError(f"structure has a height of {np.abs(structure).max()}, which no integer holds")
             if structure is not None or not footprint.all():
-                return Element(
-                    image.whole_window("footprint", footprint.shape, image.axes(axes), origin, mode), footprint
-                )
+                stages = image.whole_window("footprint", footprint.shape, image.axes(axes), origin, mode)
+                return Element(stages, footprint, structure if np.any(structure) else None)
             size = footprint.shape
         return Element(image.box(image.axes(axes), size, origin, mode), None)
 
     def extremes(self, image: Image, operation: Operation, then: Then = NOTHING) -> Array:
-        footprint = None if self.footprint is None else Weights.of(self.footprint)
-        return passes.extremes(image, self.stages, operation, footprint, then=then)
+        arrays = (None if x is None else Weights.of(x) for x in (self.footprint, self.heights))
+        return passes.extremes(image, self.stages, operation, *arrays, then=then)
 
     def erode(self, image: Image, then: Then = NOTHING) -> Array:
-        return self.extremes(image, "min", then)
+        return self._replace(heights=None if self.heights is None else -self.heights).extremes(image, "min", then)
 
     def dilate(self, image: Image, then: Then = NOTHING) -> Array:
-        footprint = None if self.footprint is None else np.flip(self.footprint)
-        return Element([stage.flipped() for stage in self.stages], footprint).extremes(image, "max", then)
+        arrays = (None if x is None else np.flip(x) for x in (self.footprint, self.heights))
+        return Element([stage.flipped() for stage in self.stages], *arrays).extremes(image, "max", then)
 
     def open(self, image: Image, then: Then = NOTHING) -> Array:
         return self.dilate(image._replace(array=self.erode(image.intermediate(image.dtype))), then)
@@ -79,7 +79,7 @@ def maximum_filter1d(
 ) -> Array:
     """The maximum of `size` neighbours along `axis`, or NaN if one of them is."""
     image = Image.of(input, output, cval)
-    return passes.extremes(image, [image.stage(image.axis(axis), size, origin, mode)], "max", None)
+    return passes.extremes(image, [image.stage(image.axis(axis), size, origin, mode)], "max")
 
 
 @untraced
@@ -111,7 +111,7 @@ def minimum_filter1d(
 ) -> Array:
     """The minimum of `size` neighbours along `axis`, or NaN if one of them is."""
     image = Image.of(input, output, cval)
-    return passes.extremes(image, [image.stage(image.axis(axis), size, origin, mode)], "min", None)
+    return passes.extremes(image, [image.stage(image.axis(axis), size, origin, mode)], "min")
 
 
 @untraced
@@ -159,8 +159,10 @@ def _gradient(element: Element, image: Image) -> Array:
     return element.erode(image, Then(("sub_from",), element.dilate(image.intermediate(image.dtype))))
 
 
-grey_erosion = _operator("grey_erosion", "The minimum under a flat element.", Element.erode)
-grey_dilation = _operator("grey_dilation", "The maximum under the mirror image of a flat element.", Element.dilate)
+grey_erosion = _operator("grey_erosion", "The minimum under an element, less its heights.", Element.erode)
+grey_dilation = _operator(
+    "grey_dilation", "The maximum under the mirror image of an element, plus its heights.", Element.dilate
+)
 grey_opening = _operator("grey_opening", "The dilation of the erosion.", Element.open)
 grey_closing = _operator("grey_closing", "The erosion of the dilation.", Element.close)
 morphological_gradient = _operator("morphological_gradient", "The dilation less the erosion.", _gradient)

@@ -109,7 +109,7 @@ def _lifted(dtype: DataType, terms: int) -> float:
 
 
 def copy(image: Image, then: Then = NOTHING) -> Array:
-    return extremes(image, (), "max", None, then=then)
+    return extremes(image, (), "max", then=then)
 
 
 @_remembered
@@ -202,7 +202,13 @@ def _holds(dtype: DataType, number: float) -> bool:
 
 
 @_remembered
-def extremes(image: Image, stages: Sequence[Stage], operation: Operation, footprint: Weights | None) -> dict[str, Any]:
+def extremes(
+    image: Image,
+    stages: Sequence[Stage],
+    operation: Operation,
+    footprint: Weights | None = None,
+    heights: Weights | None = None,
+) -> dict[str, Any]:
     """They are found in the input's own type, unless a pass has to read values that it does not hold."""
     taps, dtype, result = None, image.dtype, image.result_type
     if footprint is not None:
@@ -216,4 +222,8 @@ def extremes(image: Image, stages: Sequence[Stage], operation: Operation, footpr
             image = image._replace(cval=int(image.cval))
     is_cval_kept = dtype is result or taps is not None or (not dtype.is_float and image.cval % 1 == 0)
     is_own = (is_one_pass or dtype is result) and (not reads_cval or (_holds(dtype, image.cval) and is_cval_kept))
-    return _arguments(image, stages, operation, comparing_type(dtype) if is_own else _widest(image), is_own, taps=taps)
+    dtype, added = comparing_type(dtype) if is_own else _widest(image), None
+    if footprint is not None and heights is not None:
+        added = heights.values[footprint.values != 0]
+        added = added if dtype.is_float else added.astype(np.int64)  # which then wraps, as in SciPy
+    return _arguments(image, stages, operation, dtype, is_own, added, taps)

@@ -25,7 +25,9 @@ def _padded(x: Array, stage: Any, fill: Array) -> Array:
     )
 
 
-def _window(x: Array, stages: Sequence[Any], taps: Any, weights: Any, operation: str, fill: Array) -> Array:
+def _window(
+    x: Array, stages: Sequence[Any], taps: Any, weights: Any, operation: str, fill: Array, dtype: DataType
+) -> Array:
     """Combines `x` over the `taps`, each of which has a position for each stage."""
     padded = reduce(lambda so_far, stage: _padded(so_far, stage, fill), stages, x)
 
@@ -33,7 +35,10 @@ def _window(x: Array, stages: Sequence[Any], taps: Any, weights: Any, operation:
         index = [slice(None)] * x.ndim
         for stage, position in zip(stages, taps[number], strict=True):
             index[stage.axis] = slice(position, position + x.shape[stage.axis])
-        return np.asarray(padded[tuple(index)] if weights is None else padded[tuple(index)] * weights[number])
+        values = np.asarray(padded[tuple(index)])
+        if weights is None:
+            return values
+        return np.asarray(values * weights[number] if operation == "dot" else _stored(values + weights[number], dtype))
 
     return reduce(_COMBINE[operation], map(term, range(len(taps)))) if len(taps) else np.zeros_like(x)
 
@@ -66,8 +71,8 @@ def filter(
     x, outside = load(src), carried(convert(fill, f32 if computing_type is f32 else computing_type))
     for group in [[stage] for stage in stages] if taps is None and stages else [stages]:
         positions = np.ndindex(*(stage.window.kernel for stage in group)) if taps is None else taps
-        own = None if weights is None else real(weights)[group[0].first_weight if group else 0 :]
-        x = _window(carried(x), group, list(positions), own, operation, outside)
+        own = None if weights is None else carried(weights)[group[0].first_weight if group else 0 :]
+        x = _window(carried(x), group, list(positions), own, operation, outside, computing_type)
         if operation == "sum":
             x = x // group[0].window.kernel if is_integer(x) else x * group[0].scale
         x = _stored(nudge(x, computing_type) if operation in ("dot", "sum") and not is_integer(x) else x, result_type)

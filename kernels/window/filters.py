@@ -64,7 +64,8 @@ class Filter:
     stored: DataType  # that each pass's result takes. An integer type truncates and wraps, as a C cast does
     fill: Scalar | Known
     output: Output
-    weights: Operand | None = None  # in `dtype`: one for each tap of each stage, or for each of `taps`
+    # In `dtype`: one for each tap of each stage, or for each of `taps`. "max" and "min" add them, and integers wrap.
+    weights: Operand | None = None
     taps: Operand | None = None  # s32 (tap, stage): the positions in the window that take part
     commutes: bool = False  # whether the stages may run in any order
     is_bounded: bool = False  # whether every sum is known to be within the range of s32
@@ -172,7 +173,9 @@ class Arithmetic(NamedTuple):
     def add(self, totals: Vectors, values: Vectors, tap: Index = 0) -> Vectors:
         if self.weights is not None:
             weight = self.weights.load(self.first_weight + tap)
-            return [fma(x, weight, total) for total, x in zip(totals, values, strict=True)]
+            if self.operation == "dot":
+                return [fma(x, weight, total) for total, x in zip(totals, values, strict=True)]
+            values = [x + weight for x in values]
         combine = {"sum": Value.__add__, "max": maximum, "min": minimum}[self.operation]
         return list(map(combine, totals, values))
 

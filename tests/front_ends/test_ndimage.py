@@ -62,6 +62,15 @@ def test_interleaved_channels_are_left_alone(host):
         calls.Call("uniform_filter", photo, {"size": (4, 35, 1), "mode": mode, "cval": 9}).check(host)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("grey_closing", "f4"), ("morphological_gradient", "i2")])
+def test_a_structure_has_heights(every_engine, name, dtype):
+    random = np.random.default_rng(0)
+    image, heights = (random.integers(-99, 99, shape).astype(dtype) for shape in ((9, 70), (2, 5)))
+    element = {"structure": heights, "footprint": heights % 3 > 0, "origin": (0, 1), "mode": "constant", "cval": 7}
+    result = getattr(ndimage, name)(every_engine.array(image), **element)
+    np.testing.assert_array_equal(dnn.to_numpy(result), getattr(scipy_ndimage, name)(image, **element))
+
+
 def test_a_running_sum_does_not_drift(host):
     signal = np.full(10**6, 0.1, np.float32)
     signal[10] = 1e30
@@ -133,7 +142,7 @@ def test_a_filter_can_be_captured(host):
         ("uniform_filter", {"size": 4, "origin": 2}, ValueError, "origin must be from -2 to 1"),
         ("uniform_filter", {"size": (3, 3, 3)}, RuntimeError, r"size is \(3, 3, 3\)"),
         ("gaussian_filter", {"sigma": 1, "radius": 1.5}, ValueError, "radius 1.5"),
-        ("grey_erosion", {"structure": np.ones((3, 3))}, NotImplementedError, "structure must be flat"),
+        ("grey_erosion", {"structure": np.ones((3, 3)), "footprint": [[1]]}, ValueError, r"structure has shape \(3, 3\)"),
         ("grey_erosion", {"footprint": np.zeros((3, 3))}, ValueError, "footprint has no element"),
         ("maximum_filter", {}, RuntimeError, "size or footprint"),
     ],

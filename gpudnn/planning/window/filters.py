@@ -48,7 +48,8 @@ def _only_tap(problem: Filter, builder: Builder) -> int:
     """The result of a window that has no axes."""
     x = builder.tensor(problem.src)
     if problem.weights:
-        x = builder.apply("mul", problem.dtype, x, builder.tensor(problem.weights.arranged()))
+        step = "mul" if problem.operation == "dot" else "add"
+        x = builder.apply(step, problem.dtype, x, builder.tensor(problem.weights.arranged()))
     is_truncated = not problem.stored.is_float and problem.stored is not boolean
     return builder.apply("truncate" if is_truncated else "convert", problem.stored, x)
 
