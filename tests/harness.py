@@ -31,7 +31,6 @@ CLASSES = {
     "attention": dnn.Attention,
     "max_pool": dnn.MaxPool,
     "min_pool": dnn.MinPool,
-    "min_pool": dnn.MinPool,
     "avg_pool": dnn.AvgPool,
     "conv_transpose": dnn.ConvolutionTranspose,
     "conv_backward_data": dnn.ConvolutionBackwardData,

@@ -142,7 +142,12 @@ def test_a_filter_can_be_captured(host):
         ("uniform_filter", {"size": 4, "origin": 2}, ValueError, "origin must be from -2 to 1"),
         ("uniform_filter", {"size": (3, 3, 3)}, RuntimeError, r"size is \(3, 3, 3\)"),
         ("gaussian_filter", {"sigma": 1, "radius": 1.5}, ValueError, "radius 1.5"),
-        ("grey_erosion", {"structure": np.ones((3, 3)), "footprint": [[1]]}, ValueError, r"structure has shape \(3, 3\)"),
+        (
+            "grey_erosion",
+            {"structure": np.ones((3, 3)), "footprint": [[1]]},
+            ValueError,
+            r"structure has shape \(3, 3\)",
+        ),
         ("grey_erosion", {"footprint": np.zeros((3, 3))}, ValueError, "footprint has no element"),
         ("maximum_filter", {}, RuntimeError, "size or footprint"),
     ],

@@ -104,6 +104,14 @@ def test_thin_products(cpu, a, b, impl):
     call.check(cpu)
 
 
+def test_few_rows_are_packed_in_place_of_many_weights(cpu, monkeypatch):
+    rows, launch = [], setup.launch
+    monkeypatch.setattr(setup, "launch", lambda gemm, *rest: rows.append(gemm.rows) or launch(gemm, *rest))
+    a, b, residual = data((2, 15, 260)), data((2, 260, 165), layout="acb"), data((2, 15, 165))
+    make_call("matmul", a, b, data((165,)), post=[post.add(residual)]).check(cpu)
+    assert set(rows) == {165}
+
+
 @pytest.mark.parametrize(("source", "weights", "rows"), [(dnn.bf16, dnn.bf16, 3), (dnn.s8, dnn.s8, 2)])
 def test_a_panel_joins_rows_of_narrow_weights_into_words(cpu, source, weights, rows):
     make_call("matmul", data((rows, 701), source), data((701, 83), weights), dtype=dnn.f32).check(cpu)

@@ -16,10 +16,13 @@ from gpudnn.kernels.gemm.cpu.tuning import choose_tile, following_taps
 from gpudnn.kernels.gemm.cpu.units import choose_unit
 from gpudnn.kernels.gemm.im2col import has_plain_windows
 from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div, cpu_groups
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, pack_weights
 from gpudnn.planning.selection import Implementation
+
+_PACKING_ROWS = 15  # whose products take as long as transposing the weights does, with 16 lanes
 
 _MOST_WIDENINGS = 15  # of each value, which cost as much as one copy in memory
 
@@ -59,11 +62,28 @@ def misfit(gemm: Gemm, dtype: DataType, pack: int) -> str | None:
     return None if has_plain_windows(gemm) else "the source has a blocked spatial axis"
 
 
+def _is_packed_once(plan: Plan, weights: Operand) -> bool:
+    return weights.name in plan.free or weights.name in plan.constants
+
+
+def _transposed(gemm: Gemm, device: Device) -> Gemm | None:
+    """The product of the transposes, if a matmul has so few rows that it is cheaper to pack those than its weights."""
+    if gemm.has_fixed_channels or gemm.windows or gemm.weights.dtype is not gemm.src.dtype or not gemm.dtype.is_float:
+        return None
+    src, weights = gemm.flat_weights().arranged(GROUP, IC, OC), gemm.src.arranged(GROUP, IMAGE, CHANNEL)
+    swapped = replace(gemm, src=src, weights=weights, output=gemm.by_rows().arranged(GROUP, (), COLUMN, POSITION))
+    width = device.vector_bytes * 8 // gemm.dtype.bits
+    lanes = max(ceil_div(gemm.rows, width), 1.25) * width
+    gains = lanes <= gemm.rows + _PACKING_ROWS * width / 16 and gemm.columns >= 8 * lanes and gemm.depth >= 256
+    return swapped if gains and not _wants_copy(swapped, device) else None
+
+
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    unit, weights = choose_unit(gemm, plan.device), gemm.weights
+    if not _is_packed_once(plan, gemm.weights):
+        gemm = _transposed(gemm, plan.device) or gemm
+    unit = choose_unit(gemm, plan.device)
     tile, kind = choose_tile(gemm, unit, plan.device), None
-    is_packed_once = weights.name in plan.free or weights.name in plan.constants
-    if not is_packed_once:
+    if not _is_packed_once(plan, gemm.weights):
         tile = following_taps(gemm, tile)
         kind = panel_kind(gemm, tile)
     if kind is None:
