@@ -117,12 +117,13 @@ def means(image: Image, stages: Sequence[Stage]) -> dict[str, Any]:
     lengths, gain = [stage.window.kernel for stage in stages], 1.0
     longest, (integer_sum, most) = max(lengths), _INTEGER_SUMS.get(image.dtype, (f32, 0))
     is_own = image.result_type is image.dtype and _holds(image.dtype, image.cval) and image.cval % 1 == 0
-    if is_own and min(lengths) > 1 and longest <= most:
+    fits_f32 = _largest(image, stages) * longest <= 2**21
+    if is_own and min(lengths) > 1 and longest <= most and not (fits_f32 and integer_sum is u32):
         dtype = integer_sum
     elif image.result_type.is_float:
         dtype = _float_type(image, longest)
     else:
-        dtype = f32 if _largest(image, stages) * longest <= 2**21 else _widest(image)
+        dtype = f32 if fits_f32 else _widest(image)
         gain = _lifted(dtype, 1)
     scaled = [stage._replace(scale=gain / stage.window.kernel) for stage in stages]
     return _arguments(image, scaled, "sum", dtype, image.result_type.is_float)

@@ -69,7 +69,7 @@ def launch(problem: Concatenation, device: Device) -> Launch:
     parts, output = [part.arranged(*groups) for part in parts], output.arranged(*groups)
     axis, lengths = output.dst.order()[0], [part.shape[0] for part in parts]
     vectors = widest(device, axis, [output.dst, *parts], gcd(16, *lengths) if axis == 0 else 16)
-    _, grid, repeats = repeated_walk(output.dst, vectors, problem.dtype, [0])
+    _, grid, repeats = repeated_walk(output.dst, vectors, parts, [0])
     starts = 0, *map(argument, accumulate(lengths[:-1]))
     views = tuple(map(vectors.view, parts))
     return grid.launch(concat, Concat(grid.sweep, repeats, views, starts, problem.dtype, output.epilogue(vectors)))

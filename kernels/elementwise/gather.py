@@ -30,7 +30,6 @@ from gpudnn.kernels.layout.sweep import Schedule, ceil_div, merged_axes, power_o
 from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType
 
 FEW_CHANNELS = 12  # up to which a CPU's vector covers several pixels
 _MOST_LOADS = 32  # for all the repeats of a place
@@ -98,13 +97,26 @@ class Unrolled(NamedTuple):
     """A CPU takes `count` vectors in a row, with one test for the end of the row and one prefetch for each line."""
 
     count: int = 1  # type: ignore[assignment]
+    joined: int = 1  # vectors of a narrow type that together fill a register, and may be taken as one
 
     @staticmethod
-    def of(dst: Operand, vectors: Vectors, most: int) -> Unrolled:
-        """A short row gets a count that divides it."""
-        whole = dst.shape[vectors.axis] // vectors.width if dst.is_plain(vectors.axis) else 1
-        counts = [count for count in (1, 2, 4, 8) if count <= most and (whole % count == 0 or whole > 3 * count)]
-        return Unrolled(max(counts) if whole else 1)
+    def of(tensors: Sequence[Operand], vectors: Vectors, most: int) -> Unrolled:
+        """The first tensor is the destination. A short row gets a count that divides it."""
+        axis, nbytes = vectors.axis, max(x.dtype.nbytes(vectors.width) for x in tensors)
+        whole = tensors[0].shape[axis] // vectors.width if tensors[0].is_plain(axis) else 0
+        most = 8 if most > 1 and nbytes < 64 else most
+        counts = [
+            count for count in (2, 4, 8) if count <= min(most, whole) and (whole % count == 0 or whole > 3 * count)
+        ]
+        count = max(counts, default=1)
+        may_join = all(x.is_plain(axis) and x.stride(axis) in (0, 1) and x.dtype.bits > 4 for x in tensors)
+        return Unrolled(count, min(max(64 // nbytes, 1), count) if may_join else 1)
+
+    def _joins(self, epilogue: Epilogue, axis: int) -> bool:
+        """LLVM computes integers in their own width, where it can. Floats would take several registers anyway."""
+        views = epilogue.dst, *epilogue.inputs, *epilogue.more_dsts
+        are_plain = all(len(x.axes[axis]) == 1 and x.access in ("vector", "splat") and x.dtype.bits > 4 for x in views)
+        return are_plain and not any(step.dtype is None or step.dtype.is_float for step in epilogue.steps)
 
     def store(self, epilogue: Epilogue, first: Place, compute: Compute = lambda place: None) -> None:
         width, stop = cast(tuple[int, Any], first.lanes[:2])
@@ -113,7 +125,8 @@ class Unrolled(NamedTuple):
             return first.moved(first.axis, distance)._replace(lanes=lanes), True
 
         def unrolled() -> None:
-            _store_all(epilogue, [vector_at(k * width, Lanes(width)) for k in range(self.count)], compute)
+            wide = width * (self.joined if self._joins(epilogue, first.axis) else 1)
+            _store_all(epilogue, [vector_at(at, Lanes(wide)) for at in range(0, self.count * width, wide)], compute)
 
         def one(_: None, distance: Index) -> None:
             _store_all(epilogue, [vector_at(distance, Lanes(width, stop - distance))], compute)
@@ -146,15 +159,18 @@ def walk(dst: Operand, src: Operand, moved: Collection[int], device: Device, loa
         widest_vector = min(widest_vector, max(32 // src.dtype.bits, 1))
     streams = [dst] if axis in moved else [dst, src]
     vectors = widest(device, axis, streams, widest_vector)._replace(may_bypass_cache=True)
-    return repeated_walk(dst, vectors, src.dtype, moved, loads)
+    return repeated_walk(dst, vectors, [src], moved, loads)
 
 
-def repeated_walk(dst: Operand, vectors: Vectors, dtype: DataType, moved: Collection[int], loads: int = 1) -> Walk:
-    """With these vectors, of a source of this type."""
+def repeated_walk(
+    dst: Operand, vectors: Vectors, sources: Sequence[Operand], moved: Collection[int], loads: int = 1
+) -> Walk:
+    """With these vectors."""
     axis, most = dst.order()[0], min(4, _MOST_LOADS // loads)
     if vectors.device.is_gpu:
-        return gpu_walk(dst, vectors, min(_BYTES_IN_FLIGHT // dtype.nbytes(vectors.width), most), moved)
-    run = Unrolled() if axis in moved else Unrolled.of(dst, vectors, most * (2 if dst.dtype.bits < 32 else 1))
+        nbytes = max(x.dtype.nbytes(vectors.width) for x in sources)
+        return gpu_walk(dst, vectors, min(_BYTES_IN_FLIGHT // nbytes, most), moved)
+    run = Unrolled() if axis in moved else Unrolled.of([dst, *sources], vectors, most)
     grid = schedule(dst, vectors, steps={axis: run.count * vectors.width}, work=(1 + loads) * run.count)
     return Walk(vectors, grid, run)
 

@@ -75,7 +75,7 @@ def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     if device.is_gpu:
         _, grid, repeats = gpu_walk(output.dst, vectors, _gpu_repeats(output, vectors.width))
     else:
-        repeats = Unrolled.of(output.dst, vectors, _most_unrolled(output, vectors))
+        repeats = Unrolled.of(output.tensors, vectors, _most_unrolled(output, vectors))
         work = (len(output.tensors) + len(output.steps)) * repeats.count
         grid = schedule(output.dst, vectors, steps={axis: repeats.count * vectors.width}, work=work)
     return grid.launch(stream, Stream(grid.sweep, output.epilogue(vectors._replace(may_bypass_cache=True)), repeats))

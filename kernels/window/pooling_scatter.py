@@ -1,4 +1,4 @@
-"""The gradient of max pooling on a CPU: a thread takes whole planes, and adds each window's gradient where it points."""
+"""The gradient of max pooling on a CPU: a thread owns whole planes, and adds each gradient where its index points."""
 
 from __future__ import annotations
 

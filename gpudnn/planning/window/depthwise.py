@@ -62,6 +62,9 @@ def _not_depthwise_when_turned(conv: Conv, device: Device) -> str | None:
 
 def _turning_loses(conv: Conv, device: Device) -> str | None:
     largest = 4 if device.is_gpu else device.vector_bytes // 8
+    has_short_rows = not device.is_gpu and conv.output.dst.shape[-1] < min(largest, conv.groups // 4)
+    if has_short_rows and conv.src.order()[0] >= 2 and conv.weights.shape[OC] == conv.weights.shape[IC] == 1:
+        return None
     if conv.src.order()[0] < 2 or conv.groups < 8 or not 1 < conv.weights.shape[IC] <= largest:
         return "two reorders pay only for many channels-first groups that would each leave half a vector empty"
     is_wider = conv.output.dst.dtype.bits < conv.dtype.bits and not device.is_gpu
