@@ -85,9 +85,13 @@ def staged(plan: Plan, source: Operand, desc: Desc, minus: Operand | int | None 
     """A copy in scratch memory, with `minus` taken off."""
     if minus is None and (source, desc) in plan.copies:
         return plan.copies[source, desc]
-    copy = plan.temporary(desc)
-    apply(plan, _copying(source, copy, minus))
-    plan.add(*zero_pad.launches(copy.name, desc, plan.device))
+    runs_alike = source.order()[0] == Operand.of("", desc).order()[0] and desc.dtype.bits > 4
+    if plan.device.is_gpu and desc.padded_shape != desc.shape and runs_alike and minus is None:
+        copy = padded(plan, source, desc, [0] * desc.rank)  # one launch for the two below
+    else:
+        copy = plan.temporary(desc)
+        apply(plan, _copying(source, copy, minus))
+        plan.add(*zero_pad.launches(copy.name, desc, plan.device))
     if minus is None:
         plan.copies[source, desc] = copy
     return copy

@@ -252,9 +252,15 @@ class AllPhases(NamedTuple):
         return dst.order()[0] == 1
 
     @property
+    def leads(self) -> tuple[int, ...]:
+        """Zeros round the kernel up to whole strides. So many go in front, if the cells then start with the result."""
+        gaps = ((-window.before % window.stride, -window.kernel % window.stride) for window in self.whole.windows)
+        return tuple(wanted if wanted <= zeros else 0 for wanted, zeros in gaps)
+
+    @property
     def firsts(self) -> tuple[int, ...]:
         """The output at which the first cell starts, along each spatial axis."""
-        return tuple(-(window.before % window.stride) for window in self.whole.windows)
+        return tuple(-((w.before + lead) % w.stride) for w, lead in zip(self.whole.windows, self.leads, strict=True))
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -263,4 +269,4 @@ class AllPhases(NamedTuple):
 
     @property
     def overhangs(self) -> bool:
-        return any(window.before % window.stride or window.size % window.stride for window in self.whole.windows)
+        return any(self.firsts) or any(window.size % window.stride for window in self.whole.windows)

@@ -42,14 +42,14 @@ def _columns(phases: AllPhases, channel: int, strides: range) -> tuple[int, ...]
 def _windows(phases: AllPhases) -> tuple[Window, ...]:
     """Over the source, with an output for each cell."""
 
-    def over_source(window: Window, cells: int) -> Window:
+    def over_source(window: Window, lead: int, cells: int) -> Window:
         reach = (_taps(window) - 1) * window.dilation
-        before = reach - window.before // window.stride
+        before = reach - (window.before + lead) // window.stride
         return Window(
             window.outputs, _taps(window), 1, window.dilation, before, cells + reach - before - window.outputs
         )
 
-    return tuple(map(over_source, phases.whole.windows, phases.counts))
+    return tuple(map(over_source, phases.whole.windows, phases.leads, phases.counts))
 
 
 def _output(phases: AllPhases) -> Output:
@@ -94,7 +94,9 @@ def _rounded_up(plan: Plan, phases: AllPhases) -> Operand:
     output_axis, first_stride = (1 + axes, 1) if phases.has_channels_last else (1, 2)
     kernel = zip(tap_axes, range(first_stride, first_stride + axes), strict=True)
     plan.add(
-        pad.launch(weights, target.arranged(0, output_axis, copy.rank - 1, *kernel), [0] * weights.rank, plan.device)
+        pad.launch(
+            weights, target.arranged(0, output_axis, copy.rank - 1, *kernel), (0, 0, 0, *phases.leads), plan.device
+        )
     )
     whole = copy.arranged(0, range(1, 2 + axes), copy.rank - 1, *tap_axes)
     return replace(whole, shape=(*whole.shape[:IC], inputs, *taps))

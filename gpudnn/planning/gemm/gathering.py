@@ -10,12 +10,12 @@ from gpudnn.kernels.gemm.tensor_core.gathering import CostModel
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.gpu import add_split, choose_tile, wants_copy, with_fit_weights
 from gpudnn.planning.gemm.matrix_units import matrix_types
-from gpudnn.planning.gemm.staging import degenerate
+from gpudnn.planning.gemm.staging import degenerate, simplified
 from gpudnn.planning.selection import Implementation
 
-_LAUNCH_CYCLES = 5000
-_COPY_CYCLES = 0.3  # of a multiprocessor, for each element
-_ALIGNED_LOADS = 4  # with which the gathering kernel would be as fast as the others
+_LAUNCH_CYCLES = 7000
+_COPY_CYCLES = 0.35  # of a multiprocessor, for each element
+_ALIGNED_LOADS = 8  # with which the gathering kernel would be as fast as the others
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
@@ -44,7 +44,7 @@ def _drawback(gemm: Gemm, device: Device) -> str | None:
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    gemm, device, types = with_fit_weights(plan, gemm.flattened()), plan.device, matrix_types(gemm)
+    gemm, device, types = with_fit_weights(plan, simplified(gemm, plan.device)), plan.device, matrix_types(gemm)
     assert types is not None
     tile = choose_tile(plan, CostModel.of(gemm, device), Sizes.of(gemm), device)
     add_split(plan, gemm, tile.splits, lambda part: gathering.launch(part, types[0], tile, device))

@@ -10,7 +10,7 @@ from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Block, Layout
 from gpudnn.descriptors.types import DataType
-from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, SPATIAL, TAP, Gemm
+from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, POSITION, SPATIAL, TAP, Gemm
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.elementwise import packed, staged
@@ -33,13 +33,19 @@ def tiny(gemm: Gemm, device: Device) -> str | None:
     return f"{products} multiplications are too few to pay for its set-up" if products <= FEW_PRODUCTS else None
 
 
+def simplified(gemm: Gemm, device: Device) -> Gemm:
+    """Without pointwise windows. On a GPU a matmul's rows count as positions, so that it can store along them."""
+    is_matmul = device.is_gpu and gemm.output.dst.shape[POSITION] == 1 and not gemm.has_fixed_channels
+    return (replace(gemm, output=gemm.by_rows()) if is_matmul else gemm).flattened()
+
+
 def in_place_and_staged(
     kernel: Implementation[Gemm], wants_copy: Question, source_format: Callable[[Gemm, Device], SourceFormat]
 ) -> tuple[Implementation[Gemm], Implementation[Gemm]]:
     """A tuned kernel on the source as it lies, which it declines if it `wants_copy`, and on a copy in its format."""
 
     def plan_in_place(plan: Plan, gemm: Gemm) -> None:
-        kernel.plan(plan, gemm.flattened())
+        kernel.plan(plan, simplified(gemm, plan.device))
 
     def plan_staged(plan: Plan, gemm: Gemm) -> None:
         plan_in_place(plan, stage_source(plan, gemm, *source_format(gemm, plan.device)))

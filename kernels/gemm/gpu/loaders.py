@@ -105,16 +105,22 @@ class Share(NamedTuple):
     def vectors(self) -> int:
         return self.size * self.lines // (self.width * self.work_items)
 
+    def _spot(self, number: Index) -> tuple[Index, Index]:
+        """The outer index and the depth of one of the step's vectors."""
+        slow, fast = divmod(number, (self.lines if self.runs_along_depth else self.size) // self.width)
+        return (slow, fast * self.width) if self.runs_along_depth else (fast * self.width, slow)
+
+    def first(self) -> tuple[Index, Index]:
+        """Where this work-item's first vector is. The remainder tells the compiler which bits are clear."""
+        return self._spot(work_item_id() % self.work_items)
+
+    def distances(self) -> list[tuple[Index, Index]]:
+        """From there to each of its vectors."""
+        return [self._spot(number * self.work_items) for number in range(self.vectors)]
+
     def spots(self) -> list[tuple[Index, Index]]:
-        """The outer index and the depth of each vector."""
-        per_line = (self.lines if self.runs_along_depth else self.size) // self.width
-        own = work_item_id() % self.work_items  # so that the compiler knows its upper bits, and folds the constants
-        spots: list[tuple[Index, Index]] = []
-        for first in range(0, self.vectors * self.work_items, self.work_items):
-            slow = own // per_line + first // per_line
-            fast = (own % per_line + first % per_line) * self.width
-            spots.append((slow, fast) if self.runs_along_depth else (fast, slow))
-        return spots
+        outer, depth = self.first()
+        return [(outer + down, depth + along) for down, along in self.distances()]
 
     def start(self, corner: Corner) -> Share:
         return self._replace(anchors=tuple(self.operand.anchor(corner, position) for position, _ in self.spots()))

@@ -9,6 +9,8 @@ from gpudnn.kernels.language.ptx import ptx
 
 from gpudnn.descriptors.types import u32
 
+SLICE = 4  # of the depth, that one instruction multiplies
+
 
 def copy_async(to: Index, source: Pointer, size: int, exists: Truth) -> None:
     """Start copying 4, 8 or 16 bytes, or zeros. Only a copy of 16 can go round L1."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.loaders import Share
 from gpudnn.kernels.gemm.gpu.tiling import Corner
-from gpudnn.kernels.gemm.tensor_core_f64.instructions import copy_async
+from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES
+from gpudnn.kernels.gemm.tensor_core_f64.instructions import SLICE, copy_async
 from gpudnn.kernels.language import Index
 
 from gpudnn.descriptors.types import DataType
 
 
-class PaddedStage(NamedTuple):
+class WordStage(NamedTuple):
     """A step in shared memory, in lines that run the same way as the operand does."""
 
     dtype: DataType
@@ -21,22 +22,25 @@ class PaddedStage(NamedTuple):
     runs_along_depth: bool
 
     @staticmethod
-    def of(share: Share) -> PaddedStage:
-        return PaddedStage(share.operand.view.dtype, share.size, share.lines, share.runs_along_depth)
-
-    @property
-    def line_bytes(self) -> int:
-        """With the padding that spreads the multiply unit's loads over all banks."""
-        return self.dtype.nbytes(self.depth) + 16 if self.runs_along_depth else self.dtype.nbytes(self.size) + 32
+    def of(share: Share) -> WordStage:
+        return WordStage(share.operand.view.dtype, share.size, share.lines, share.runs_along_depth)
 
     @property
     def nbytes(self) -> int:
-        return self.line_bytes * (self.size if self.runs_along_depth else self.depth)
+        return self.dtype.nbytes(self.size * self.depth)
 
-    def offset(self, outer: Index, depth: Index) -> Index:
-        """In bytes."""
-        line, position = (outer, depth) if self.runs_along_depth else (depth, outer)
-        return line * self.line_bytes + position * self.dtype.nbytes(1)
+    def _offset(self, outer: Index, depth: Index) -> Index:
+        """In bytes. The lines that the multiply unit reads together are swizzled, so that they cover all banks."""
+        element = self.dtype.nbytes(1)
+        if self.runs_along_depth:
+            return (outer * self.depth + depth) * element ^ outer // 2 * (SLICE * element) % LINE_BYTES
+        lines_together = max(LINE_BYTES // (self.size * element), 1)
+        return (depth * self.size + outer) * element ^ depth // lines_together % SLICE * 32
+
+    def address(self, stage: Index, own: tuple[Index, Index], further: tuple[Any, Any]) -> Index:
+        """Of the sum of two places that have no bit in common. Most of the second becomes an immediate offset."""
+        lines, within = divmod(self._offset(*further), LINE_BYTES)
+        return stage + (self._offset(*own) ^ within) + lines * LINE_BYTES
 
 
 class WordLoader(NamedTuple):
@@ -44,14 +48,14 @@ class WordLoader(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return PaddedStage.of(self.share).nbytes
+        return WordStage.of(self.share).nbytes
 
     def start(self, corner: Corner) -> WordLoader:
         return WordLoader(self.share.start(corner))
 
     def fetch(self, stage: Index, corner: Corner, step: Index) -> None:
-        share, layout = self.share, PaddedStage.of(self.share)
-        for spot, (anchor, at) in zip(share.spots(), share.of_step(step), strict=True):
+        share, layout = self.share, WordStage.of(self.share)
+        for further, (anchor, at) in zip(share.distances(), share.of_step(step), strict=True):
             offset, exists = share.operand.locate(corner, anchor, at)
             source = share.operand.view.data + offset
-            copy_async(stage + layout.offset(*spot), source, layout.dtype.nbytes(share.width), exists)
+            copy_async(layout.address(stage, share.first(), further), source, layout.dtype.nbytes(share.width), exists)

@@ -9,7 +9,7 @@ from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.gemm.tensor_core.instructions import SWIZZLE_BYTES
 from gpudnn.kernels.gemm.tensor_core.pipeline import Ring, tensor_core
 from gpudnn.kernels.gemm.tensor_core.store import staged_store
-from gpudnn.kernels.gemm.tensor_core_f64.loader import PaddedStage, WordLoader
+from gpudnn.kernels.gemm.tensor_core_f64.loader import WordStage, WordLoader
 from gpudnn.kernels.gemm.tensor_core_f64.tuning import DoubleTile
 from gpudnn.kernels.gemm.tensor_core_f64.units import BLOCK, DoubleMma
 from gpudnn.kernels.language import Launch
@@ -21,7 +21,7 @@ def launch(gemm: Gemm, tile: DoubleTile, device: Device) -> Launch:
     """The source's spatial axes must be plain. With splits, `gemm.output` takes partial sums."""
     tiling, groups = make_tiling(gemm, tile[:3], tile.splits)
     both = shares(gemm, tiling, tile.work_items, 4, device)
-    stages, blocks = tuple(map(PaddedStage.of, both)), (tile.warp_rows // BLOCK, tile.warp_columns // BLOCK)
+    stages, blocks = tuple(map(WordStage.of, both)), (tile.warp_rows // BLOCK, tile.warp_columns // BLOCK)
     unit = DoubleMma(gemm.dtype, stages, blocks, gemm.stores_along_rows)
     staged = staged_store(gemm, tile[:2], tile.splits, tile.work_items, unit.width, device)
     store = staged or TileStore.of(gemm, tile.columns, tile.splits, unit.width, device)._replace(batch=4)

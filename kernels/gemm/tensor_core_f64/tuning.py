@@ -26,40 +26,70 @@ class DoubleTile(NamedTuple):
         return 32 * self.rows * self.columns // (self.warp_rows * self.warp_columns)
 
     def shared_bytes(self, element_bytes: int) -> int:
-        """At most."""
-        return self.stages * (self.rows + self.columns) * (self.depth + 4) * element_bytes
+        return self.stages * (self.rows + self.columns) * self.depth * element_bytes
 
     def residents(self, element_bytes: int, device: Device) -> int:
         """The work-groups that fit a multiprocessor at once."""
-        registers = self.warp_rows * self.warp_columns // 16 + 64
+        registers = self.warp_rows * self.warp_columns // 16 + 48 + self.depth
         return min(
             65536 // (registers * self.work_items), device.group_memory // (self.shared_bytes(element_bytes) + 2048)
         )
 
 
-# Each with the share of the peak that it reaches on a large problem, on an H100.
-TILES = {
-    DoubleTile(64, 128, 16, 32, 64, 3): 0.86,
-    DoubleTile(64, 64, 16, 32, 32, 3): 0.85,
-    DoubleTile(128, 32, 16, 32, 32, 3): 0.8,
-    DoubleTile(32, 64, 16, 16, 32, 3): 0.72,
-    DoubleTile(32, 32, 16, 16, 16, 4): 0.62,
-    DoubleTile(64, 16, 16, 16, 16, 4): 0.56,
-    DoubleTile(16, 64, 32, 16, 16, 3): 0.6,
-}
+TILES = (
+    DoubleTile(128, 128, 16, 32, 64, 4),
+    DoubleTile(64, 128, 16, 32, 64, 4),
+    DoubleTile(64, 64, 32, 32, 32, 3),
+    DoubleTile(64, 64, 16, 32, 32, 3),
+    DoubleTile(128, 32, 16, 32, 32, 3),
+    DoubleTile(32, 64, 32, 16, 32, 3),
+    DoubleTile(32, 32, 32, 16, 16, 4),
+    DoubleTile(32, 32, 16, 16, 16, 4),
+    DoubleTile(64, 16, 16, 16, 16, 4),
+    DoubleTile(16, 64, 32, 16, 16, 3),
+)
 
 
-def tile_cycles(gemm: Sizes, device: Device) -> dict[DoubleTile, float]:
+class Costs(NamedTuple):
+    """In cycles of one multiprocessor, fitted to the times of all tiles on an H200."""
+
+    product: float = 0.0066  # for each multiplication
+    fragment: float = 0.026  # for each element that a warp takes from a stage
+    step: float = 40
+    line: float = 0.018  # for each byte that a step copies
+    latency: float = 780  # of a copy
+    start: float = 1900  # of a work-group
+    store: float = 0.008  # for each byte of the tile
+    memory: float = 0.06  # for each byte that must come from or go to device memory
+
+
+def _together(a: float, b: float) -> float:
+    """Two costs that hide each other, though not entirely."""
+    return float((a**5 + b**5) ** 0.2)
+
+
+def cycles(tile: DoubleTile, sizes: Sizes, device: Device, costs: Costs = Costs()) -> float:  # noqa: B008
+    """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
+    element, area = sizes.dtype.nbytes(1), tile.rows * tile.columns
+    steps = ceil_div(ceil_div(sizes.depth, tile.depth), tile.splits)
+    groups = sizes.groups * tile.splits * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns)
+    fragments = (tile.warp_rows + tile.warp_columns) * tile.work_items // 32
+    multiplying = tile.depth * (area * costs.product + fragments * costs.fragment) + costs.step
+    step = _together(multiplying, tile.depth * (tile.rows + tile.columns) * element * costs.line)
+    store = area * element * costs.store
+    alone = costs.start + store + steps * _together(step, costs.latency / (tile.stages - 1))
+    waves, rest = divmod(ceil_div(groups, device.units), residents := tile.residents(element, device))
+    full, last = (_together(count * (steps * step + store), alone) for count in (residents, rest))
+    moved = element * (sizes.stored_elements + sizes.groups * sizes.rows * sizes.columns) / device.units
+    return _together(waves * full + last * bool(rest), moved * costs.memory) + merge_cycles(sizes, tile.splits, device)
+
+
+def tile_cycles(sizes: Sizes, device: Device) -> dict[DoubleTile, float]:
     """Of each tile that fits the device."""
-    times = {}
-    for tile, efficiency in TILES.items():
-        if not tile.residents(gemm.dtype.bits // 8, device):
-            continue
-        tiles = gemm.groups * ceil_div(gemm.rows, tile.rows) * ceil_div(gemm.columns, tile.columns)
-        for splits in gemm.split_counts(ceil_div(gemm.depth, tile.depth)):
-            groups_each = ceil_div(tiles * splits, device.units)
-            busy = min(1, (groups_each * tile.work_items / 256) ** 0.5)  # fewer hide too little latency
-            depth = gemm.depth / splits + 32 * (1 + (splits > 1))
-            cycles = groups_each * tile.rows * tile.columns * depth / (128 * efficiency * busy)
-            times[tile._replace(splits=splits)] = cycles + merge_cycles(gemm, splits, device)
-    return times
+    tiles = [
+        tile._replace(splits=splits)
+        for tile in TILES
+        if tile.residents(sizes.dtype.nbytes(1), device)
+        for splits in sizes.split_counts(ceil_div(sizes.depth, tile.depth))
+    ]
+    return {tile: cycles(tile, sizes, device) for tile in tiles}

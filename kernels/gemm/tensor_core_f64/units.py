@@ -13,22 +13,21 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
 from gpudnn.kernels.gemm.tensor_core.instructions import any_in_warp, shared_array
-from gpudnn.kernels.gemm.tensor_core_f64.instructions import warp_multiply
-from gpudnn.kernels.gemm.tensor_core_f64.loader import PaddedStage
+from gpudnn.kernels.gemm.tensor_core_f64.instructions import SLICE, warp_multiply
+from gpudnn.kernels.gemm.tensor_core_f64.loader import WordStage
 from gpudnn.kernels.language import Index, Truth, Value, constant, vector, work_item_id
 from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.types import DataType, f64
 
 BLOCK = 16
-_SLICE = 4  # of a step, that one instruction multiplies
 
 
 class DoubleMma(NamedTuple):
     """Pairs are for the tile's rows and for its columns."""
 
     dtype: DataType  # that the sums are rounded to
-    stages: tuple[PaddedStage, ...]
+    stages: tuple[WordStage, ...]
     blocks: tuple[int, int]  # of each warp
     stores_along_rows: bool
     is_async: bool = False
@@ -59,16 +58,15 @@ class DoubleMma(NamedTuple):
     def _fragments(self, axis: int, memory: Index, depth: int) -> list[Value]:
         """Of a slice, this thread's two outer indices in each block."""
         stage, (group, member) = self.stages[axis], divmod(work_item_id() % 32, 4)
-        first = memory + stage.offset(self._start(axis, 0) + 2 * group, member)
-        values = []
+        own, values = (self._start(axis, 0) + 2 * group, member), []
         for outer in range(0, self.blocks[axis] * BLOCK, BLOCK):
-            pair = [shared_array(stage.dtype, first + stage.offset(outer + i, depth)) for i in (0, 1)]
+            pair = [shared_array(stage.dtype, stage.address(memory, own, (outer + i, depth))) for i in (0, 1)]
             values += [x.load() for x in pair] if stage.runs_along_depth else pair[0].load(0, 2).lanes()
         return [convert(value, f64) for value in values]
 
     def multiply(self, sums: Accumulators, left: Index, right: Index, meanwhile: Callable[[], None]) -> Accumulators:
         """Each slice is multiplied while the next is loaded. So the last of a step waits, and hides the barrier."""
-        for depth in range(0, self.stages[0].depth, _SLICE):
+        for depth in range(0, self.stages[0].depth, SLICE):
             following = [self._fragments(axis, memory, depth) for axis, memory in enumerate((left, right))]
             sums = [*self.finish(sums), *following]
             if depth == 0:
