@@ -72,7 +72,7 @@ def test_the_f64_tensor_cores(cuda, name):
 @pytest.mark.parametrize("tile", tuning.TILES, ids=lambda tile: "x".join(map(str, tile[:5])))
 @pytest.mark.parametrize(("name", "splits"), [("f64 abc acb", 1), ("odd sizes", 1), ("channels-last", 2)])
 def test_every_f64_tile(cuda, tile, name, splits, monkeypatch):
-    if not tile.residents(8, cuda.device):
+    if not tuning.CostModel((8, 8), (2, 2), 2).residents(tile, cuda.device):
         pytest.skip("this GPU has too little shared memory")
     monkeypatch.setattr("gpudnn.planning.gemm.tensor_core_f64.choose_tile", lambda *_: tile._replace(splits=splits))
     F64[name].check(cuda, "tensor_core_f64")

@@ -30,6 +30,8 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 def _drawback(gemm: Gemm, device: Device) -> str | None:
     gemm, types = gemm.flattened(), matrix_types(gemm)
     assert types is not None
+    if gemm.taps > 1 and gemm.depth > gathering.DEPTH:
+        return "each tap would gather the source again"
     copied = [gemm.src] * (gemm.src.dtype is not types[0] or setup.source_axis(gemm, device) is None)
     if copied or not gemm.has_fixed_channels:  # a layer's weights may well be packed beforehand
         copied += [gemm.weights] * (gemm.weights.dtype is not types[1] or setup.weights_axis(gemm, device) is None)

@@ -10,7 +10,7 @@ from gpudnn.descriptors.types import f32, f64
 from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.gemm.tensor_core_f64 import setup
-from gpudnn.kernels.gemm.tensor_core_f64.tuning import tile_cycles
+from gpudnn.kernels.gemm.tensor_core_f64.tuning import CostModel
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.gpu import add_split, choose_tile, source_format, wants_copy, with_fit_weights
 from gpudnn.planning.gemm.staging import degenerate, in_place_and_staged
@@ -29,7 +29,7 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
     gemm = with_fit_weights(plan, gemm)
-    tile = choose_tile(plan, tile_cycles, Sizes.of(gemm), plan.device)
+    tile = choose_tile(plan, CostModel.of(gemm, plan.device), Sizes.of(gemm), plan.device)
     add_split(plan, gemm, tile.splits, lambda part: setup.launch(part, tile, plan.device))
 
 

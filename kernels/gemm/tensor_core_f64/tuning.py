@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from operator import mul, truediv
 from typing import NamedTuple
 
+from gpudnn.kernels.gemm.gpu.loaders import shares
 from gpudnn.kernels.gemm.gpu.sizes import Sizes, merge_cycles
+from gpudnn.kernels.gemm.gpu.tiling import make_tiling
+from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
+
+WIDEST_COPY = 4  # elements
 
 
 class DoubleTile(NamedTuple):
@@ -24,16 +30,6 @@ class DoubleTile(NamedTuple):
     @property
     def work_items(self) -> int:
         return 32 * self.rows * self.columns // (self.warp_rows * self.warp_columns)
-
-    def shared_bytes(self, element_bytes: int) -> int:
-        return self.stages * (self.rows + self.columns) * self.depth * element_bytes
-
-    def residents(self, element_bytes: int, device: Device) -> int:
-        """The work-groups that fit a multiprocessor at once."""
-        registers = self.warp_rows * self.warp_columns // 16 + 48 + self.depth
-        return min(
-            65536 // (registers * self.work_items), device.group_memory // (self.shared_bytes(element_bytes) + 2048)
-        )
 
 
 TILES = (
@@ -57,6 +53,7 @@ class Costs(NamedTuple):
     fragment: float = 0.026  # for each element that a warp takes from a stage
     step: float = 40
     line: float = 0.018  # for each byte that a step copies
+    copy: float = 0.15  # for each of its copies, however short
     latency: float = 780  # of a copy
     start: float = 1900  # of a work-group
     store: float = 0.008  # for each byte of the tile
@@ -68,28 +65,57 @@ def _together(a: float, b: float) -> float:
     return float((a**5 + b**5) ** 0.2)
 
 
-def cycles(tile: DoubleTile, sizes: Sizes, device: Device, costs: Costs = Costs()) -> float:  # noqa: B008
-    """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
-    element, area = sizes.dtype.nbytes(1), tile.rows * tile.columns
-    steps = ceil_div(ceil_div(sizes.depth, tile.depth), tile.splits)
-    groups = sizes.groups * tile.splits * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns)
-    fragments = (tile.warp_rows + tile.warp_columns) * tile.work_items // 32
-    multiplying = tile.depth * (area * costs.product + fragments * costs.fragment) + costs.step
-    step = _together(multiplying, tile.depth * (tile.rows + tile.columns) * element * costs.line)
-    store = area * element * costs.store
-    alone = costs.start + store + steps * _together(step, costs.latency / (tile.stages - 1))
-    waves, rest = divmod(ceil_div(groups, device.units), residents := tile.residents(element, device))
-    full, last = (_together(count * (steps * step + store), alone) for count in (residents, rest))
-    moved = element * (sizes.stored_elements + sizes.groups * sizes.rows * sizes.columns) / device.units
-    return _together(waves * full + last * bool(rest), moved * costs.memory) + merge_cycles(sizes, tile.splits, device)
+class CostModel(NamedTuple):
+    """How the kernel loads a product, whatever its size. Calling it gives the cycles of each tile that fits.
 
+    Pairs are for the source and the weights.
+    """
 
-def tile_cycles(sizes: Sizes, device: Device) -> dict[DoubleTile, float]:
-    """Of each tile that fits the device."""
-    tiles = [
-        tile._replace(splits=splits)
-        for tile in TILES
-        if tile.residents(sizes.dtype.nbytes(1), device)
-        for splits in sizes.split_counts(ceil_div(sizes.depth, tile.depth))
-    ]
-    return {tile: cycles(tile, sizes, device) for tile in tiles}
+    element_bytes: tuple[int, ...]
+    widths: tuple[int, ...]  # of a copy, in elements
+    source_words: int  # registers for the address of each of its copies
+    costs: Costs = Costs()
+
+    @staticmethod
+    def of(gemm: Gemm, device: Device) -> CostModel:
+        both = shares(gemm, make_tiling(gemm, (64, 64, 16), 1)[0], 128, WIDEST_COPY, device)
+        nbytes = tuple(x.dtype.nbytes(1) for x in (gemm.src, gemm.weights))
+        return CostModel(nbytes, tuple(x.width for x in both), 2 + len(gemm.windows) * both[0].runs_along_depth)
+
+    def _stage_bytes(self, tile: DoubleTile) -> int:
+        return tile.depth * sum(map(mul, tile[:2], self.element_bytes))
+
+    def residents(self, tile: DoubleTile, device: Device) -> int:
+        """The work-groups that fit a multiprocessor at once, without spilling. It may be none."""
+        words = tile.rows * self.source_words / self.widths[0] + tile.columns * 2 / self.widths[1]
+        sums, fragments = tile.warp_rows * tile.warp_columns // 16, (tile.warp_rows + tile.warp_columns) // 2
+        registers = max(sums + fragments + int(words * tile.depth / tile.work_items) + 20, 80)
+        memory = tile.stages * self._stage_bytes(tile) + 2048
+        fitting = min(65536 // (registers * tile.work_items), device.group_memory // memory)
+        return fitting if registers <= device.registers else 0
+
+    def __call__(self, sizes: Sizes, device: Device) -> dict[DoubleTile, float]:
+        tiles = [
+            tile._replace(splits=splits)
+            for tile in TILES
+            if self.residents(tile, device)
+            for splits in sizes.split_counts(ceil_div(sizes.depth, tile.depth))
+        ]
+        return {tile: self.cycles(tile, sizes, device) for tile in tiles}
+
+    def cycles(self, tile: DoubleTile, sizes: Sizes, device: Device) -> float:
+        """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
+        costs, area, residents = self.costs, tile.rows * tile.columns, self.residents(tile, device)
+        steps = ceil_div(ceil_div(sizes.depth, tile.depth), tile.splits)
+        groups = sizes.groups * tile.splits * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns)
+        fragments = (tile.warp_rows + tile.warp_columns) * tile.work_items // 32
+        multiplying = tile.depth * (area * costs.product + fragments * costs.fragment) + costs.step
+        copies = tile.depth * sum(map(truediv, tile[:2], self.widths))
+        step = _together(multiplying, max(self._stage_bytes(tile) * costs.line, copies * costs.copy))
+        store = sizes.dtype.nbytes(area) * costs.store
+        alone = costs.start + store + steps * _together(step, costs.latency / (tile.stages - 1))
+        waves, rest = divmod(ceil_div(groups, device.units), residents)
+        full, last = (_together(count * (steps * step + store), alone) for count in (residents, rest))
+        moved = sizes.dtype.nbytes(sizes.stored_elements + sizes.groups * sizes.rows * sizes.columns) / device.units
+        computing = waves * full + last * bool(rest)
+        return _together(computing, moved * costs.memory) + merge_cycles(sizes, tile.splits, device)
