@@ -194,6 +194,10 @@ FUSED = "--mb 64 --dtype bf16 --post add:bf16:per_tensor+relu --call primitive"
 # cuDNN has no FFT or Winograd algorithm worth taking for a 1x1 or a strided layer.
 DIRECT = " ".join(str(x) for x in read_problems(["resnet50"]) if x.kernel == (1, 1) or x.stride != (1, 1))
 LAYOUTS, TYPES = ("nhwc", "nchw"), ("f32", "bf16")
+PRODUCTS = "4096x4096:4096x4096 2048x2048:2048x2048 512x512:512x512 55056x512:512x512 64x4096:4096x4096"
+UPSAMPLING = " ".join(
+    f"mb16ic128oc64_{x}" for x in ("ih64kh2sh2", "ih64kh3sh2ph1", "ih64kh4sh2ph1", "iw4096kw16sw8pw4")
+)
 PASSES = {"data": "BWD_D", "weights": "BWD_WB"}
 REORDERS = {
     **{f"{a}-{b}": f"--layout {a}:{b}" for other in ("nhwc", "nChw16c") for a, b in (("nchw", other), (other, "nchw"))},
@@ -274,6 +278,14 @@ GPU: dict[str, Row] = {
     "bf16-other": versus(f"other {FUSED}", torch=1),
     "bf16-stem": versus(f"ic3oc64_ih224kh7sh2ph3 {FUSED}", torch=2),
     **{f"bf16-{suite}": versus(f"{suite} {FUSED}", torch=2) for suite in ("depthwise", "large-depthwise")},
+    "f64-matmul": versus(f"matmul {PRODUCTS} --dtype f64", torch=0.9),
+    "f64-conv": versus("resnet50-3x3 --mb 64 --dtype f64 --dir FWD_B,BWD_D,BWD_WB", torch=2),
+    "f32-matmul": versus(f"matmul {PRODUCTS}", torch=1),
+    "matrix-vector": versus(
+        "matmul 1x4096:4096x4096 1x11008:11008x4096 --dtype f32,bf16 --layout ab:ab,ab:ba", torch=1
+    ),
+    "odd-attention": versus("matmul 64x12x197x64:64x12x64x197 64x12x197x197:64x12x197x64 --dtype f32,bf16", torch=1),
+    "transposed": versus(f"deconv {UPSAMPLING} --dtype f32,bf16 --layout abx,axb", torch=1),
     "f32-3x3": strict_rate,
     "f32-direct": versus(f"{DIRECT} --mb 64 --call primitive", torch=1),
     **{

@@ -9,7 +9,8 @@ from gpudnn import ops
 from gpudnn.planning.planner import IMPLEMENTATIONS
 from gpudnn.tools.cli import acceptance, main
 
-FOR_OTHER_HARDWARE = {"amx", "direct", "reduction", "scatter", "register_tile", "tensor_core", "winograd"}
+FOR_OTHER_HARDWARE = {"amx", "direct", "reduction", "scatter", "register_tile", "winograd"}
+FOR_OTHER_HARDWARE |= {"tensor_core", "tensor_core_f64", "tensor_core_gather"}
 WITHOUT_A_KIND = (ops.Elementwise, ops.Filter)  # which only `fuse` and `ndimage` make
 
 

@@ -21,6 +21,8 @@ _VARIANTS = (
     "conv --dir BWD_D --dtype bf16 mb2ic32oc32_ih9kh1",
     "deconv --dtype f32,bf16 mb2ic32oc32_ih9kh3ph1 mb2ic32oc32_ih9kh1 g32mb2ic32oc32_ih9kh4sh2ph1",
     "matmul --dtype bf16,u8:s8:s32 37x2048:2048x35 37x67:67x35",
+    "matmul --dtype f32,bf16 1x300:300x40 45x37:37x2",
+    "deconv --dtype f32,bf16 --layout abx,axb --post add:f32:per_tensor mb2ic8oc6_ih5kh3sh2ph1",
     "pool --alg max,avg_p --dir FWD_D,BWD_D mb2ic35_ih29kh3sh2ph1 mb2ic64_ih7kh7",
     "pool --alg avg_np --dir BWD_D mb2ic35_ih29kh5ph2",
     "pool --alg min mb2ic35_ih29kh3sh2ph1 mb2ic64_ih7kh7",
