@@ -84,6 +84,7 @@ boolean = DataType("boolean", "bool", "bool", 8)
 # These exist only inside kernels. An index has 32 bits where that reaches every element.
 INDEX = DataType("INDEX", None, "signed", 64)
 MASK = DataType("MASK", None, "bool", 1)
+TENSOR_MAP = DataType("TENSOR_MAP", None, "unsigned", 64)  # the address of one
 s128 = DataType("s128", None, "signed", 128)
 s256 = DataType("s256", None, "signed", 256)
 

@@ -42,8 +42,7 @@ def packer(words: Iterable[Word], buffers: Sequence[str]) -> Callable[[Sequence[
             if isinstance(x, Scalar):
                 values.append(f"{source.constant(x.value)}(numbers[{x.name!r}])")
             else:
-                values.append(
-                    f"addresses[{positions[x.name]}]" + (f" + {source.constant(x.offset)}" if x.offset else "")
-                )
+                offset = x.offset + (x.tensor_map.start if x.tensor_map else 0)
+                values.append(f"addresses[{positions[x.name]}]" + (f" + {source.constant(offset)}" if offset else ""))
     source.add(f"return {source.constant(struct.Struct('<' + ''.join(formats)).pack)}({', '.join(values)})")
     return source.function()

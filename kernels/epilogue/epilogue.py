@@ -38,9 +38,13 @@ class Epilogue(NamedTuple):
         """
         return [view.load(place) if value is None else value for view, value in zip_longest(self.inputs, known)]
 
+    def results(self, computed: Any, inputs: Sequence[Value]) -> list[Value]:
+        """What goes into each destination. `computed` is the kernel's own result, in its accumulators' type."""
+        is_narrowed = is_narrow_float(self.dst.dtype) and not self.more_dsts
+        results = evaluate(self.expression, inputs, self.scalars, computed, is_narrowed)
+        return [convert(x, view.dtype) for x, view in zip(results, (self.dst, *self.more_dsts), strict=True)]
+
     def store(self, place: Place, computed: Any = None, inputs: Sequence[Value] | None = None) -> None:
-        """`computed` is the kernel's own result, in whatever type it was accumulated."""
-        inputs, is_narrowed = self.load(place) if inputs is None else inputs, is_narrow_float(self.dst.dtype)
-        results = evaluate(self.expression, inputs, self.scalars, computed, is_narrowed and not self.more_dsts)
+        results = self.results(computed, self.load(place) if inputs is None else inputs)
         for view, result in zip((self.dst, *self.more_dsts), results, strict=True):
-            view.store(place, convert(result, view.dtype))
+            view.store(place, result)

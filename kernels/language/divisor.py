@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpudnn.kernels.language.records import argument
 from gpudnn.kernels.language.target import current_target
@@ -26,7 +26,7 @@ class Divisor(NamedTuple):
         return quotient, dividend - quotient * self.value
 
 
-def divisor(number: int, multiplies: bool) -> Value | Divisor:
+def divisor(number: int, multiplies: bool) -> Any:
     """An argument for `divmod` to divide by. The product is exact for every dividend below 2**31."""
     if not multiplies:
         return argument(number)

@@ -19,12 +19,25 @@ from gpudnn.kernels.language.value import Value
 
 from gpudnn.descriptors.expression import Expression
 from gpudnn.descriptors.numbers import Number, Scalar
-from gpudnn.descriptors.types import INDEX, DataType
+from gpudnn.descriptors.types import INDEX, TENSOR_MAP, DataType
 
 # Sums and products of indices must not wrap, so 32 bits serve only well below 2**31.
 _NARROW_LIMIT = 2**30
 MOST_WORK_ITEMS = 2**31 - 1  # in one launch: SYCL counts them with an int, and CUDA its work-groups
 ENTRY = "gpudnn_kernel"  # every compiled kernel's symbol
+
+
+class TensorMap(NamedTuple):
+    """How the copy engine of NVIDIA's Hopper addresses a tensor. Axes run from the contiguous one outwards."""
+
+    start: int  # in bytes, from the tensor's address
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all axes but the first
+    box: tuple[int, int]  # that one copy moves: elements, and lines of them. Its lines are swizzled in shared memory
+    # In im2col mode, for each spatial axis: the first window's start, and the last's, counted from the last pixel.
+    corners: tuple[tuple[int, int], ...] = ()
+    steps: tuple[int, ...] = ()  # between windows
 
 
 class Buffer(NamedTuple):
@@ -35,6 +48,7 @@ class Buffer(NamedTuple):
     alignment: int  # in bytes, that the kernel needs of its address
     is_written: bool
     offset: int = 0  # in bytes, from the address that the call supplies
+    tensor_map: TensorMap | None = None  # that the kernel gets in place of the address
 
 
 def argument(number: Number | Scalar, dtype: DataType = INDEX) -> Any:
@@ -44,6 +58,10 @@ def argument(number: Number | Scalar, dtype: DataType = INDEX) -> Any:
 
 def buffer(name: str, dtype: DataType, reach: int, alignment: int = 1, is_written: bool = False) -> Pointer:
     return Pointer(Buffer(name, reach, alignment, is_written), dtype)
+
+
+def tensor_map(name: str, geometry: TensorMap, is_written: bool = False) -> Value:
+    return Value(Buffer(name, 0, 16, is_written, tensor_map=geometry), TENSOR_MAP)
 
 
 class Slot(NamedTuple):

@@ -224,7 +224,7 @@ def ptx_of(target, kernel):
 
     ptx = cuda_compiler.compile_ptx(kernel, target.device)
     assert len(re.findall(r"\.param ", re.search(rf"\.entry {ENTRY}\(.*?\)", ptx, re.S)[0])) == len(kernel.slots)
-    assert cuda_compiler.assemble(ptx, target.device).startswith(b"\x7fELF")
+    assert cuda_compiler.assemble(ptx, target.device).cubin.startswith(b"\x7fELF")
     return ptx
 
 
@@ -232,7 +232,7 @@ def ptx_of(target, kernel):
 def test_every_kernel_compiles_for_nvidia(target):
     by_body = {kernel.body: kernel for problem in PROBLEMS.values() for kernel in kernels_of(problem(target))}
     for body, kernel in by_body.items():
-        if body.__name__ != "tensor_core":
+        if body.__name__ not in ("tensor_core", "tensor_core_tma"):
             assert ".local" not in ptx_of(target, kernel), f"{body.__name__} keeps an array in memory"
 
 
@@ -244,7 +244,7 @@ def test_every_ufunc_compiles_for_nvidia_without_float64():
 @pytest.mark.parametrize(("target", "instruction"), [(AMPERE, "mma.sync"), (HOPPER, "wgmma")], ids=["sm_80", "sm_90a"])
 def test_every_type_compiles_for_the_tensor_cores(target, instruction, name):
     dtype, multiplied = TENSOR_CORE_TYPES[name]
-    (kernel,) = [x for x in kernels_of(conv(target, dtype, math="fast")) if x.body.__name__ == "tensor_core"]
+    (kernel,) = [x for x in kernels_of(conv(target, dtype, math="fast")) if x.body.__name__.startswith("tensor_core")]
     assert re.search(rf"{instruction}\S*\.{multiplied}", ptx_of(target, kernel))
 
 

@@ -87,6 +87,12 @@ CALLS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def without_tma(monkeypatch):
+    """`test_tma.py` has the tests of that pipeline."""
+    monkeypatch.setattr("gpudnn.kernels.gemm.tma.setup.cost_model", lambda *_: None)
+
+
 @pytest.fixture(params=["wgmma", "mma.sync"])
 def gpu(request, cuda, monkeypatch):
     """A fresh engine, which the functions find in place of the usual one."""

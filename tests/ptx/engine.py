@@ -1,7 +1,7 @@
 """An engine that plans for an NVIDIA GPU, and interprets the kernels on NumPy's memory."""
 
 import ctypes
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from gpudnn.runtime.arguments import packer, words_of
 from gpudnn.runtime.arrays import inspect, lowest_address
 from gpudnn.runtime.engine import Engine, Program
 from ptx.machine import Code, WorkGroup
+from ptx.specialized import SpecializedWorkGroup
 
 
 @cache
@@ -52,7 +53,9 @@ class Interpreted(Program):
         tensors = [(at, np.frombuffer((ctypes.c_uint8 * size).from_address(at), np.uint8)) for at, size in spans]
         for launch in self.plan.launches:
             parameters = np.frombuffer(packer(words_of(launch), self.buffers)(addresses, numbers), np.uint64)
+            maps = [getattr(x, "tensor_map", None) for x in launch.arguments]
+            work_group = partial(SpecializedWorkGroup, maps=maps) if any(maps) else WorkGroup
             for group in range(launch.groups):
                 code = _code(launch.kernel, self.engine.device)
-                WorkGroup(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()
+                work_group(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()
         return self.engine

@@ -18,6 +18,7 @@ class Code:
         for name, size in re.findall(r"\.shared \.align \d+ \.b8 ([\w$]+)\[(\d*)\]", text):
             self.symbols[name] = self.shared_bytes
             self.shared_bytes += -(-int(size or 0) // 16) * 16
+        self.symbols |= {name: int(n) for name, n in re.findall(r"\.b8 (\w+_param_(\d+))\[", text)}  # tensor maps
         self.labels, self.instructions = {}, []
         for statement in text[text.index("{", text.index(".entry")) :].split(";"):
             labels, guard, name, rest = re.fullmatch(
@@ -46,13 +47,17 @@ class WorkGroup:
         with np.errstate(all="ignore"):
             while stops := sorted(set(self.counters.tolist()) - {len(instructions)}):
                 at = next((stop for stop in stops if instructions[stop][1][0] not in _COLLECTIVE), stops[0])
-                (guard, words, operands), self.active = instructions[at], self.counters == at
+                words, self.active = instructions[at][1], self.counters == at
                 assert words[0] not in _COLLECTIVE or self.active.all(), f"lanes diverge at {words}"
-                self.counters[self.active] += 1
-                if guard:
-                    self.active &= typed(self.registers[guard.lstrip("!")], "pred") != (guard[0] == "!")
-                if self.active.any():
-                    getattr(self, f"_{words[0]}", self._compute)(words, *operands)
+                self.execute(at)
+
+    def execute(self, at):
+        guard, words, operands = self.code.instructions[at]
+        self.counters[self.active] += 1
+        if guard:
+            self.active &= typed(self.registers[guard.lstrip("!")], "pred") != (guard[0] == "!")
+        if self.active.any():
+            getattr(self, f"_{words[0]}", self._compute)(words, *operands)
 
     def get(self, operand):
         if isinstance(operand, list):
@@ -101,7 +106,7 @@ class WorkGroup:
     def _bar(self, *_):
         pass
 
-    _fence = _bar
+    _fence = _griddepcontrol = _bar
 
     def _ld(self, words, to, address):
         if "param" in words:
@@ -141,7 +146,7 @@ class WorkGroup:
             self.copies[-1].append((indices, content))
 
     def _shfl(self, words, to, source, other, *_):
-        lane, other = np.arange(len(self.active)), self.get(other).astype(int)
+        lane, other = np.arange(np.count_nonzero(self.active)), self.get(other).astype(int)
         self.set(to, self.get(source)[lane ^ other if "bfly" in words else lane // 32 * 32 + other])
 
     def _vote(self, words, to, source, _):

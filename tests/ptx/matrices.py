@@ -31,6 +31,13 @@ def load_matrices(lines, transposes):
     return [untyped(words[:, block].ravel()) for block in range(4)]
 
 
+def store_matrices(registers, transposes):
+    """From each lane's four registers to the 16 bytes at its address."""
+    words = np.stack([typed(x, "u32").reshape(-1, 32) for x in registers], 1)
+    blocks = words.view(np.uint16).reshape(-1, 4, 8, 8)
+    return np.ascontiguousarray(blocks.swapaxes(2, 3) if transposes else blocks).view(np.uint8).reshape(-1, 16)
+
+
 def warp_multiply(words, a, b, sums):
     """Each register is a block of 8 outer indices. Those of `a` go down the rows, and then along the depth."""
 

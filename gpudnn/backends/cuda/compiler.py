@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from gpudnn.backends.cuda.engine import architecture
+from gpudnn.backends.cuda.engine import architecture, starts_early
 from gpudnn.backends.cuda.target import PtxTarget
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import TENSOR_MAP
 from gpudnn.kernels.language import Kernel, numba_types
 from gpudnn.kernels.language.records import ENTRY
 
@@ -41,27 +44,70 @@ def compile_ptx(kernel: Kernel, device: Device) -> str:
     capability = (*divmod(int(number), 10), *suffix)
     bounds = (kernel.lanes, kernel.residents) if kernel.residents else kernel.lanes
     ptx, _ = _numba_cuda().compile_ptx(body, types.void(record), cc=capability, launch_bounds=bounds)
-    return ptx.replace(re.findall(r"\.entry\s+([\w$]+)", ptx)[0], ENTRY)  # type: ignore[no-any-return]
+    ptx = ptx.replace(re.findall(r"\.entry\s+([\w$]+)", ptx)[0], ENTRY)
+    if starts_early(device) and "griddepcontrol.wait" not in ptx:  # a kernel may have found a later place for it
+        ptx = re.sub(r"\.entry[^{]*\{", r"\g<0>\ngriddepcontrol.wait;", ptx)
+    for position, slot in enumerate(kernel.slots):
+        if slot.dtype is TENSOR_MAP:
+            ptx = _by_value(ptx, f"{ENTRY}_param_{position}")
+    return ptx  # type: ignore[no-any-return]
+
+
+def _by_value(ptx: str, parameter: str) -> str:
+    """Makes a parameter hold its tensor map, so that a graph captures it. Numba can only declare a pointer to one."""
+    ptx = re.sub(rf"\.param \.\w64 {parameter}\b", f".param .align 64 .b8 {parameter}[128]", ptx)
+    return re.sub(
+        rf"ld\.param\.\w64\s+(%\w+), \[{parameter}\];", rf"mov.b64 \1, {parameter}; cvta.param.u64 \1, \1;", ptx
+    )
 
 
 def compile_kernel(kernel: Kernel, device: Device) -> bytes:
-    return assemble(compile_ptx(kernel, device), device)
+    return assemble(compile_ptx(kernel, device), device).cubin
 
 
-def assemble(ptx: str, device: Device) -> bytes:
+class Assembled(NamedTuple):
+    cubin: bytes
+    log: str  # the assembler's, with the registers that it spilled
+
+
+def assemble(ptx: str, device: Device) -> Assembled:
     """Machine code, since a driver refuses PTX from any toolkit that is newer than itself."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, [f"-arch={architecture(device)}"])
+    code, options = _whole_program(ptx, device), [f"-arch={architecture(device)}", "-lto", "-Xptxas=-v", "-verbose"]
+    linker = nvjitlink.create(len(options), options)
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel.ptx")
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
         nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
+        cubin = _read(linker, nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
+        return Assembled(cubin, _read(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode())
     except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        raise RuntimeError(log.decode()) from error
+        raise RuntimeError(_read(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()) from error
     finally:
         nvjitlink.destroy(linker)
-    return bytes(cubin)
+
+
+def _whole_program(ptx: str, device: Device) -> bytes:
+    """The PTX as the inline assembly of a module for link-time optimization.
+
+    Given PTX itself, the linker makes relocatable code. There it drops `setmaxnreg`, and a division becomes a call,
+    around which every `wgmma` is serialized.
+    """
+    from cuda.bindings import nvvm
+    from numba.cuda.cudadrv.nvvm import NVVM, add_ir_version
+
+    module, body = ir.Module(), ptx.partition(".address_size 64")[2].replace('"', r"\22")
+    module.triple, module.data_layout = "nvptx64-nvidia-cuda", NVVM().data_layout
+    add_ir_version(module)
+    text, program = f'{module}\nmodule asm "{body}"\n'.encode(), nvvm.create_program()
+    try:
+        nvvm.add_module_to_program(program, text, len(text), "kernel")
+        nvvm.compile_program(program, 2, [f"-arch=compute_{architecture(device)[3:]}", "-gen-lto"])
+        return _read(program, nvvm.get_compiled_result_size, nvvm.get_compiled_result)
+    finally:
+        nvvm.destroy_program(program)
+
+
+def _read(handle: int, size: Callable[[int], int], copy: Callable[[int, bytearray], None]) -> bytes:
+    copy(handle, content := bytearray(size(handle)))
+    return bytes(content)

@@ -22,6 +22,7 @@ from gpudnn.backends.cuda.driver import (
     refuse_if_too_old,
 )
 from gpudnn.backends.cuda.launcher import OTHER_CONTEXT, STREAM, jobs_of, launcher
+from gpudnn.backends.cuda.tensor_maps import Templates
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.descriptors.numbers import Numbers
@@ -49,6 +50,11 @@ def architecture(device: Device) -> str:
     return max(device.features, key=lambda name: (int(name[3:].rstrip("a")), name))
 
 
+def starts_early(device: Device) -> bool:
+    """Whether kernels start while the one before them ends (programmatic dependent launch), which hides the launch."""
+    return "sm_90" in device.features
+
+
 def toolchain(device: Device) -> Toolchain:
     return Toolchain(
         "gpudnn.backends.cuda.compiler", ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"), device
@@ -59,7 +65,9 @@ class _Program(Program):
     def __init__(self, engine: CudaEngine, plan: Plan) -> None:
         refuse_after_fork("cuda.bindings")
         super().__init__(plan)
-        jobs = jobs_of((int(engine.kernel(part.kernel)), part) for launch in plan.launches for part in launch.parts())
+        self._templates = Templates(engine.context)
+        launches = ((int(engine.kernel(part.kernel)), part) for launch in plan.launches for part in launch.parts())
+        jobs = jobs_of(launches, self._templates.address, starts_early(engine.device))
         self._engine, self._launch = engine, _launcher(engine.ordinal)
         self._pack = packer(jobs, [*self.buffers, STREAM.name])
         sizes = (size + -size % _SCRATCH_ALIGNMENT for size in self.scratch_sizes)  # it is all one allocation
@@ -133,9 +141,11 @@ def _raise(error: int) -> None:
 
 @cache
 def _launcher(ordinal: int) -> Callable[[bytes], int]:
-    first_version, names = 4000, (b"cuCtxGetCurrent", b"cuLaunchKernel")
-    get_context, launch_kernel = (int(check(driver().cuGetProcAddress(name, first_version, 0))) for name in names)
-    return launcher(get_context, launch_kernel, int(engine_of(ordinal).context))
+    versions = {b"cuCtxGetCurrent": 4000, b"cuTensorMapReplaceAddress": 12000, b"cuLaunchKernelEx": 11060}
+    get_context, replace_address, launch_kernel = (
+        int(check(driver().cuGetProcAddress(*x, 0))) for x in versions.items()
+    )
+    return launcher(get_context, replace_address, launch_kernel, int(engine_of(ordinal).context))
 
 
 class CudaEngine(Engine):

@@ -37,8 +37,8 @@ def source_format(gemm: Gemm, device: Device) -> SourceFormat:
     return SourceFormat(dtype if dtype.bits > 4 else gemm.dtype if dtype.is_float else byte_type(dtype))
 
 
-def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device) -> Any:
-    return plan.best(ranked(model, sizes, device))
+def choose_tile(plan: Plan, model: Model, sizes: Sizes, device: Device, typical: Model | None = None) -> Any:
+    return plan.best(ranked(model, sizes, device, typical))
 
 
 def add_split(plan: Plan, gemm: Gemm, splits: int, launch: Callable[[Gemm], Launch]) -> None:

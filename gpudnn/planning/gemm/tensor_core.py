@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -12,12 +13,16 @@ from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import pad
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.gemm.gpu.sizes import Sizes
+from gpudnn.kernels.gemm.gpu.sizes import Model, Sizes
 from gpudnn.kernels.gemm.im2col import has_plain_windows
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
 from gpudnn.kernels.gemm.tensor_core import setup
 from gpudnn.kernels.gemm.tensor_core.setup import Operands
+from gpudnn.kernels.gemm.tma import setup as tma
+from gpudnn.kernels.gemm.tma import tuning as tma_tuning
+from gpudnn.kernels.gemm.tma.operands import Product
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
+from gpudnn.kernels.language import Launch
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
 from gpudnn.kernels.plan import Plan
@@ -122,10 +127,27 @@ def _packed(plan: Plan, weights: Operand, dtype: DataType, *blocks: Block) -> tu
     return packed, Operand.of(packed.name, Desc(desc.padded_shape, dtype, Layout(order)))
 
 
+class _Pipelines(NamedTuple):
+    """The cost models of those that can take a problem, as one."""
+
+    copying: Model
+    tma: tma_tuning.CostModel | None
+
+    def __call__(self, sizes: Sizes, device: Device) -> dict[Any, float]:
+        return {**self.copying(sizes, device), **(self.tma(sizes, device) if self.tma else {})}
+
+
 def _add_launches(plan: Plan, operands: Operands) -> None:
-    device = plan.device
-    tile = choose_tile(plan, operands.cost_model(device), Sizes.of(*operands), device)
-    add_split(plan, operands.gemm, tile.splits, lambda part: setup.launch(operands._replace(gemm=part), tile, device))
+    device, product = plan.device, Product.of(*operands)
+    model = _Pipelines(operands.cost_model(device), tma.cost_model(product, device))
+    tile = choose_tile(plan, model, Sizes.of(*operands), device, model._replace(tma=model.tma and model.tma.typical()))
+
+    def launch(part: Gemm) -> Launch:
+        if model.tma and isinstance(tile, tma_tuning.TmaTile):
+            return tma.launch(product._replace(gemm=part), tile, model.tma.rings(tile, device), device)
+        return setup.launch(operands._replace(gemm=part), tile, device)
+
+    add_split(plan, operands.gemm, tile.splits, launch)
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:

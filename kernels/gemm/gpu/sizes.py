@@ -103,12 +103,15 @@ def _classes(model: Model, sizes: Sizes, device: Device) -> set[tuple[Any, bool]
     return {kernels[number] for number in chosen}
 
 
-def ranked(model: Model, sizes: Sizes, device: Device) -> list[Any]:
-    """The best tile among the classes, and then all the others, for `tune=True`. A matmul's sizes have no classes."""
+def ranked(model: Model, sizes: Sizes, device: Device, typical: Model | None = None) -> list[Any]:
+    """The best tile among the classes, and then all the others, for `tune=True`. A matmul's sizes have no classes.
+
+    If the model itself depends on the image's size, the classes come from a `typical` one that does not.
+    """
     cycles = model(sizes, device)
     tiles = sorted(cycles, key=cycles.__getitem__)
     if sizes.row_elements is None:
         return tiles
-    classes = _classes(model, sizes.with_rows(0), device)
+    classes = _classes(typical or model, sizes.with_rows(0), device)
     first = next((tile for tile in tiles if _kernel(tile) in classes), tiles[0])
     return [first, *(tile for tile in tiles if tile != first)]

@@ -21,11 +21,11 @@ SWIZZLE_BYTES = 8 * LINE_BYTES  # the pattern repeats after this many, and must 
 _TYPES = {bf16: "bf16", f16: "f16", f32: "tf32", s8: "s8", u8: "u8"}
 
 
-def _word(x: Index) -> Value:
+def word(x: Index) -> Value:
     return index(x).cast(u32)
 
 
-def _registers(first: int, count: int) -> str:
+def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
 
@@ -42,7 +42,7 @@ def dynamic_shared_memory() -> Value:
 def shared_array(dtype: DataType, address: Index | None = None) -> Pointer:
     """At an address of shared memory, or else at the start of `dynamic_shared_memory`."""
     element, start = current_target().llvm_type(dtype), dynamic_shared_memory() if address is None else address
-    own = builder().inttoptr(_word(start).ir, element.as_pointer(3))
+    own = builder().inttoptr(word(start).ir, element.as_pointer(3))
     return Pointer(builder().addrspacecast(own, element.as_pointer()), dtype, "shared")
 
 
@@ -53,13 +53,13 @@ def swizzled(line: Index, chunk: Index) -> Index:
 def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool) -> None:
     """Start copying a chunk. Only `size` bytes are read, and the rest become zero. A reused one stays in L1."""
     text = f"cp.async.{'ca' if is_reused else 'cg'}.shared.global [$0], [$1], 16, $2;"
-    ptx(text, [], _word(to), source.address(), _word(size), is_pure=False)
+    ptx(text, [], word(to), source.address(), word(size), is_pure=False)
 
 
 def load_half(source: Pointer, exists: Truth) -> Value:
     """16 bits, or zero, in a register of their own."""
     text = "{.reg .pred held; setp.ne.u32 held, $2, 0; mov.u32 $0, 0; @held ld.global.u16 $0, [$1];}"
-    return ptx(text, [u32], source.address(), _word(exists), is_pure=False)[0]
+    return ptx(text, [u32], source.address(), word(exists), is_pure=False)[0]
 
 
 def commit_copies() -> None:
@@ -73,7 +73,7 @@ def await_copies(pending: int) -> None:
 
 def warp_number(threads: int) -> Value:
     """`work_item_id() // threads`, in a way that tells the compiler that a whole warp agrees on it."""
-    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], _word(work_item_id() // threads), is_pure=False)[0])
+    return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], word(work_item_id() // threads), is_pure=False)[0])
 
 
 def exchange(x: Value, distance: int) -> Value:
@@ -83,7 +83,7 @@ def exchange(x: Value, distance: int) -> Value:
 
 def any_in_warp(condition: Truth) -> Truth:
     text = "{.reg .pred held; setp.ne.u32 held, $1, 0; vote.sync.any.pred held, held, -1; selp.u32 $0, 1, 0, held;}"
-    return ptx(text, [u32], _word(condition), is_pure=False)[0] != 0
+    return ptx(text, [u32], word(condition), is_pure=False)[0] != 0
 
 
 # Ampere and later: a warp multiplies from registers.
@@ -91,8 +91,8 @@ def any_in_warp(condition: Truth) -> Truth:
 
 def load_matrices(address: Index, transposes: bool) -> list[Value]:
     """Four blocks of 8 lines by one chunk. Each thread gives the address of one line."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16 {_registers(0, 4)}, [$4];"
-    return ptx(text, [u32] * 4, _word(address), is_pure=False)
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16 {registers(0, 4)}, [$4];"
+    return ptx(text, [u32] * 4, word(address), is_pure=False)
 
 
 def warp_multiply(
@@ -101,7 +101,7 @@ def warp_multiply(
     """16 rows by 8 columns, over 32 bytes of depth."""
     total, (left, right) = sums[0].dtype, (_TYPES[dtype] for dtype in types)
     shape = f"m16n8k{256 // types[0].bits}.row.col.{total}.{left}.{right}.{total}"
-    text = f"mma.sync.aligned.{shape} {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
+    text = f"mma.sync.aligned.{shape} {registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)};"
     return ptx(text, [], *a, *b, updates=sums, is_pure=False)
 
 
@@ -134,9 +134,9 @@ def group_multiply(
     )
     options = {8: "", 32: ", 1, 1", 16: f", 1, 1, {int(transposes[0])}, {int(transposes[1])}"}[types[0].bits]
     shape = f"m64n{2 * count}k{256 // types[0].bits}.{total}.{left}.{right}"
-    multiply = f"wgmma.mma_async.sync.aligned.{shape} {_registers(0, count)}, d0, d1, 1{options};"
+    multiply = f"wgmma.mma_async.sync.aligned.{shape} {registers(0, count)}, d0, d1, 1{options};"
     text = f"{{.reg .b32 at; .reg .b64 d0, d1; {describe}{multiply}}}"
-    return ptx(text, [], _word(a), _word(b), updates=sums, is_pure=False)
+    return ptx(text, [], word(a), word(b), updates=sums, is_pure=False)
 
 
 def commit_multiplies() -> None:

@@ -59,15 +59,16 @@ TILES = (
 class Costs(NamedTuple):
     """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H100 and an H200."""
 
-    product: float = 0.035  # for each accumulator of a tile, in a step
-    line: float = 2.4  # for each line that a step copies
-    issue: float = 170  # of a step, which only other work-groups can hide
-    latency: float = 1000  # of a copy
-    start: float = 770  # of a work-group
-    store: float = 0.026  # for each byte of the epilogue
-    memory: float = 0.045  # for each byte that must come from or go to device memory
-    merge: float = 1600  # of the kernel that adds up a split
-    merge_byte: float = 0.061
+    product: float = 0.042  # for each accumulator of a tile, in a step
+    line: float = 2.9  # for each line that a step copies
+    issue: float = 200  # of a step, which only other work-groups can hide
+    latency: float = 1200  # of a copy
+    launch: float = 1000
+    start: float = 920  # of a work-group
+    store: float = 0.031  # for each byte of the epilogue
+    memory: float = 0.062  # for each byte that must come from or go to device memory
+    merge: float = 2600  # of the kernel that adds up a split
+    merge_byte: float = 0.073
     overlap: float = 3.5  # the higher, the better two costs hide each other
 
 
@@ -113,4 +114,4 @@ class CostModel(NamedTuple):
         results, inputs = sizes.groups * rows * columns / device.units, sizes.stored_elements / device.units
         merging = costs.merge + results * (4 * tile.splits + self.output_bytes) * costs.merge_byte
         moving = (inputs * self.input_bytes + results * self.output_bytes * (tile.splits == 1)) * costs.memory
-        return together(computing, moving) + (merging if tile.splits > 1 else 0)
+        return costs.launch + together(computing, moving) + (merging if tile.splits > 1 else 0)

@@ -111,10 +111,13 @@ class Wgmma(_Fragments):
     def acquire(self) -> None:
         ptx.publish_copies()
 
-    def multiply(self, sums: Accumulators, left: Index, right: Index, meanwhile: Callable[[], None]) -> Accumulators:
+    def multiply(
+        self, sums: Accumulators, left: Index, right: Index, meanwhile: Callable[[], None], quarters: int = 4
+    ) -> Accumulators:
+        """Only the first `quarters` of the step, if the others are known to hold zeros."""
         stages, sums = (left + self.first_slab * SLAB_BYTES, right), list(map(ptx.pinned, sums))
         ptx.begin_multiplies()
-        for quarter in range(4):
+        for quarter in range(quarters):
             a, b = (
                 stage + quarter * (16 * LINE_BYTES if is_transposed else 32)
                 for stage, is_transposed in zip(stages, self.transposes, strict=True)
