@@ -134,7 +134,10 @@ class _Pipelines(NamedTuple):
     tma: tma_tuning.CostModel | None
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[Any, float]:
-        return {**self.copying(sizes, device), **(self.tma(sizes, device) if self.tma else {})}
+        copying, by_tma = self.copying(sizes, device), self.tma(sizes, device) if self.tma else {}
+        if by_tma and sizes.is_channels_first and sizes.row_elements:  # only splits share kernels with ragged planes
+            copying = {tile: cycles for tile, cycles in copying.items() if tile.splits > 1}
+        return {**copying, **by_tma}
 
 
 def _add_launches(plan: Plan, operands: Operands) -> None:

@@ -100,7 +100,8 @@ class Lines(NamedTuple):
         operand, start, planes = self.operand, 0, []
         axes = [Digit(operand.shape[axis], operand.stride(axis)) for axis in (2, 3)]
         for axis in (0, 1):
-            digits, coordinates = [digit for digit in operand.axes[axis] if digit.extent > 1], []
+            # A lone plane keeps its coordinate, so that a batch of one needs no kernel of its own.
+            digits, coordinates = operand.axes[axis] if axis or operand.shape[0] > 1 else (), []
             for number, (extent, stride, _) in enumerate(digits, 1):
                 assert isinstance(stride, int)
                 axes += [Digit(extent, abs(stride))] * (stride != 0)

@@ -168,4 +168,5 @@ class Product(NamedTuple):
             return Lines(tensor.arranged(GROUP, 1, *((COLUMN, POSITION) if self.is_swapped else (POSITION, COLUMN))))
         length = gemm.windows[-1].outputs if self.has_halo else self.length
         found, axes = _in_planes(tensor, POSITION, gemm.rows // length, length), (POSITION + 1, COLUMN + 1)
-        return Lines(found.arranged(GROUP, (1, POSITION), *axes[:: -1 if self.is_swapped else 1])) if found else None
+        planes = (1, POSITION) if splits > 1 else POSITION
+        return Lines(found.arranged(GROUP, planes, *axes[:: -1 if self.is_swapped else 1])) if found else None

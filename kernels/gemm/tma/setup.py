@@ -104,7 +104,6 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
         return None
     if not (haloed and haloed.loaders(SLAB, SLAB, device) and _store(haloed, tile, device)):
         haloed = product
-    run = gemm.columns if product.is_swapped else product.length if product.planes else 0
     blocks = ceil_div(gemm.channels, product.span)
     return CostModel(
         product.is_swapped,
@@ -116,7 +115,7 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
         sum(x.dtype.nbytes(1) for x in gemm.output.tensors if not x.is_broadcast),
         sum(_COSTLY_OP if x.op in OPS and not OPS[x.op].bound else 1 for x in gemm.output.steps),
         store.buffer_bytes if store else 0,
-        run % 4 == 0,
+        gemm.columns % 4 == 0 if product.is_swapped else product.forward is not None,
         haloed.shifts,
         haloed.halo,
         haloed.gaps,

@@ -70,6 +70,9 @@ TILES = (
 )
 
 
+_CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2)
+
+
 class Costs(NamedTuple):
     """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H200."""
 
@@ -141,7 +144,9 @@ class CostModel(NamedTuple):
         return found + [tile._replace(has_halo=True)] * (self.shifts > 1 and counts[0] == 1)
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[TmaTile, float]:
-        shapes = (tile for tile in TILES if tile.columns % SLAB == 0 or not self.has_transposed_columns)
+        shapes = [tile for tile in TILES if tile.columns % SLAB == 0 or not self.has_transposed_columns]
+        if sizes.is_channels_first and sizes.row_elements:  # its copies and its ragged planes need many kernels already
+            shapes = [min(_CHANNELS_FIRST, key=lambda tile: -sizes.columns % tile.columns)]
         allowed = sizes.split_counts(self.steps)
         tiles = (tile for shape in shapes for tile in self.variants(shape, allowed, sizes, device))
         return {tile: self.cycles(tile, sizes, device) for tile in tiles if self.rings(tile, device).buffers >= 2}
