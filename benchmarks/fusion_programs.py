@@ -156,3 +156,102 @@ def softmax(xp: Any, x: Array) -> Any:
 def haversine(xp: Any, lat1: Array, lon1: Array, lat2: Array, lon2: Array) -> Any:
     a = xp.sin((lat2 - lat1) / 2) ** 2 + xp.cos(lat1) * xp.cos(lat2) * xp.sin((lon2 - lon1) / 2) ** 2
     return 2 * 6371 * xp.arctan2(xp.sqrt(a), xp.sqrt(1 - a))
+
+
+def rows(length: int) -> Callable[[int, Draw], tuple[Any, ...]]:
+    return lambda n, draw: (draw(max(n // length, 1), length), draw(length), draw(length))
+
+
+@program(rows(768))
+def layer_norm(xp: Any, x: Array, scale: Array, shift: Array) -> Any:
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    return centred / xp.sqrt(xp.mean(centred * centred, axis=-1, keepdims=True) + 1e-5) * scale + shift
+
+
+@program(rows(100))
+def cross_entropy(xp: Any, logits: Array, weights: Array, _: Array) -> Any:
+    shifted = logits - xp.max(logits, axis=1, keepdims=True)
+    log_probability = shifted - xp.log(xp.sum(xp.exp(shifted), axis=1, keepdims=True))
+    return -xp.mean(xp.sum(weights * log_probability, axis=1))
+
+
+@program(lambda n, draw: (draw(n), draw(n)))
+def linear_fit(xp: Any, x: Array, y: Array) -> Any:
+    slope = (xp.mean(x * y) - xp.mean(x) * xp.mean(y) + 1) / (xp.mean(x * x) - xp.mean(x) ** 2)
+    return slope, xp.max(y) - xp.min(y)
+
+
+@program(rows(64))
+def standardize_columns(xp: Any, x: Array, *_: Array) -> Any:
+    low, high = xp.min(x, axis=0), xp.max(x, axis=0)
+    return (x - xp.mean(x, axis=0)) / (high - low)
+
+
+@program(lambda n, draw: tuple(draw(n) for _ in range(3)))
+def conjugate_gradient(xp: Any, x: Array, r: Array, p: Array) -> Any:
+    image = 4 * p - xp.roll(p, 1, axis=0) - xp.roll(p, -1, axis=0)
+    before = xp.dot(r, r)
+    step = before / xp.dot(p, image)
+    x, r = x + step * p, r - step * image
+    return x, r, r + xp.dot(r, r) / before * p
+
+
+@program(lambda n, draw: tuple(draw(n) for _ in range(4)))
+def adam(xp: Any, weights: Array, gradient: Array, m: Array, v: Array) -> Any:
+    m, v = 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2
+    return weights - 1e-3 * (m / 0.19) / (xp.sqrt(v / 0.002) + 1e-8), m, v
+
+
+@program(lambda n, draw: (draw(n // 3, 3) + 0.1, draw(n // 3, 3)))
+def orbits(xp: Any, position: Array, velocity: Array) -> Any:
+    radius = xp.sqrt(xp.sum(position**2, axis=1, keepdims=True))
+    velocity = velocity - 0.001 * position / radius**3
+    return position + 0.001 * velocity, velocity, 0.5 * xp.sum(velocity**2)
+
+
+@program(lambda n, draw: (draw(3, n // 3),))
+def lorenz(xp: Any, state: Array) -> Any:
+    def slope(s: Array) -> Array:
+        return xp.stack([10 * (s[1] - s[0]), s[0] * (28 - s[2]) - s[1], s[0] * s[1] - 8 / 3 * s[2]])
+
+    k1 = slope(state)
+    k2 = slope(state + 0.005 * k1)
+    k3 = slope(state + 0.005 * k2)
+    return state + 0.01 / 6 * (k1 + 2 * k2 + 2 * k3 + slope(state + 0.01 * k3))
+
+
+@program(grids(2))
+def mandelbrot(xp: Any, real: Array, imaginary: Array) -> Any:
+    x = y = count = xp.zeros_like(real)
+    for _ in range(8):
+        x, y = xp.clip(x * x - y * y + real, -4, 4), xp.clip(2 * x * y + imaginary, -4, 4)
+        count = count + 1 / (1 + x * x + y * y)
+    return count
+
+
+@program(grids(2))
+def poisson(xp: Any, p: Array, source: Array) -> Any:
+    around = p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]
+    new = with_interior(xp.copy(p), 0.25 * (around - 0.01 * source[1:-1, 1:-1]))
+    return new, xp.sqrt(xp.sum((new - p) ** 2) / xp.sum(p**2))
+
+
+@program(lambda n, draw: (draw(9, math.isqrt(n // 9), math.isqrt(n // 9)) + 1,))
+def lattice_boltzmann(xp: Any, f: Array) -> Any:
+    moves = [(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1)]
+    density = xp.sum(f, axis=0)
+    u, v = (sum(move[axis] * f[i] for i, move in enumerate(moves) if move[axis]) / density for axis in (0, 1))
+    streamed = []
+    for i, (x, y) in enumerate(moves):
+        along = 3 * (x * u + y * v)
+        balance = density * 4 / 9 / 4 ** (x * x + y * y) * (1 + along + along**2 / 2 - 1.5 * (u * u + v * v))
+        streamed.append(xp.roll(xp.roll(f[i] + 0.6 * (balance - f[i]), x, axis=0), y, axis=1))
+    return xp.stack(streamed)
+
+
+@program(lambda n, draw: (draw(math.isqrt(n // 3), math.isqrt(n // 3), 3),))
+def blurred_gray(xp: Any, image: Array) -> Any:
+    gray, weights = 0.299 * image[..., 0] + 0.587 * image[..., 1] + 0.114 * image[..., 2], (1, 4, 6, 4, 1)
+    height, width = gray.shape
+    across = sum(w / 16 * gray[:, i : width - 4 + i] for i, w in enumerate(weights))
+    return sum(w / 16 * across[i : height - 4 + i] for i, w in enumerate(weights))

@@ -82,7 +82,7 @@ class Captured:
         self._state = [x for n, x in homes.items() if n >= len(inputs) and graph.buffers[n].role == "input"]
         is_aliased = any(overlaps(*pair) for pair in combinations(self._state, 2))
         if not is_aliased:
-            optimize(graph)
+            optimize(graph, self.engine.device)
         addresses = {n: x.address for n, x in homes.items() if graph.buffers[n].role == "input" and is_aliased}
         schedule, numbers = Schedule(graph, self.engine, addresses), [x._storage.number for x in run.results]
         outputs = {n: leader.library.empty(self.engine, graph.buffers[n].desc) for n in numbers}

@@ -21,7 +21,8 @@ class Node(NamedTuple):
     """An op of the op table, applied to earlier nodes that are first converted to `dtype`; or one of the `LEAVES`.
 
     A tensor or a scalar has its position among the expression's as `leaf`, and a constant its `repr`, which tells
-    -0.0 from 0.0. "computed" is the kernel's own result. A node has no `dtype` until the types of its inputs are known.
+    -0.0 from 0.0. "computed" is the kernel's own result, with its position as text if there are several. A node has no
+    `dtype` until the types of its inputs are known.
     """
 
     op: str
@@ -34,6 +35,10 @@ class Node(NamedTuple):
         """Of a constant."""
         assert isinstance(self.leaf, str)
         return int(self.leaf) if self.leaf.lstrip("-").isdecimal() else float(self.leaf)
+
+    def among(self, computed: Any) -> Any:
+        """Of a "computed" leaf: the kernel's result, or its own among several."""
+        return computed if self.leaf is None else computed[int(self.leaf)]
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,37 @@ class Expression:
     def dtypes(self) -> set[DataType | None]:
         return {node.dtype for node in self.nodes}
 
+    @property
+    def tensors(self) -> list[int]:
+        """The positions of those that it reads."""
+        return [int(node.leaf or 0) for node in self.nodes if node.op == "tensor"]
+
+    @property
+    def computed(self) -> list[int]:
+        """The positions of the kernel's results that it uses."""
+        return [int(node.leaf or 0) for node in self.nodes if node.op == "computed"]
+
+    def only(self, *positions: int) -> Expression:
+        """With these of its results, and the nodes that they need. Its leaves keep their positions."""
+        return Expression(*_needed(self.nodes, [self.results[position] for position in positions]))
+
     def evaluate(self, visit: Callable[[Node, list[Any]], Any]) -> list[Any]:
         """The results, where `visit` gives a node's value from those of its operands."""
         values: list[Any] = []
         for node in self.nodes:
             values.append(visit(node, [values[operand] for operand in node.operands]))
         return [values[result] for result in self.results]
+
+
+def _needed(nodes: Sequence[Any], results: Sequence[int]) -> tuple[tuple[Node, ...], tuple[int, ...]]:
+    """The nodes that lead to the results, and the results, numbered anew."""
+    needed = set(results)
+    for number in range(max(results), -1, -1):
+        needed.update(nodes[number][2] if number in needed else ())
+    renumbered = {old: new for new, old in enumerate(sorted(needed))}.__getitem__
+    kept = map(nodes.__getitem__, sorted(needed))
+    found = tuple(Node(op, dtype, tuple(map(renumbered, operands)), leaf) for op, dtype, operands, leaf in kept)
+    return found, tuple(map(renumbered, results))
 
 
 # The expressions that do nothing to a kernel's result, and to a tensor.
@@ -112,11 +142,11 @@ class Builder:
         """Without a type, an op gets it as a Python number."""
         return self._add("constant", dtype, (), repr(number + 0 if isinstance(number, int) else number))
 
-    def computed(self) -> int:
-        return self._add("computed", None)
+    def computed(self, position: int | None = None) -> int:
+        return self._add("computed", None, (), None if position is None else str(position))
 
     def splice(
-        self, expression: Expression, tensors: Sequence[int], scalars: Sequence[int] = (), computed: int | None = None
+        self, expression: Expression, tensors: Sequence[int], scalars: Sequence[int] = (), computed: Any = None
     ) -> list[int]:
         """The results of another expression, whose leaves are these nodes."""
 
@@ -124,7 +154,7 @@ class Builder:
             if isinstance(node.leaf, int):
                 return (tensors if node.op == "tensor" else scalars)[node.leaf]
             if node.op == "computed" and computed is not None:
-                return computed
+                return int(node.among(computed))
             return self._add(node.op, node.dtype, tuple(operands), node.leaf)
 
         return expression.evaluate(visit)
@@ -135,15 +165,12 @@ class Builder:
         return self.splice(built.expression, *leaves, computed)
 
     def finish(self, *results: int) -> Built:
-        needed = set(results)
-        for number in range(max(results), -1, -1):
-            needed.update(self._nodes[number][2] if number in needed else ())
-        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        needed, results = _needed(self._nodes, results)
         nodes, leaves = [], dict[str, list[Any]](tensor=[], scalar=[])
-        for op, dtype, operands, leaf in map(self._nodes.__getitem__, renumbered):
-            if op in leaves:
-                leaves[op].append(leaf)
-                leaf = len(leaves[op]) - 1
-            nodes.append(Node(op, dtype, tuple(map(renumbered.__getitem__, operands)), leaf))
-        expression = Expression(tuple(nodes), tuple(map(renumbered.__getitem__, results)))
+        for node in needed:
+            if node.op in leaves:
+                leaves[node.op].append(node.leaf)
+                node = node._replace(leaf=len(leaves[node.op]) - 1)
+            nodes.append(node)
+        expression = Expression(tuple(nodes), results)
         return Built(expression, tuple(leaves["tensor"]), tuple(leaves["scalar"]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from gpudnn import ops
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.expression import COPY, Builder, Built
 from gpudnn.descriptors.numbers import Number, Scalar
-from gpudnn.descriptors.types import DataType, boolean, f64, s64, u64
+from gpudnn.descriptors.types import DataType, boolean, f32, f64, s64, u64
 from gpudnn.graph import ufuncs
 from gpudnn.graph.forms import NotLazy
 from gpudnn.graph.statements import Assign, Call
@@ -22,9 +23,11 @@ from gpudnn.graph.trace import Trace, Traced
 from gpudnn.graph.views import View, whole_box
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.layout.operand import Operand
+from gpudnn.kernels.reduce import reducers
 from gpudnn.planning.primitive import Primitive
 
 _ELEMENTWISE = (ops.Binary, ops.Eltwise, ops.EltwiseBackward, ops.Where, ops.Reorder)
+_UNROLLED, _MOST_UNROLLED = {"sum": "add", "mean": "add", "max": "max", "min": "min"}, 9
 
 
 def _as_assign(output: Output, arrays: Mapping[str, Array], names: Mapping[str, str]) -> Assign:
@@ -108,6 +111,20 @@ def _reduced_type(trace: Trace, name: str, x: Array) -> DataType:
     return ufuncs.result_type(trace, lambda array: array.astype(np.int64) / 1, x)
 
 
+def _unrolled(op: ops.Reduce, src: View, dst: View) -> Assign:
+    """A reduction of small blocks, as in `x.reshape(h, 2, w, 2).max(axis=(1, 3))`, as elementwise work on slices."""
+    builder, axes, dtype = Builder(), op.problem.axes, op.tensors["dst"].dtype
+    kept = tuple(step for axis, step in enumerate(src.steps) if op.keepdims or axis not in axes)
+    sides = [
+        [range(n, n + 1) for n in range(size)] if axis in axes else [range(size)] for axis, size in enumerate(src.shape)
+    ]
+    slices = (View.of(src.buffer, dst.shape, src.cut(box).origin, kept, src.is_flat) for box in product(*sides))
+    result = reducers.pairwise(partial(builder.apply, _UNROLLED[op.op], dtype), [*map(builder.tensor, slices)])
+    if op.op == "mean":
+        result = builder.apply("div", dtype, result, builder.constant(float(op.problem.count), dtype))
+    return Assign((dst,), builder.finish(result))
+
+
 def reduce(trace: Trace, name: str, x: Any, axis: Any, keepdims: bool, correction: float = 0) -> Any:
     if axis is not None:
         axis = tuple(map(operator.index, axis)) if isinstance(axis, tuple) else operator.index(axis)
@@ -120,7 +137,12 @@ def reduce(trace: Trace, name: str, x: Any, axis: Any, keepdims: bool, correctio
         op = ops.Reduce(name, desc, axis, **options, has_f64=trace.engine.device.has_f64)
         if desc.size <= correction * op.tensors["dst"].size:
             raise NotLazy("there are no degrees of freedom")
-        _add_call(state, op, trace.library.namespace is np, src=src)
+        is_value, problem = trace.library.namespace is np, op.problem
+        are_apart = problem.axes and problem.axes[-1] - problem.axes[0] >= len(problem.axes)
+        if are_apart and problem.count <= _MOST_UNROLLED and name in _UNROLLED and desc.dtype in (f32, f64):
+            state.statements.append(_unrolled(op, src.view, state.new(op.tensors["dst"])))
+        else:
+            _add_call(state, op, is_value, src=src)
 
     return trace.step((name, axis, keepdims, correction), (x,), describe)
 

@@ -286,6 +286,7 @@ class Fusing(Trace):
     def _launch(self, schedule: Schedule, homes: Mapping[int, Storage], numbers: Mapping[str, Number]) -> None:
         program = schedule.program
         if OBSERVERS.get():
+            schedule.compile()
             with setting(RECORDER, None):
                 schedule.run_in_steps({n: x.data for n, x in homes.items()}, numbers, self.leader)
         elif schedule.launches:
@@ -294,7 +295,7 @@ class Fusing(Trace):
 
     @spending(PYTHON)
     def _schedule(self, results: tuple[int, ...]) -> Schedule:
-        optimize(graph := self.state.graph(results))
+        optimize(graph := self.state.graph(results), self.engine.device)
         return self.state.schedules.setdefault(results, Schedule(graph, self.engine))
 
     def stop(self, reason: str = "") -> None:

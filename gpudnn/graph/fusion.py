@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.expression import COPY, Builder
 from gpudnn.descriptors.limits import MAX_RANK
+from gpudnn.graph import joints
 from gpudnn.graph.dependences import Dependences, drop_dead
 from gpudnn.graph.inlining import inline, is_too_large, peel_borders
 from gpudnn.graph.layouts import choose_layouts
 from gpudnn.graph.reindexing import reindexed
 from gpudnn.graph.statements import Assign, Call, Graph, Statement, hazards
+from gpudnn.graph.unflattening import unflatten
 from gpudnn.graph.views import View
 
 _REACH = 64  # statements that one may move past, which keeps the passes linear
 
 
-def optimize(graph: Graph) -> None:
+def optimize(graph: Graph, device: Device) -> None:
     drop_dead(graph)
     _merge_repeats(graph)
+    unflatten(graph)
     peel_borders(graph)
     drop_dead(graph)
     inline(graph)
@@ -30,6 +35,8 @@ def optimize(graph: Graph) -> None:
     for _ in range(3):  # for the axes of a volume
         _join(graph, _as_pair)
     _join(graph, _sharing_inputs)
+    _drop_dead_results(graph)
+    _join(graph, partial(joints.joined, graph, device))
     _drop_dead_results(graph)
 
 
@@ -117,17 +124,13 @@ def _write_in_place(graph: Graph) -> None:
 
 
 def _join(graph: Graph, joined: Any) -> None:
-    """Move each elementwise statement up to the nearest that `joined` can make one of with it."""
+    """Move each statement up to the nearest that `joined` can make one of with it."""
     statements: list[Statement] = []
     for statement in graph.statements:
         both = None
         for number in range(len(statements) - 1, max(len(statements) - _REACH, 0) - 1, -1):
-            if not isinstance(statement, Assign):
-                break
-            earlier = statements[number]
-            pairs = hazards(earlier, statement)
-            if isinstance(earlier, Assign) and earlier.dsts[0].shape == statement.dsts[0].shape:
-                both = joined(earlier, statement, pairs)
+            pairs = hazards(statements[number], statement)
+            both = joined(statements[number], statement, pairs)
             if both:
                 statements[number] = both
             if both or pairs:
@@ -137,10 +140,17 @@ def _join(graph: Graph, joined: Any) -> None:
     graph.statements = statements
 
 
+def _are_alike(first: Statement, second: Statement) -> bool:
+    """Whether they are elementwise work of one shape."""
+    return isinstance(first, Assign) and isinstance(second, Assign) and first.dsts[0].shape == second.dsts[0].shape
+
+
 def _sharing_inputs(first: Assign, second: Assign, pairs: list[tuple[View, View]]) -> Assign | None:
     """One kernel with the results of both. The second takes from registers what the first would store for it."""
     shares = {view.buffer for view in second.reads if not view.repeats_elements}
-    if any(a != b for a, b in pairs) or shares.isdisjoint(view.buffer for view in first.reads + first.dsts):
+    if not _are_alike(first, second) or any(a != b for a, b in pairs):
+        return None
+    if shares.isdisjoint(view.buffer for view in first.reads + first.dsts):
         return None
     builder = Builder()
     results = dict(zip(first.dsts, builder.include(first.built), strict=True))
@@ -155,9 +165,11 @@ def _sharing_inputs(first: Assign, second: Assign, pairs: list[tuple[View, View]
 
 def _as_pair(first: Assign, second: Assign, pairs: list[tuple[View, View]]) -> Assign | None:
     """The same work in two places, such as opposite borders, along a new axis of size 2."""
+    if pairs or not _are_alike(first, second):
+        return None
     views = list(zip(first.dsts + first.reads, second.dsts + second.reads, strict=False))
     is_alike = (first.built.expression, first.built.scalars) == (second.built.expression, second.built.scalars)
-    if pairs or not is_alike or len(first.dsts[0].shape) >= MAX_RANK:
+    if not is_alike or len(first.dsts[0].shape) >= MAX_RANK:
         return None
     if any(a._replace(origin=b.origin) != b for a, b in views):
         return None
@@ -171,7 +183,5 @@ def _drop_dead_results(graph: Graph) -> None:
     read = {write for writes in Dependences(graph).sources.values() for write in writes}
     for number, statement in enumerate(graph.statements):
         if isinstance(statement, Assign) and len(statement.dsts) > 1:
-            builder = Builder()
-            results = zip(statement.dsts, builder.include(statement.built), strict=True)
-            kept = {x: node for x, node in results if (number, x) in read or not graph.buffers[x.buffer].is_temporary}
-            graph.statements[number] = Assign(tuple(kept), builder.finish(*kept.values())) if kept else statement
+            kept = [x for x in statement.dsts if (number, x) in read or not graph.buffers[x.buffer].is_temporary]
+            graph.statements[number] = statement.keeping(kept) if kept else statement

@@ -18,7 +18,7 @@ from gpudnn.graph.views import Box, View, intersection, volume, whole_box, witho
 
 _MOST_PIECES = 27  # as a stencil of three axes has at periodic borders
 MOST_STEPS, MOST_TENSORS, MOST_SCALARS = 256, 14, 40  # past any of these, a value is stored
-_LEAST_PEELED = 1 << 15  # elements, below which more launches cost more than another pass
+_LEAST_PEELED = 1 << 11  # elements, below which another pass costs too little to be worth more code
 # Costs for each element, in simple instructions.
 _MEMORY_PASS, _DIVISION, _TRANSCENDENTAL = 12, 4, 12
 _FREE = frozenset(["convert", "truncate", "positive", "negative", "abs"])

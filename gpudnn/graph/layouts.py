@@ -11,16 +11,17 @@ from gpudnn.descriptors.tags import channels_last
 from gpudnn.graph.statements import Call, Graph
 from gpudnn.graph.views import View
 
-_CONVOLUTIONS = (ops.Convolution, ops.ConvolutionTranspose, ops.ConvolutionBackwardData)
+CONVOLUTIONS = (ops.Convolution, ops.ConvolutionTranspose, ops.ConvolutionBackwardData)
 _LEAST_CHANNELS = 8  # fewer would leave most of a vector empty
 
 
-def _is_image(view: View, graph: Graph) -> bool:
-    """Whether it sees a buffer of images, with the channels in their place."""
+def is_image(view: View, graph: Graph) -> bool:
+    """Whether it sees a buffer of images, with the channels before the pixels. Any of their axes may be split."""
     shape = graph.buffers[view.buffer].desc.shape
     if view.is_flat or not 3 <= len(shape) <= 5 or len(view.shape) < 3 or shape[1] < _LEAST_CHANNELS:
         return False
-    return not any(step[1] for axis, step in enumerate(view.steps) if axis != 1) and view.shape[1] > 1
+    channels = [axis for axis, step in enumerate(view.steps) if step[1]]
+    return bool(channels) and not any(any(step[2:]) for step in view.steps[: channels[-1] + 1])
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -31,12 +32,12 @@ def choose_layouts(graph: Graph) -> None:
     for statement in graph.statements:
         views, call = statement.reads + statement.writes, statement if isinstance(statement, Call) else None
         is_rigid = call is not None and (not call.is_flexible or call.op.layout is not None)
-        pinned.update(x.buffer for x in views if is_rigid or not _is_image(x, graph))
+        pinned.update(x.buffer for x in views if is_rigid or not is_image(x, graph))
         pinned.update([call.views["weights"].buffer] if call and "weights" in call.views else ())
-        images = {view.buffer for view in views if _is_image(view, graph)}
+        images = {view.buffer for view in views if is_image(view, graph)}
         for image in images:
             neighbours[image] |= images
-        if call and isinstance(call.op, _CONVOLUTIONS):
+        if call and isinstance(call.op, CONVOLUTIONS):
             reached += images
     while reached:
         if (number := reached.pop()) not in pinned:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-PART = 160  # operations after which a trace looks for the end of a loop's turn
+PART = 384  # operations after which a trace looks for the end of a loop's turn
 Site = tuple[tuple[int, int], ...]  # a place in the function, with those of its callers
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,13 @@ import numpy as np
 from gpudnn.graph.forms import Form, NotLazy, reshaped
 from gpudnn.graph.statements import Assign, Graph
 from gpudnn.graph.views import View
+
+
+def changed_view(graph: Graph, view: View, change: Callable[[Any], Any]) -> View:
+    """The view that `change` would make of it, if it were a NumPy array. Raises `NotLazy` if that needs a copy."""
+    offset, desc = graph.locate(view)
+    form = Form(desc, view, offset * 8 // desc.dtype.bits, False, True)
+    return form.derived((), change).view._replace(buffer=view.buffer)
 
 
 def reindexed(graph: Graph, statement: Assign, seen: View, written: View) -> Assign | None:
@@ -27,13 +35,8 @@ def reindexed(graph: Graph, statement: Assign, seen: View, written: View) -> Ass
         in_memory_order = reshaped(array.transpose(from_order), [own.shape[axis] for axis in to_order])
         return in_memory_order.transpose(np.argsort(to_order))
 
-    def changed(view: View) -> View:
-        offset, desc = graph.locate(view)
-        form = Form(desc, view, offset * 8 // desc.dtype.bits, False, True)
-        return written if view == seen else form.derived((), change).view._replace(buffer=view.buffer)
-
     try:
-        found = statement.map(changed)
+        found = statement.map(lambda view: written if view == seen else changed_view(graph, view, change))
     except NotLazy:
         return None
     along = max(to_order, key=lambda axis: (own.shape[axis] > 1, to_order.index(axis)), default=None)

@@ -12,8 +12,9 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.expression import Built
 from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.graph import memory
-from gpudnn.graph.statements import Assign, Buffer, Graph, Statement, map_tensors
+from gpudnn.graph.statements import Assign, Buffer, Graph, Statement, hazards, map_tensors
 from gpudnn.graph.views import View
+from gpudnn.kernels.elementwise import streams
 from gpudnn.kernels.language import Launch, records
 from gpudnn.kernels.plan import Plan
 from gpudnn.ops.chain import Fused, Placed
@@ -88,9 +89,9 @@ class Schedule:
         if all(view.buffer in self._constants for view in statement.reads) and self._constants:
             self._constants.update(x.buffer for x in statement.writes if self.graph.buffers[x.buffer].is_temporary)
 
-        if call is None:
-            primitive = self._primitive(ops.Elementwise(**changes), None)
-        elif call.primitive is None:
+        if isinstance(statement, Assign):
+            primitive = self._primitive(statement.op(**changes), None)
+        elif (call := statement).primitive is None:
             constants = tuple(x for x in ("weights", "b") if x in views and views[x].buffer in self._constants)
             primitive = self._primitive(call.op.with_operands(descs, **changes, constants=constants), call.impl)
         else:
@@ -140,6 +141,25 @@ class Schedule:
         plan.add(*(x.launch._replace(arguments=tuple(map(placed, x.launch.arguments))) for x in launches))
         return plan, size
 
+    def side_by_side(self) -> list[Linked]:
+        """The launches, with one in place of each run of elementwise statements that are independent."""
+        statements = {id(step): x for step, x in zip(self.steps, self.graph.statements, strict=True)}
+        runs: list[list[Linked]] = []
+        for linked in self.launches:
+            run, own = runs[-1] if runs else [], statements[id(linked.step)]
+            others = [statements[id(x.step)] for x in run]
+            is_apart = all(type(x) is type(own) is Assign and x is not own and not hazards(x, own) for x in others)
+            if run and is_apart and streams.can_share([x.launch for x in (*run, linked)], self.engine.device):
+                run.append(linked)
+            else:
+                runs.append([linked])
+
+        def as_one(run: list[Linked]) -> Linked:
+            launches, reads, writes, steps = zip(*run, strict=True)
+            return Linked(streams.launch(launches), frozenset().union(*reads), frozenset().union(*writes), steps[0])
+
+        return [as_one(run) if len(run) > 1 else run[0] for run in runs]
+
     def compile(self) -> None:
         compile_all(self.engine, (linked.launch.kernel for linked in self.launches))
 
@@ -149,11 +169,11 @@ class Schedule:
 
     def program_with(self, numbers: Mapping[str, Number]) -> Any:
         """It takes the buffers that are not temporaries, by their numbers, and the graph's other numbers."""
-        plan, size = self.joined(self.launches, lambda buffer: not self.graph.buffers[buffer].is_temporary)
+        plan, size = self.joined(self.side_by_side(), lambda buffer: not self.graph.buffers[buffer].is_temporary)
         plan.launches = [launch.with_numbers(numbers) for launch in plan.launches]
         if any(isinstance(x, records.Buffer) and x.name == "shared" for y in plan.launches for x in y.arguments):
             plan.scratch["shared"] = size
-        self.compile()
+        compile_all(self.engine, (launch.kernel for launch in plan.launches))
         return self.engine.program(plan)
 
     def in_home(self, data: Data, homes: Mapping[int, Data]) -> Data:
@@ -187,11 +207,14 @@ class Schedule:
 
         def line(primitive: Primitive) -> str:
             op: Any = primitive.op
-            if not isinstance(op, ops.Elementwise):
+            if not isinstance(op, ops.Elementwise | ops.JointReduction):
                 fused = listed("loads ", getattr(op, "prologue", None)) + listed("then ", op.fused)
                 return f"{primitive.impl}: {primitive}{fused}"
             descs: list[Desc] = [primitive.descs[name] for name in op.outputs]
-            results = f"{', '.join(str(desc.dtype) for desc in descs)} {descs[0].shape}"
-            return f"{primitive.impl}: {results} from {len(op.output.inputs)} views{listed('', op.fused)}"
+            results, inputs = f"{', '.join(str(desc.dtype) for desc in descs)} {descs[0].shape}", op.output.inputs
+            if isinstance(op, ops.JointReduction):
+                results = f"{', '.join(x.op for x in op.reductions)} over axes {op.axes} of {inputs[0].shape}, to "
+                results += ", ".join(f"{desc.dtype} {desc.shape}" for desc in descs)
+            return f"{primitive.impl}: {results} from {len(inputs)} views{listed('', op.fused)}"
 
         return [f"  {number}: {line(step.primitive)}" for number, step in enumerate(self.steps)]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.expression import Built
+from gpudnn import ops
+from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.expression import Builder, Built
 from gpudnn.descriptors.tags import Layout
 from gpudnn.graph.views import View
 from gpudnn.ops import Op
+from gpudnn.ops.chain import Fused
+from gpudnn.ops.reduction import Reducing
 from gpudnn.planning.primitive import Primitive
 
 
@@ -46,7 +49,29 @@ class Assign:
         return self.dsts
 
     def map(self, change: Callable[[View], View]) -> Assign:
-        return Assign(tuple(map(change, self.dsts)), map_tensors(self.built, change))
+        return replace(self, dsts=tuple(map(change, self.dsts)), built=map_tensors(self.built, change))
+
+    def op(self, fused: Fused) -> Op:
+        return ops.Elementwise(fused=fused)
+
+    def keeping(self, dsts: Collection[View]) -> Assign:
+        """Without its other results."""
+        builder = Builder()
+        nodes = builder.include(self.built)
+        kept = {dst: node for dst, node in zip(self.dsts, nodes, strict=False) if dst in dsts}
+        return replace(self, dsts=tuple(kept), built=builder.finish(*kept.values(), *nodes[len(self.dsts) :]))
+
+
+@dataclass(frozen=True, eq=False)
+class Joint(Assign):
+    """With reductions of `shape` over `axes`, as `kernels.reduce.problem.Joint` describes. The last pass makes it."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    reductions: tuple[Reducing, ...]
+
+    def op(self, fused: Fused) -> Op:
+        return ops.JointReduction(self.axes, self.reductions, fused=fused)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from gpudnn.ops.matmul import Matmul
 from gpudnn.ops.normalization import BatchNorm, GroupNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from gpudnn.ops.op import Op
 from gpudnn.ops.pooling import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, MinPool
-from gpudnn.ops.reduction import Reduce
+from gpudnn.ops.reduction import JointReduction, Reduce
 from gpudnn.ops.shaping import Concat, Pad, Resize, Take
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "EltwiseBackward",
     "Filter",
     "GroupNorm",
+    "JointReduction",
     "LayerNorm",
     "LogSoftmax",
     "Matmul",

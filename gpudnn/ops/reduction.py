@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import prod
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.types import DataType, boolean, f32, s32, s64, u64
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.epilogue.source import Source
 from gpudnn.kernels.reduce import reducers, statistics
-from gpudnn.kernels.reduce.problem import Reduction, comparing_type, fractional_type
+from gpudnn.kernels.reduce.problem import Joint, Reduction, comparing_type, fractional_type
 from gpudnn.ops.arithmetic import Term, integer_bound
 from gpudnn.ops.chain import Chain, Fused
 from gpudnn.ops.op import Op
@@ -57,6 +58,15 @@ def checked_amount(name: str, number: Any) -> float:
     return float(number)
 
 
+class Reducing(NamedTuple):
+    """One of the reductions that a graph has joined."""
+
+    op: str
+    correction: float
+    reducer: reducers.Reducer
+    divisor: float
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Op):
     name, operands = "reduce", ("src", "post")
@@ -94,6 +104,10 @@ class Reduce(Op):
         output = output.arranged(*([kept.index(axis)] if axis in kept else [] for axis in every_axis))
         return Reduction(source, axes, reducer, output, max(count - correction, 0))
 
+    @property
+    def reducing(self) -> Reducing:
+        return Reducing(self.op, self.correction, self.problem.reducer, self.problem.divisor)
+
     def _source(self, chain: Chain) -> Source:
         if self.prologue is None:
             return Source.of(chain.tensor("src", self.src))
@@ -122,3 +136,21 @@ class Reduce(Op):
             return reducers.WideSum(stored, self.op == "l1"), chain.computed(stored, stored, bound=bound)
         reducer = _OF_FLOATS[self.op](s32 if bound <= s32.highest else stored)
         return reducer, chain.computed(stored, stored, bound=bound if bound <= s64.highest else None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JointReduction(Op):
+    """What a graph makes of reductions over the same axes and the work around them. `Joint` describes its `fused`."""
+
+    name, operands = "joint_reduction", ()
+
+    axes: tuple[int, ...]
+    reductions: tuple[Reducing, ...]
+
+    def infer(self, chain: Chain) -> Joint:
+        assert self.fused is not None
+        expression, inputs, scalars = chain.with_operands("fused", self.fused.built)
+        dsts = tuple(chain.placed(f"dst{i or ''}", dst) for i, dst in enumerate(self.fused.dsts))
+        chain.output, chain.inferred_type = Output(dsts[0], expression, inputs, scalars, dsts[1:]), dsts[0].dtype
+        _, _, kinds, divisors = zip(*self.reductions, strict=True)
+        return Joint(expression, inputs, scalars, dsts, self.axes, kinds, divisors)

@@ -12,7 +12,7 @@ from gpudnn.kernels.elementwise import zero_pad
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import attention, elementwise, gemm, shaping
 from gpudnn.planning.gemm import backward_weights, convolution, transposed
-from gpudnn.planning.reduce import normalization, reduction
+from gpudnn.planning.reduce import joint, normalization, reduction
 from gpudnn.planning.selection import Choice, Implementation, choose, named
 from gpudnn.planning.window import filters, pooling, pooling_backward
 
@@ -42,6 +42,7 @@ IMPLEMENTATIONS: dict[type[ops.Op], Sequence[Implementation[Any]]] = {
     ops.MaxPoolBackward: pooling_backward.OF_MAXIMUM,
     ops.AvgPoolBackward: pooling_backward.OF_AVERAGE,
     ops.Reduce: reduction.IMPLEMENTATIONS,
+    ops.JointReduction: joint.IMPLEMENTATIONS,
     ops.Softmax: normalization.IMPLEMENTATIONS,
     ops.LogSoftmax: normalization.IMPLEMENTATIONS,
     ops.LayerNorm: normalization.IMPLEMENTATIONS,

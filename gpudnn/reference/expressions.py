@@ -54,8 +54,10 @@ def expression(
     def visit(node: Node, operands: list[Any]) -> Any:
         if isinstance(node.leaf, int):
             return (tensors if node.op == "tensor" else scalars)[node.leaf]
-        if node.op in ("computed", "constant"):
-            return computed if node.op == "computed" else _as(node.number, node.dtype) if node.dtype else node.number
+        if node.op == "computed":
+            return node.among(computed)
+        if node.op == "constant":
+            return _as(node.number, node.dtype) if node.dtype else node.number
         assert node.dtype is not None
         result = np.asarray(_step(node.op, node.dtype, operands))
         if result.dtype.kind != "f" or not node.dtype.is_float:

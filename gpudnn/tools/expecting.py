@@ -35,22 +35,40 @@ def expected(
     def evaluated(prefix: str, fused: Fused, computed: Any = None) -> list[Array]:
         steps, tensors, scalars = fused.built
         given = [values[f"{prefix}[{position}]"] for position in range(len(tensors))]
-        results = expression(steps, given, [x.value(numbers[x.name]) for x in scalars], computed, nudge)
-        return [np.broadcast_to(x, dst.desc.shape) for x, dst in zip(results, fused.dsts, strict=True)]
+        return expression(steps, given, [x.value(numbers[x.name]) for x in scalars], computed, nudge)
+
+    def stored(prefix: str, fused: Fused, computed: Any = None) -> list[Array]:
+        """A value for each line comes repeated along it, if it depends on an input."""
+        pairs = zip(evaluated(prefix, fused, computed), (dst.desc.shape for dst in fused.dsts), strict=False)
+        return [np.broadcast_to(x[(..., *map(slice, shape[len(shape) - x.ndim :]))], shape) for x, shape in pairs]
+
+    def reduced(joint: ops.JointReduction, fused: Fused) -> list[Array]:
+        results: list[Array] = []
+        for (name, correction, reducer, _), term in zip(joint.reductions, joint.problem.terms, strict=True):
+            steps = fused.built.expression.only(term)
+            (terms,) = evaluated("fused", fused._replace(built=fused.built._replace(expression=steps)), results)
+            terms = np.broadcast_to(
+                nudge(terms, reducer.dtype) if terms.dtype.kind == "f" else terms, joint.problem.shape
+            )
+            found = reference.reduce(name, terms, joint.axes, keepdims=True, correction=correction, wraps=True)
+            results.append(nudge(found, reducer.dtype) if found.dtype.kind == "f" else found)
+        return results
 
     def nudged(x: Any) -> Any:
         return nudge(real(x), as_type(x.dtype)) if nudge is not unmoved and as_type(x.dtype).is_float else x
 
     found: Any = None
-    if not isinstance(op, ops.Elementwise):
+    if isinstance(op, ops.JointReduction) and op.fused:
+        found = reduced(op, op.fused)
+    elif not isinstance(op, ops.Elementwise):
         own = op.with_operands({}, fused=None) if op.fused else op
         dtype, inputs = own.tensors["dst"].dtype, {name: nudged(x) for name, x in values.items()}
         if prologue := op.arguments.get("prologue"):
-            changes["src"] = nudged(reference.convert(evaluated("prologue", prologue)[0], prologue.dsts[0].desc.dtype))
+            changes["src"] = nudged(reference.convert(stored("prologue", prologue)[0], prologue.dsts[0].desc.dtype))
         more = {"dtype": dtype, "out": inputs.get("dst"), "nudge": nudge}
         found = with_arguments(getattr(reference, op.name), op, inputs, **more)(**changes)
         if op.fused:
             found = reference.convert(nudge(found, dtype) if dtype.is_float else found, dtype)
     if op.fused:
-        found = tuple(map(settle, evaluated("fused", op.fused, found)))
+        found = tuple(map(settle, stored("fused", op.fused, found)))
     return dict(zip(op.outputs, found if isinstance(found, tuple) else (found,), strict=False))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ def coarsely(compute: Callable[[], Any]) -> Any:
 
 def evaluate(
     expression: Expression,
-    tensors: Sequence[Value],
+    tensors: Sequence[Value] | Mapping[int, Value],
     scalars: Sequence[Any],
     computed: Any = None,
     is_narrowed: bool = False,
@@ -49,7 +49,7 @@ def evaluate(
         if isinstance(leaf, int):
             return (tensors if op == "tensor" else scalars)[leaf]
         if op == "computed":
-            return computed
+            return node.among(computed)
         if op == "constant":
             if dtype is None:
                 return node.number

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.evaluation import evaluate, scalar_argument
-from gpudnn.kernels.language import Value
+from gpudnn.kernels.language import Truth, Value, when
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
@@ -19,26 +20,42 @@ from gpudnn.descriptors.types import DataType
 
 
 class Prologue(NamedTuple):
-    """A `Source` in a kernel. It loads as a `View` of `dtype` does."""
+    """A `Source` in a kernel."""
 
     inputs: tuple[View, ...]
     expression: Expression
     scalars: tuple[Any, ...]
-    dtype: DataType
+    dtype: DataType | None
+    dsts: tuple[View, ...]
 
-    def load(self, place: Place) -> Value:
-        (result,) = evaluate(self.expression, [view.load(place) for view in self.inputs], self.scalars)
-        return convert(result, self.dtype).spread(place.lanes.width)
+    def terms(self, places: Sequence[Place], may_store: Sequence[Truth]) -> list[list[Value]]:
+        """Those of each place. All loads come before the first store, so that they are in flight together."""
+        found, count = [], len(self.dsts)
+
+        def store(place: Place, values: Sequence[Value]) -> None:
+            for dst, value in zip(self.dsts, values, strict=False):
+                dst.store(place, convert(value, dst.dtype).spread(place.lanes.width))
+
+        loaded = [[view.load(place) for view in self.inputs] for place in places]
+        for place, tensors, is_stored in zip(places, loaded, may_store, strict=True):
+            values = evaluate(self.expression, tensors, self.scalars)
+            when(bool(count) and is_stored, partial(store, place, values))
+            found.append([convert(x, self.dtype) if self.dtype else x for x in values[count:]])
+        return found
 
 
 @dataclass(frozen=True)
 class Source:
-    """It has at least one tensor, and all are broadcast to its shape."""
+    """It has at least one tensor, and all are broadcast to its shape.
+
+    The expression's results are a value for each of `dsts`, which is stored on the way, and a term for each reducer.
+    """
 
     tensors: tuple[Operand, ...]
-    dtype: DataType
+    dtype: Any  # of the terms; None if the expression gives them their types
     expression: Expression = COPY
     scalars: tuple[Scalar, ...] = ()
+    dsts: tuple[Operand, ...] = ()
 
     @staticmethod
     def of(operand: Operand) -> Source:
@@ -54,11 +71,12 @@ class Source:
         return self.tensors[0].shape
 
     def map(self, reshape: Callable[[Operand], Operand]) -> Source:
-        return replace(self, tensors=tuple(map(reshape, self.tensors)))
+        return replace(self, tensors=tuple(map(reshape, self.tensors)), dsts=tuple(map(reshape, self.dsts)))
 
     def arranged(self, *groups: int | Sequence[int]) -> Source:
         return self.map(lambda operand: operand.arranged(*groups))
 
     def prologue(self, vectors: Vectors) -> Prologue:
         inputs, scalars = map(vectors.view, self.tensors), map(scalar_argument, self.scalars)
-        return Prologue(tuple(inputs), self.expression, tuple(scalars), self.dtype)
+        dsts = map(vectors._replace(may_bypass_cache=True).target, self.dsts)
+        return Prologue(tuple(inputs), self.expression, tuple(scalars), self.dtype, tuple(dsts))

@@ -7,6 +7,7 @@ a stretch of each. A GPU work-item gets at most one trip of each, so its loops c
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple, cast
 
@@ -22,9 +23,11 @@ from gpudnn.kernels.language import (
     divisor,
     group_id,
     index,
+    loop,
     maximum,
     minimum,
     select,
+    when,
     work_item_id,
 )
 from gpudnn.kernels.layout.operand import Operand
@@ -126,11 +129,12 @@ class Sweep(NamedTuple):
     width: int
     size: Index | None  # of `axis`, where the last vector may overhang it
     share: Stretches | Team  # what a CPU's work-group takes, or who takes a place on a GPU
+    first_group: Index = 0  # where it shares its launch with other sweeps
 
     def places(self) -> Iterable[Any]:
         share = self.share
         if isinstance(share, Stretches):
-            down, across = divmod(group_id(), share.across)
+            down, across = divmod(self._group(), share.across)
             row, column = down * share.rows, across * share.columns
             rows = Span(row, minimum(row + share.rows, self.row_count))
             return Grid(rows, Span(column, minimum(column + share.columns, self.loops[0].trips)), self._line)
@@ -140,10 +144,25 @@ class Sweep(NamedTuple):
         # A whole team must reach its barriers, so a spare one repeats the last row.
         return Once(self._line(row if share.count == 1 else minimum(row, self.row_count - 1))(column), True)
 
+    def visit(self, action: Callable[[Place], None]) -> None:
+        """`for place in places(): action(place)`, for inlined code."""
+        places: Any = self.places()
+        if isinstance(places, Once):
+            return when(places.condition, partial(action, places.item))
+
+        def visit_row(state: None, row: Index) -> None:
+            place = places.line(row)
+            loop(places.columns, None, lambda _, column: action(place(column)))
+
+        return loop(places.rows, None, visit_row)
+
+    def _group(self) -> Index:
+        return group_id() - self.first_group
+
     def _own(self) -> Any:
         """A GPU work-item's row and column."""
         assert isinstance(self.share, Team)
-        return divmod(group_id() * self.share.count + self.share.number(), self.loops[0].trips)
+        return divmod(self._group() * self.share.count + self.share.number(), self.loops[0].trips)
 
     def _has_row(self) -> Truth:
         return cast(Team, self.share).count == 1 or self._own()[0] < self.row_count
@@ -201,9 +220,7 @@ def schedule(
     if block and block % steps[axis] == 0 and loops[0].axis == axis and len(loops) > 1:
         # Finish each block before moving on, and come to the next block when its turn comes in memory.
         outer_stride, blocks = abs(like.axes[axis][1].stride), ceil_div(size, block)  # type: ignore[arg-type]
-        turn = 1 + sum(
-            0 < abs(like.stride(loop.axis)) < outer_stride and like.shape[loop.axis] > 1 for loop in loops[1:]
-        )
+        turn = 1 + sum(0 < abs(like.stride(x.axis)) < outer_stride and like.shape[x.axis] > 1 for x in loops[1:])
         loops[0], trips[0], covered = (
             Loop(axis, block // steps[axis], steps[axis]),
             block // steps[axis],

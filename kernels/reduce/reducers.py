@@ -9,10 +9,22 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from gpudnn.kernels.language import Truth, Value, all_of, constant, index, maximum, minimum, rint, select, sqrt
+from gpudnn.kernels.language import (
+    Truth,
+    Value,
+    all_of,
+    argument,
+    constant,
+    index,
+    maximum,
+    minimum,
+    rint,
+    select,
+    sqrt,
+)
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.total import Total
 from gpudnn.kernels.math.wide import Wide
@@ -50,6 +62,18 @@ class Reducer:
     def fields(self) -> list[tuple[Any, DataType]]:
         """The state of no elements, and the type of each of its fields."""
         raise NotImplementedError
+
+    @property
+    def parts(self) -> tuple[Reducer, ...]:
+        """One for each term of an element."""
+        return (self,)
+
+    def for_length(self, is_long: bool) -> Any:
+        """The same, knowing whether a worker adds many states in turn."""
+        return self
+
+    def divisor_argument(self, divisor: Any) -> Any:
+        return argument(float(divisor), self.dtype) if self.dtype.is_float else None
 
     def lift(self, element: Element) -> State:
         """The state of one element that exists."""
@@ -101,6 +125,9 @@ class Sum(Reducer):
     @property
     def fields(self) -> list[tuple[Any, DataType]]:
         return [(0, self.dtype)]
+
+    def for_length(self, is_long: bool) -> Any:
+        return replace(self, is_long=is_long)
 
     def merge(self, a: State, b: State) -> State:
         return list(map(operator.add, a, b))

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.source import Prologue
-from gpudnn.kernels.language import Index, all_of, iota, when
+from gpudnn.kernels.language import Index, Truth, Value, all_of, iota, when
 from gpudnn.kernels.layout.sweep import Sweep
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.reduce.reducers import Element, Reducer, State, pairwise
 from gpudnn.kernels.reduce.walk import Spot, Walk
-
-from gpudnn.descriptors.types import DataType
 
 
 class Positions(NamedTuple):
@@ -29,6 +27,17 @@ class Positions(NamedTuple):
         return first if width == 1 else first + iota(width) * self.offsets.along(place.axis, 1)
 
 
+def state_of(
+    reducer: Reducer, walk: Walk, spots: Sequence[Spot], terms: Sequence[Sequence[Value]], positions: Positions | None
+) -> State:
+    """Of a few vectors, each of which has a term for every part of the reducer."""
+    state, numbers = [], [positions.at(spot.place) if positions else 0 for spot in spots]
+    for part, own in zip(reducer.parts, zip(*terms, strict=True), strict=True):
+        values = (convert(x, part.dtype).spread(spot.place.lanes.width) for x, spot in zip(own, spots, strict=True))
+        state += part.partial(walk.unpacked([*map(Element, values, numbers, (spot.exists for spot in spots))]))
+    return state
+
+
 class Elements(NamedTuple):
     """What a first stage reads."""
 
@@ -39,12 +48,10 @@ class Elements(NamedTuple):
     def views(self) -> tuple[View, ...]:
         return self.source.inputs
 
-    def _element(self, dtype: DataType, spot: Spot) -> Element:
-        position = self.positions.at(spot.place) if self.positions else 0
-        return Element(convert(self.source.load(spot.place), dtype), position, spot.exists)
-
-    def partial(self, reducer: Reducer, walk: Walk, spots: Sequence[Spot]) -> State:
-        return reducer.partial(walk.unpacked([self._element(reducer.dtype, spot) for spot in spots]))
+    def partial(self, reducer: Reducer, walk: Walk, spots: Sequence[Spot], is_live: Truth) -> State:
+        may_store = [all_of([walk.is_masked or spot.exists, is_live]) for spot in spots]
+        terms = self.source.terms([spot.place for spot in spots], may_store)
+        return state_of(reducer, walk, spots, terms, self.positions)
 
 
 class States(NamedTuple):
@@ -52,7 +59,7 @@ class States(NamedTuple):
 
     views: tuple[View, ...]
 
-    def partial(self, reducer: Reducer, walk: Walk, spots: Sequence[Spot]) -> State:
+    def partial(self, reducer: Reducer, walk: Walk, spots: Sequence[Spot], is_live: Truth) -> State:
         loaded = [walk.unpacked([Element(view.load(at), 0, exists) for at, exists in spots]) for view in self.views]
         states = [reducer.masked([x.value for x in fields], fields[0].exists) for fields in zip(*loaded, strict=True)]
         return pairwise(reducer.merge, states)
@@ -84,7 +91,7 @@ class Stage(NamedTuple):
 
     def _partial(self, first: Place, neighbour: int, spots: Sequence[Spot]) -> State:
         self.walk.prefetch(self.reads.views, first, neighbour, spots)
-        return self.reads.partial(self.reducer, self.walk, spots)
+        return self.reads.partial(self.reducer, self.walk, spots, self.sweep.is_live())
 
     def start(self, first: Place) -> list[State]:
         running = self.walk.start(self.reducer, first)

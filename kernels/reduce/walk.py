@@ -105,7 +105,8 @@ class Walk(NamedTuple):
         last_lane = (self.bundle - 1) * step + self.width - 1
         return Span(0, 0) if self.is_short else Span(start, stop - last_lane, self.bundle * step)
 
-    def _rest(self, line: Place, count: int) -> Span:
+    def rest(self, line: Place, count: int) -> Span:
+        """The positions after the whole bundles, `count` vectors at a time."""
         start, stop, step = self.bundles(line)
         bundled = ceil_div(maximum(stop - start, 0), step) * step
         return Span(start + bundled, self.positions(line).stop, count * self.step)
@@ -187,7 +188,7 @@ class Walk(NamedTuple):
         else:
             width = self.width if self.is_masked else 1
             states = [[x.spread(max(x.width, width)) for x in reducer.settle(state)] for state in running]
-            states = loop(self._rest(first, count), states, add)
+            states = loop(self.rest(first, count), states, add)
         return [reducer.merge(states[0], partial(0, self.peeled(first)))] if self.aligned_in else states
 
     def fold(self, reducer: Reducer, partial: Partial, first: Place) -> list[State]:

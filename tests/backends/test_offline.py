@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FunctionType
 
 import llvmlite.binding as llvm
+import numpy as np
 import op_table
 import pytest
 from gpudnn.host_fallback import cpu
@@ -20,6 +21,11 @@ from surroundings import python
 import gpudnn as dnn
 from gpudnn import Desc, bf16, f16, f32, f64, kernels, post, s8, u8
 from gpudnn.backends.sycl.engine import build_options
+from gpudnn.graph.capturing import Capturing
+from gpudnn.graph.fusion import optimize
+from gpudnn.graph.schedule import Schedule
+from gpudnn.graph.states import State
+from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.toolchain import Toolchain
 
@@ -66,6 +72,19 @@ def pooling_gradient(target, impl):
     return dnn.MaxPoolBackward(target, image(f32, shape=pooled), image(dnn.s64, shape=pooled), SHAPE, (2, 2), impl=impl)
 
 
+def scheduled(target, function, shape):
+    """What a graph makes of a function of one array of f32."""
+    trace = Capturing(data := inspect(np.zeros(shape, "f4")), State())
+    graph, _ = trace.finish([function(trace.wrap(None, data))])
+    optimize(graph, target.device)
+    return Schedule(graph, target)
+
+
+def joint_reduction(target, function):
+    (step,) = scheduled(target, function, (300, 1000)).steps
+    return step.primitive
+
+
 # Between them they use every kernel and implementation of a GPU without tensor cores, and each main type.
 PROBLEMS = {
     "conv f32": lambda e: conv(e, f32),
@@ -107,6 +126,8 @@ PROBLEMS = {
     "rms norm": lambda e: dnn.RmsNorm(e, Desc((64, 4096), bf16), Desc((4096,), bf16)),
     "group norm": lambda e: dnn.GroupNorm(e, image(f16, "nchw"), 8, Desc((64,)), Desc((64,))),
     "batch norm": lambda e: dnn.BatchNorm(e, image(f32), *[Desc((64,))] * 4),
+    "joint rows": lambda e: joint_reduction(e, lambda x: (x - x.max(1, keepdims=True)) / x.std(1, keepdims=True)),
+    "joint pass": lambda e: joint_reduction(e, lambda x: x.argmax() + x.sum().astype(int)),
     "transcendentals": lambda e: dnn.Eltwise(
         e, Desc((4096,)), [post.gelu_erf(), post.mish(), post.pow(1.5), post.log(), post.sqrt(), post.round()]
     ),
@@ -129,6 +150,11 @@ def tool(*command, folder=None):
     return done.stdout + done.stderr
 
 
+def kernel_with_borders(target):
+    (linked,) = scheduled(target, lambda x: np.roll(x, 1, 0) + np.roll(x, 1, 1), (300, 1000)).side_by_side()
+    return linked.launch.kernel
+
+
 def test_the_problems_cover_every_kernel_and_implementation():
     modules = [
         importlib.import_module(found.name) for found in pkgutil.walk_packages(kernels.__path__, "gpudnn.kernels.")
@@ -136,7 +162,8 @@ def test_the_problems_cover_every_kernel_and_implementation():
     functions = [x for module in modules for x in vars(module).values() if isinstance(x, FunctionType)]
     bodies = {x.__name__ for x in functions if x.__code__.co_varnames[: x.__code__.co_argcount] == ("p",)}
     primitives = [problem(INTEL) for problem in PROBLEMS.values()]
-    used = {kernel.body.__name__ for primitive in primitives for kernel in kernels_of(primitive)}
+    kernels_used = [kernel for primitive in primitives for kernel in kernels_of(primitive)]
+    used = {kernel.body.__name__ for kernel in (*kernels_used, kernel_with_borders(INTEL))}
     assert all(name.startswith(NOT_FOR_INTEL_GPUS) for name in bodies - used), bodies - used
     offered = {implementation.name for primitive in primitives for implementation in primitive.implementations}
     unused = offered - {primitive.impl for primitive in primitives} - {"via_reorder"}  # which has no kernel of its own
@@ -170,6 +197,11 @@ def test_intel_s_gpus_accept(sycl, name, tmp_path):
         assert not has_float64(spirv)
         is_tile = kernel.body.__name__ == "tiled"
         assert spills_on_intel(kernel, spirv, INTEL_MODELS if is_tile else ["pvc"], tmp_path) == [] or not is_tile
+
+
+def test_intel_s_gpus_accept_streams_side_by_side(sycl, tmp_path):
+    kernel = kernel_with_borders(INTEL)
+    assert spills_on_intel(kernel, INTEL.toolchain.build(kernel), ["tgllp"], tmp_path) == []
 
 
 def test_float64_is_used_where_the_problem_has_it(sycl, tmp_path):

@@ -89,6 +89,18 @@ def test_producers_write_into_their_part_of_a_concatenation_which_is_channels_la
     assert steps[-1].src == dnn.Desc((1, 16, 6, 6), dnn.f32, "nhwc")
 
 
+def test_a_group_norm_and_a_pooling_that_are_written_with_reshapes_stay_channels_last(engine, xp):
+    def function(x, w):
+        y = dnn.conv(x, w)
+        groups = y.reshape(2, 4, -1)
+        y = ((groups - groups.mean(2, keepdims=True)) / groups.std(2, keepdims=True)).reshape(y.shape)
+        return dnn.conv(xp.maximum(y, 0).reshape(2, 16, 3, 2, 4, 2).mean(axis=(3, 5)), w)
+
+    steps = steps_of(function, *noise(engine, (2, 16, 6, 8), (16, 16, 1, 1)), tolerance=1e-4)
+    assert steps[0].dst == dnn.Desc((2, 16, 6, 8), dnn.f32, "nhwc") and steps[-1].src.layout == steps[0].dst.layout
+    assert [step.dst.size for step in steps[1:]].count(2 * 16 * 6 * 8) == 0
+
+
 def test_dead_values_are_dropped_and_repeats_computed_once(host):
     def function(x):
         np.cos(x).sum()

@@ -11,7 +11,7 @@ from gpudnn.tools.cli import acceptance, main
 
 FOR_OTHER_HARDWARE = {"amx", "direct", "reduction", "scatter", "register_tile", "winograd"}
 FOR_OTHER_HARDWARE |= {"tensor_core", "tensor_core_f64", "tensor_core_gather"}
-WITHOUT_A_KIND = (ops.Elementwise, ops.Filter)  # which only `fuse` and `ndimage` make
+WITHOUT_A_KIND = (ops.Elementwise, ops.JointReduction, ops.Filter)  # which only `fuse` and `ndimage` make
 
 
 @pytest.mark.parametrize(("target", "lacks"), [(ARC_XMX, set()), (INTEL, {"xmx"})], ids=["Arc", "Iris Xe"])

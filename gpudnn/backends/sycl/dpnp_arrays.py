@@ -20,7 +20,7 @@ from gpudnn.runtime.engine import Data, new_data
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.pool import Lease
 
-_POOLED_BYTES = 64 << 10
+_POOLED_BYTES = 8 << 10  # from about here on, the CPU driver takes 20 µs to allocate and free
 
 
 class _Bytes:

@@ -23,7 +23,7 @@ from gpudnn.runtime.engine import Data
 from gpudnn.runtime.runner import extent, snapshot
 
 _MOST_PARTS = 256
-_OWN_PROGRAMS = 4  # parts that have their constant numbers packed in advance. The turns of a long loop share programs
+_FEW_LAUNCHES = 32  # that get a program of their own, with their constant numbers packed in advance
 _MOST_CONSTANT_BYTES = 4 << 20  # that one bound call keeps alive
 
 
@@ -135,8 +135,8 @@ class Rehearsal(Fusing):
         return held, self.leader._replace(desc=desc, address=0, is_writable=True)
 
     def _launch(self, schedule: Schedule, homes: Mapping[int, Storage], numbers: Mapping[str, Any]) -> None:
-        script, is_early = self._script, self._parts < _OWN_PROGRAMS
-        fixed = {name: x for name, x in numbers.items() if is_early and type(x) is not Varying}
+        script, is_short = self._script, not self._parts and len(schedule.launches) <= _FEW_LAUNCHES
+        fixed = {name: x for name, x in numbers.items() if is_short and type(x) is not Varying}
         if schedule.launches:
             program = schedule.program_with(fixed) if fixed else schedule.program
             held: list[_Held] = [homes[int(name)].array for name in program.tensors]

@@ -115,13 +115,17 @@ def norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any 
 
 @records()
 def matmul(trace: Trace, a: Any, b: Any, /) -> Any:
+    if getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 1 and a.shape == b.shape and a.dtype.char in "fd":
+        return calls.reduce(
+            trace, "sum", trace.own(a) * floats(trace, trace.own(b)), None, False
+        )  # which joins other reductions
     return calls.matmul(trace, (a, b))
 
 
 @records()
 def dot(trace: Trace, a: Any, b: Any) -> Any:
     require(a.ndim and b.ndim)
-    return calls.matmul(trace, (a, b)) if b.ndim <= 2 else tensordot(trace, a, b, (-1, -2))
+    return matmul(trace, a, b) if b.ndim <= 2 else tensordot(trace, a, b, (-1, -2))
 
 
 @records()
@@ -131,7 +135,7 @@ def outer(trace: Trace, a: Any, b: Any) -> Any:
 
 @records()
 def vdot(trace: Trace, a: Any, b: Any, /) -> Any:
-    return calls.matmul(trace, (ravel(trace, a), ravel(trace, b)))
+    return matmul(trace, ravel(trace, a), ravel(trace, b))
 
 
 @records()

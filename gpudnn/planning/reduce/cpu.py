@@ -86,3 +86,10 @@ def passes_route(lines: Lines, most_neighbours: int) -> Route:
     (src,), (axis, _, step) = lines.tensors, route.schedule.sweep.loops[0]
     fits = src.dtype.nbytes(prod(src.shape[-2:])) <= 2 * _L2_BYTES
     return route.prefetching(max(src.dtype.nbytes(src.stride(axis) * step) * fits, _ahead(lines, neighbours)), 2)
+
+
+def rows_route(lines: Lines) -> Route:
+    """For several passes down each line, the last of which prefetches the next."""
+    route = lines.route(min(_HELD_VECTORS, _power_of_two_below(320 // lines.cost)), may_be_short=False)
+    line_bytes = lines.tensors[0].dtype.nbytes(lines.shape[-1]) if lines.is_along else 0
+    return route.prefetching(max(line_bytes if line_bytes <= _L2_BYTES else 0, _ahead(lines)), 2)

@@ -57,7 +57,8 @@ def reducing_route(lines: Lines, reducer: Reducer) -> Route:
 
 def _held(lines: Lines) -> int:
     """How many vectors a work-item holds at most."""
-    return min(_HELD_BYTES * 8 // (lines.dtype.bits * lines.vectors.width), BUNDLE_SIZES[-1])
+    bits = lines.dtype.bits * lines.vectors.width * power_of_two_above(len(lines.streams))
+    return min(max(_HELD_BYTES * 8 // bits, 1), BUNDLE_SIZES[-1])
 
 
 def _holding_along(lines: Lines) -> Team:

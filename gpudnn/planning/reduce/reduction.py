@@ -7,7 +7,6 @@ states in scratch memory for the next stage. So there are no atomics, and the or
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -35,6 +34,16 @@ _REUSES = 8  # of each element, which pay for a copy
 _LONG_LINE = 256  # neighbours in memory, beside which merging the lanes of a vector costs little
 
 
+def numbering(shape: tuple[int, ...], axes: Sequence[int]) -> Operand:
+    """A tensor with no memory, whose offsets number the elements of each result."""
+    strides = [prod(shape[a] for a in axes if a > axis) if axis in axes else 0 for axis in range(len(shape))]
+    return Operand("positions", s64, shape, tuple((digit,) for digit in map(Digit, shape, strides)), 0)
+
+
+def positions_record(numbered: Operand, vectors: Vectors, total: int) -> Positions:
+    return Positions(vectors.view(numbered)._replace(data=None), argument(total))  # type: ignore[arg-type]
+
+
 class _Elements(NamedTuple):
     """What the first stage reads."""
 
@@ -44,25 +53,21 @@ class _Elements(NamedTuple):
 
     @staticmethod
     def of(source: Source, axes: Sequence[int], reducer: Reducer) -> _Elements:
-        shape = source.shape
-        strides = [prod(shape[a] for a in axes if a > axis) if axis in axes else 0 for axis in range(len(shape))]
-        positions = Operand("positions", s64, shape, tuple((digit,) for digit in map(Digit, shape, strides)), 0)
-        return _Elements(source, positions if reducer.needs_positions else None, prod(shape[axis] for axis in axes))
+        positions = numbering(source.shape, axes) if reducer.needs_positions else None
+        return _Elements(source, positions, prod(source.shape[axis] for axis in axes))
 
     @property
     def tensors(self) -> tuple[Operand, ...]:
-        return self.source.tensors
+        return self.source.tensors + self.source.dsts
 
     @property
     def steps(self) -> int:
         return len(self.source.expression.steps)
 
     def record(self, groups: Groups, vectors: Vectors) -> Elements:
-        prologue = self.source.arranged(*groups).prologue(vectors)
-        if self.positions is None:
-            return Elements(prologue, None)
-        offsets = vectors.view(self.positions.arranged(*groups))._replace(data=None)  # type: ignore[arg-type]
-        return Elements(prologue, Positions(offsets, argument(self.total)))
+        numbered = self.positions and self.positions.arranged(*groups)
+        positions = positions_record(numbered, vectors, self.total) if numbered else None
+        return Elements(self.source.arranged(*groups).prologue(vectors), positions)
 
 
 class _States(NamedTuple):
@@ -99,7 +104,7 @@ def _line(tensors: Sequence[Operand], axes: Sequence[int], order: Sequence[int],
 
 
 def _results(problem: Reduction, groups: Groups, vectors: Vectors) -> Results:
-    divisor = argument(float(problem.divisor), problem.reducer.dtype) if problem.reducer.dtype.is_float else None
+    divisor = problem.reducer.divisor_argument(problem.divisor)
     indices = vectors.target(problem.indices.arranged(*groups)) if problem.indices else None
     return Results(problem.output.arranged(*groups).epilogue(vectors), divisor, indices)
 
@@ -130,8 +135,7 @@ def _add_stage(
         layout = Layout(tuple(reversed(order)))
         states = _States(tuple(plan.temporary(Desc(left, dtype, layout)) for _, dtype in reducer.fields))
         writes = States(tuple(route.results.target(x.arranged(*groups)) for x in states.tensors))
-    if isinstance(reducer, Sum):
-        reducer = replace(reducer, is_long=route.is_long)
+    reducer = reducer.for_length(route.is_long)
     record = Stage(route.schedule.sweep, route.walk, reducer, read.record(groups, route.elements), writes)
     plan.add(route.schedule.launch(reduce_lines, record))
     return states
