@@ -6,29 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import NamedTuple
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
-from gpudnn.descriptors.types import DataType, boolean, f32
-from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.layout.operand import Operand
+from gpudnn.descriptors.types import boolean, f32
+from gpudnn.kernels.attention.problem import Attending
 from gpudnn.kernels.reduce.problem import fractional_type
 from gpudnn.ops.chain import Chain
 from gpudnn.ops.op import Op
-
-
-class Attending(NamedTuple):
-    """The tensors are (batch, head, length, depth), and the mask broadcasts to (batch, head, query, key)."""
-
-    q: Operand
-    k: Operand
-    v: Operand
-    mask: Operand | None
-    is_causal: bool
-    scale: float
-    dtype: DataType  # of the scores and the sums
-    output: Output
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,3 +53,9 @@ class Attention(Op):
         shape, dtype = (*q.shape[:3], v.shape[3]), chain.promoted(types) or f32
         output = chain.finish(chain.post(chain.computed(dtype, *types), self.post, shape), shape)
         return Attending(q, k, v, mask, bool(self.causal), float(scale), fractional_type(dtype, output, False), output)
+
+    @property
+    def inner_rounding(self) -> float:
+        """Tensor cores round the weights. Where values cancel, that comes to a few of the result's own roundings."""
+        narrow = self.problem.narrow_type
+        return 2.0 ** (2 - max(self.problem.digits, narrow.mantissa + 1)) if narrow else 0

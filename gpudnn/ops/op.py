@@ -93,6 +93,11 @@ class Op:
         """The tensors whose values index an axis, with its size. A call checks them first."""
         return {}
 
+    @property
+    def inner_rounding(self) -> float:
+        """The relative error that a step before the last may leave, if it can be rounded as the result is."""
+        return 0
+
     def settled(self, chosen: Mapping[str, Desc]) -> Mapping[str, Desc]:
         """`tensors`, with the layouts that a plan chose."""
         return self.tensors

@@ -154,7 +154,8 @@ class _Witness:
         op, stored, noise, rounding = primitive.op, primitive.descs[name].dtype, 0.0, np.zeros(())
         if (computed := stored if op.fused else op.inferred_type).is_float:
             noise = _FAST_MATH_TOLERANCE if op.arguments.get("math") == "fast" else tolerance(computed)
-            rounding = spacing(expected, stored)
+            largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+            rounding = spacing(expected, stored) + op.inner_rounding * largest
         rtol = noise if self.rtol is None else self.rtol
         atol = noise * typical_magnitude([expected]) + rounding if self.atol is None else self.atol
         return atol + rtol * np.abs(expected)

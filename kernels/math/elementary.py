@@ -40,6 +40,8 @@ def _exact_log(x: int) -> Fraction:
 _EXP = Series(lambda k: Fraction(1, math.factorial(k + 2)), -0.35, 0.35, weight=0.3)
 _LOG = Series(lambda k: Fraction(2, 2 * k + 3), 0, 0.03, weight=0.015)
 _LOG_TAIL = Series(lambda k: Fraction(2, 2 * k + 5), 0, 0.03, weight=0.3)
+# (2 ** r - 1) / r
+_EXP2 = Series(lambda k: _exact_log(2) ** (k + 1) / math.factorial(k + 1), -0.5, 0.5, weight=0.2)
 
 
 @cache
@@ -106,6 +108,15 @@ def exp2(x: Value) -> Value:
     x = _limited(x, 1)
     r = (x - (n := rint(x))) * LN2
     return times_power_of_two(fma(r * r, _EXP(r), r) + 1, n)
+
+
+@shortcut
+def quick_exp2(x: Value) -> Value:
+    """`2 ** x` within a few units in the last place, where that does not overflow. A subnormal result may be zero."""
+    x = maximum(x, -bias(x.dtype))  # where the power's exponent field, and so the power, is zero
+    shifted = x + (offset := rounder(x.dtype) + bias(x.dtype))
+    r = x - (shifted - offset)
+    return fma(r, _EXP2(r), 1) * (bits(shifted) << x.dtype.mantissa).view(x.dtype)
 
 
 def moderate_expm1(q: Value, n: Value) -> Value:

@@ -38,6 +38,8 @@ NOT_FOR_INTEL_GPUS = (
     "matrix_tiles",
     "winograd",
     "tensor_core",
+    "persistent_attention",
+    "attention_",  # the two for CPUs
     "depthwise_via_reorder",
     "direct",
     "reduction",
@@ -101,6 +103,8 @@ PROBLEMS = {
     "conv of wide integers": lambda e: dnn.Convolution(e, image(dnn.s32), Desc((64, 64, 3, 3), dnn.s32)),
     "weight gradient": lambda e: weight_gradient(e, bf16),
     "weight gradient depthwise": lambda e: weight_gradient(e, f32, 64, with_bias=False),
+    "attention": lambda e: dnn.Attention(e, *[Desc((8, 12, 197, 64))] * 3, mask=Desc((8, 1, 1, 197)), causal=True),
+    "attention in parts": lambda e: dnn.Attention(e, Desc((1, 4, 1, 32)), *[Desc((1, 1, 4096, 32))] * 2),
     "max pool": lambda e: dnn.MaxPool(e, image(s8), (3, 3), stride=2, padding=1, return_indices=True),
     "average pool": lambda e: dnn.AvgPool(e, image(bf16, "nchw"), (3, 3), padding=1, impl="general"),
     "large pool": lambda e: dnn.AvgPool(e, image(f32), (7, 7), stride=1, padding=3, impl="vector"),
@@ -195,7 +199,7 @@ def test_intel_s_gpus_accept(sycl, name, tmp_path):
         spirv = INTEL.toolchain.build(kernel)
         assert kernel.lanes <= INTEL.device.group_lanes
         assert not has_float64(spirv)
-        is_tile = kernel.body.__name__ == "tiled"
+        is_tile = kernel.body.__name__.startswith("tiled")
         assert spills_on_intel(kernel, spirv, INTEL_MODELS if is_tile else ["pvc"], tmp_path) == [] or not is_tile
 
 

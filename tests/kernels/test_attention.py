@@ -1,11 +1,17 @@
 import hardware
 import numpy as np
 import pytest
+from gpudnn.kernels.attention.cpu import setup as cpu
+from gpudnn.kernels.attention.gpu import setup as gpu
+from gpudnn.kernels.attention.tensor_core import setup as tensor_core
+from gpudnn.kernels.attention.tensor_core.tuning import Tile
 from harness import make_call, stored
+from random_attention import attention_call
+from test_tensor_core import interpret  # noqa: F401
 
 import gpudnn as dnn
 from gpudnn import Desc, ops, post, reference
-from gpudnn.planning import attention as planning
+from gpudnn.planning.attention import blocks
 from gpudnn.planning.planner import plan
 
 
@@ -47,15 +53,102 @@ def test_it_matches_the_reference(request, every_engine, name):
     CALLS[name]().check(every_engine)
 
 
+@pytest.mark.parametrize("key", range(2))
+def test_random_calls_match_the_reference(request, every_engine, key):
+    """A soak draws more kernels, and more sizes for each."""
+    keys = range(key, 80 if request.config.getoption("--soak") else 2, 2)
+    for call in (
+        attention_call(x, seed, every_engine.device.has_f64) for x in keys for seed in range(min(len(keys), 4))
+    ):
+        call.check(every_engine)
+
+
+def awkward(dtype, heads=1, queries=20, keys=150, result=None):
+    """The first rows have special values, the lowest finite mask, or scores that are large, or rise or fall steeply."""
+    q, k, v = (x.source for x in tensors(1, heads, heads, queries, keys, 16, 16))
+    added = np.zeros((queries, keys))
+    added[0], added[1], added[2, :-1], added[3, 1:] = -np.inf, np.finfo("f4").min, -np.inf, -np.inf
+    added[4, -2], added[5, 70], added[6], added[7] = np.inf, np.nan, np.arange(keys) / 2, -np.arange(keys) / 2
+    q[:, :, 8], q[:, :, 9, 3] = 0, np.nan
+    added[8] = 2.0**40
+    operands = (stored(x, dtype) for x in (q, k, v))
+    return make_call("attention", *operands, mask=stored(added, dnn.f32), dtype=result or dtype)
+
+
+def test_special_scores(every_engine):
+    awkward(dnn.bf16).check(every_engine)
+
+
+def test_huge_scores_pick_one_key_and_an_infinite_value_stays_infinite(engine):
+    q, k, v = (x.source for x in tensors(1, 1, 1, 20, 150, 16, 16))
+    make_call("attention", *(stored(x, dnn.bf16) for x in (q * 2**30, k * 2**30, v)), dtype=dnn.bf16).check(engine)
+    v[0, 0, 100, 5] = -np.inf
+    make_call("attention", *(stored(x, dnn.bf16) for x in (q, k, v))).check(engine)
+
+
+def force(monkeypatch, setup, tile):
+    def tiles(problem, _):
+        return {tile: problem.grouped(not tile.is_persistent) if setup is tensor_core else problem}
+
+    monkeypatch.setattr(setup, "tiles", tiles)
+
+
+def test_parts_of_the_keys_merge(every_engine, monkeypatch):
+    force(monkeypatch, cpu, cpu.Job(96, splits=3))
+    force(monkeypatch, gpu, gpu.Tile(32, 4, 16, splits=3))
+    force(monkeypatch, tensor_core, Tile(64, 64, 2, 1, splits=3))
+    call = awkward(dnn.bf16, queries=21)
+    assert call.primitive(every_engine).plan.launches[-1].kernel.body.__name__ == "merge_parts"
+    call.check(every_engine)
+
+
+def test_a_few_rows_read_the_keys_in_place(host):
+    call = make_call("attention", *tensors(2, 4, 2, 1, 203, 40, 150, dnn.f16), mask=stored(mask(2, 4, 1, 203)))
+    assert call.primitive(host).plan.launches[0].kernel.body.__name__ == "attention_of_few_rows"
+    call.check(host)
+
+
+def narrow(*shape, dtype=dnn.bf16, result=None, layout=None, **options):
+    return lambda: make_call(
+        "attention", *tensors(*shape, dtype, layout), dtype=result or dtype, layout=layout, **options
+    )
+
+
+# The interpreter has four multiprocessors, so each persistent work-group takes several tiles.
+ON_TENSOR_CORES = {
+    "two consumers": (Tile(128, 32, 2, 1, 2), narrow(1, 6, 3, 130, 70, 80, 72, layout="acbd", causal=True)),
+    "three consumers": (Tile(192, 32, 3, 1, 1), lambda: awkward(dnn.bf16, heads=5, keys=90, result=dnn.f32)),
+    "grouped, in parts": (Tile(64, 32, 3, 1, splits=2), narrow(1, 4, 2, 3, 100, 20, 24, dtype=dnn.f16)),
+    "wide": (Tile(128, 32, 2, 1), narrow(1, 1, 1, 70, 50, 8, 272, mask=stored(mask(70, 50)), post=[post.relu()])),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "capability"), [*((name, 90) for name in ON_TENSOR_CORES), ("grouped, in parts", 80)])
+def test_tensor_cores_interpreted(interpret, monkeypatch, name, capability):  # noqa: F811
+    tile, call = ON_TENSOR_CORES[name]
+    force(monkeypatch, tensor_core, tile)
+    call().check(interpret(capability), "tensor_core")
+
+
+@pytest.mark.parametrize("depth", [32, 64, 80, 128, 256])
+def test_every_tile_of_the_tensor_cores(cuda, monkeypatch, depth):
+    """Each has other lengths, so that it is planned anew."""
+    x = Desc((1, 1, 64, depth), dnn.bf16)
+    tiles = {tile._replace(splits=1) for tile in tensor_core.tiles(ops.Attention(x, x, x).problem, cuda.device)}
+    for number, tile in enumerate(sorted(tiles)):
+        force(monkeypatch, tensor_core, tile)
+        narrow(3, 40, 20, 250 + number, 230, depth, depth, causal=number % 2 == 1)().check(cuda, "tensor_core")
+
+
 @pytest.mark.parametrize("rows", [12, 40])
 def test_blocks_join_up(host, monkeypatch, rows):
-    monkeypatch.setattr(planning, "_SCORES_PER_THREAD", 1)
-    monkeypatch.setattr(planning, "_LEAST_ROWS", rows)
+    monkeypatch.setattr(blocks, "_SCORES_PER_THREAD", 1)
+    monkeypatch.setattr(blocks, "_LEAST_ROWS", rows)
     call = make_call(
         "attention", *tensors(2, 4, 2, 19, 15, 4, 4), mask=stored(mask(2, 4, 19, 15)), causal=True, scale=1 / rows
     )
-    call.check(host)
-    call.check_captured(host)
+    call.check(host, "general")
 
 
 @pytest.mark.parametrize(
@@ -80,10 +173,11 @@ def test_the_reference_agrees_with_torch():
         np.testing.assert_allclose(reference.attention(*arrays, **ours), want.numpy(), atol=1e-12)
 
 
-def test_memory_is_linear_in_the_length():
+@pytest.mark.parametrize("impl", ["tiled", "general"])
+def test_memory_is_linear_in_the_length(impl):
     def scratch(length):
         x = Desc((1, 1, length, 64))
-        return sum(plan(ops.Attention(x, x, x, causal=True), hardware.HOPPER.device).plan.scratch.values())
+        return sum(plan(ops.Attention(x, x, x, causal=True), hardware.HOPPER.device, impl).plan.scratch.values())
 
     assert scratch(1 << 15) <= 2 * scratch(1 << 14) < (1 << 15) ** 2
 

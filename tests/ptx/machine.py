@@ -167,8 +167,9 @@ class WorkGroup:
                 for addresses, content in self.multiplies.pop(0):
                     assert (self.shared[addresses] == content).all(), "an operand changed during its multiplication"
         elif words[1] == "mma_async":
-            transposes = [flag == "1" for flag in operands[6:] or "00"]
-            descriptors, sums = self.get(list(operands[1:3])), self.get(operands[0])
-            sums, addresses = matrices.group_multiply(words, descriptors, transposes, sums, self.shared)
+            sums, left, right, keeps, _, _, *flags = (*operands, "1", "1")[: max(len(operands), 6)]
+            transposes = [flag == "1" for flag in ["0", "0", *flags][-2:]]
+            old = self.get(sums if keeps == "1" else ["0"] * len(sums))
+            sums, addresses = matrices.group_multiply(words, self.get([left, right]), transposes, old, self.shared)
             self.multiplies[-1].append((addresses, self.shared[addresses]))
             self.set(operands[0], sums)

@@ -38,16 +38,21 @@ def store_matrices(registers, transposes):
     return np.ascontiguousarray(blocks.swapaxes(2, 3) if transposes else blocks).view(np.uint8).reshape(-1, 16)
 
 
+def _block(register, kind):
+    """A register is a block of 8 outer indices."""
+    raw = typed(register, "u64" if kind == "f64" else "u32").view(np.uint8)
+    return _elements(raw, kind).reshape(len(register) // 32, 8, -1)
+
+
+def _left(registers, kind, down=2):
+    """Its blocks go down the rows, and then along the depth."""
+    return np.block([[_block(x, kind) for x in registers[first::down]] for first in range(down)])
+
+
 def warp_multiply(words, a, b, sums):
-    """Each register is a block of 8 outer indices. Those of `a` go down the rows, and then along the depth."""
-
-    def block(register, kind):
-        raw = typed(register, "u64" if kind == "f64" else "u32").view(np.uint8)
-        return _elements(raw, kind).reshape(len(register) // 32, 8, -1)
-
-    (total, left, right, _), down = words[-4:], len(sums) // 2
-    rows = np.block([[block(x, left) for x in a[first::down]] for first in range(down)])
-    return _add_product(sums, total, rows @ np.block([block(x, right) for x in b]).swapaxes(1, 2))
+    total, left, right, _ = words[-4:]
+    columns = np.block([_block(x, right) for x in b]).swapaxes(1, 2)
+    return _add_product(sums, total, _left(a, left, len(sums) // 2) @ columns)
 
 
 def described_bytes(descriptor, size, is_transposed):
@@ -63,14 +68,22 @@ def described_bytes(descriptor, size, is_transposed):
     return start + plain ^ (start + plain >> 7 & 7) << 4
 
 
-def group_multiply(words, descriptors, transposes, sums, shared):
-    """Returns the sums, and the addresses that must not change until the multiplication is awaited."""
+def group_multiply(words, operands, transposes, sums, shared):
+    """Returns the sums, and the addresses that must not change until the multiplication is awaited.
+
+    An operand is a descriptor, or on the left a list of registers.
+    """
     total, *kinds = words[-3:]
     sizes, products, addresses = (64, int(re.findall(r"n(\d+)", words[-4])[0])), [], []
+
+    def matrix(lanes, operand, size, is_transposed, kind):
+        if isinstance(operand, list):
+            return _left([x[lanes] for x in operand], kind).reshape(size, -1)
+        (descriptor,) = set(operand[lanes].tolist())
+        addresses.append(described_bytes(descriptor, size, is_transposed))
+        return _elements(shared[addresses[-1]], kind)
+
     for first in range(0, len(sums[0]), 128):
-        assert all(len(set(x[first : first + 128])) == 1 for x in descriptors)
-        where = [described_bytes(int(x[first]), *rest) for x, *rest in zip(descriptors, sizes, transposes, strict=True)]
-        a, b = (_elements(shared[at], kind) for at, kind in zip(where, kinds, strict=True))
+        a, b = (matrix(slice(first, first + 128), *x) for x in zip(operands, sizes, transposes, kinds, strict=True))
         products.append((a @ b.T).reshape(4, 16, -1))
-        addresses += where
     return _add_product(sums, total, np.concatenate(products)), np.concatenate(addresses)

@@ -25,7 +25,7 @@ class SpecializedWorkGroup(WorkGroup):
 
     def __init__(self, *launch, maps):
         super().__init__(*launch)
-        self.maps, self.barriers, self.loads = maps, {}, []
+        self.maps, self.barriers, self.passed, self.loads = maps, {}, set(), []
         self.stores, self.is_waiting = defaultdict(lambda: [[]]), np.zeros(len(self.counters), bool)
 
     def run(self):
@@ -48,11 +48,13 @@ class SpecializedWorkGroup(WorkGroup):
         ready = team & ~self.is_waiting
         for at in sorted(set(self.counters[ready].tolist()) - {len(self.code.instructions)}):
             words, self.active = self.code.instructions[at][1], ready & (self.counters == at)
-            if words[:2] == ["bar", "sync"]:
+            is_named = words[0] == "bar" and len(self.code.instructions[at][2]) == 2
+            if words[:2] == ["bar", "sync"] and not is_named:
                 self.active = self.counters == at
             elif words[0] == "cp":
                 self.active &= self.active.cumsum() == 1
-            size = (32 if "warp" in words else len(team)) if words[0] == "bar" else _TOGETHER.get(words[0], 1)
+            meeting = 32 if "warp" in words else 128 if is_named else len(team)
+            size = meeting if words[0] == "bar" else _TOGETHER.get(words[0], 1)
             if size > 1:
                 self.active = self.active.reshape(-1, size).all(axis=1).repeat(size)
             if self.active.any():
@@ -66,6 +68,21 @@ class SpecializedWorkGroup(WorkGroup):
         pass
 
     _setmaxnreg = _prefetch = _ignore
+
+    def _bar(self, words, number=None, count=None):
+        """At a named barrier, one warp group waits for another that only arrives."""
+        if count is None:
+            return
+        (number,) = set(self._numbers(number))
+        if words[1] == "arrive":
+            assert number not in self.passed, "an arrival came before its phase"
+            self.passed.add(number)
+            self.is_waiting[:] = False
+        elif number in self.passed:
+            self.passed.remove(number)
+        else:
+            self.is_waiting[self.active] = True
+            self.counters[self.active] -= 1
 
     def _elect(self, words, to, _):
         self.set(to.removeprefix("_|"), np.flatnonzero(self.active) % 32 == 0)

@@ -124,6 +124,9 @@ class PtxTarget(Target):
         power, excess = _exponential(x, "ex2.approx.f32")
         return fma(power, excess, power)  # type: ignore[no-any-return]
 
+    def quick_exp2(self, x: Value) -> Value | None:
+        return _each_lane("ex2.approx.ftz.f32 $0, $1;", x) if x.dtype is f32 else None
+
     def coarsely(self, compute: Callable[[], Any]) -> Any:
         with emitting(_CoarseTarget(**vars(self)), builder()):
             return compute()

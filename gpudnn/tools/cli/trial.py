@@ -97,7 +97,8 @@ class Trial:
             return _LOOSE_TOLERANCE
         floats = [x.dtype for name, x in self.case.inputs.items() if x.dtype.is_float and not name.startswith("post")]
         computed_in = max(floats, key=lambda each: each.bits, default=f32)
-        return max(map(reference.tolerance, (dtype, computed_in))) * max(1, self._terms / _TOLERATED_TERMS)
+        of_sums = max(map(reference.tolerance, (dtype, computed_in))) * max(1, self._terms / _TOLERATED_TERMS)
+        return max(of_sums, self._op.inner_rounding)
 
     def _drawn(self, name: str, desc: Desc) -> Desc:
         """The part of a tensor that has values of its own."""

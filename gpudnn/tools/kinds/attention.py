@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from numpy.random import Generator
+
 from gpudnn import ops
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import boolean
 from gpudnn.ops import Op
+from gpudnn.reference.values import Array
 from gpudnn.tools.kinds.kind import Kind, Spelling, with_post
 from gpudnn.tools.kinds.settings import Settings
 from gpudnn.tools.notation import ShapesProblem
@@ -34,6 +37,10 @@ class AttentionKind(Kind):
             raise ValueError("the notation has no scale, and only boolean masks")
         problem = ShapesProblem(tuple(x.shape for x in (op.q, op.k, op.v, op.mask) if x))
         return Spelling(problem, (op.q, op.k, op.v, tensors["dst"]), {"flags": "C" * bool(op.causal)})
+
+    def special_values(self, op: Any, name: str, desc: Desc, random: Generator) -> Array | None:
+        """Large queries favour a few keys. Otherwise long rows would average to nearly zero, and hide errors."""
+        return 3 * random.standard_normal(desc.shape, "f4") if name == "q" else None
 
     def flops(self, op: Any) -> int:
         (*outer, queries, depth), keys = op.q.shape, op.k.shape[2]

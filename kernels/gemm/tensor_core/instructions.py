@@ -123,20 +123,33 @@ def begin_multiplies() -> None:
 
 
 def group_multiply(
-    sums: Sequence[Value], a: Index, b: Index, types: Sequence[DataType], transposes: Sequence[bool]
+    sums: Sequence[Value],
+    a: Index | Sequence[Value],
+    b: Index,
+    types: Sequence[DataType],
+    transposes: Sequence[bool],
+    slab_bytes: int = SLAB_BYTES,
+    overwrites: bool = False,
 ) -> list[Value]:
-    """64 rows by `2 * len(sums)` columns, over 32 bytes of depth. A transposed operand's lines run across the depth."""
+    """64 rows by `2 * len(sums)` columns, over 32 bytes of depth. A transposed operand's lines run across the depth.
+
+    `a` is an address, or registers as `warp_multiply` takes them.
+    """
     count, total, (left, right) = len(sums), sums[0].dtype, (_TYPES[dtype] for dtype in types)
+    addresses, words = ([b], a) if isinstance(a, Sequence) else ([a, b], ())
     # A descriptor holds an address, the distance between slabs, that between groups of 8 lines, and the swizzle's code.
-    low, high = SLAB_BYTES // 16 << 16, SWIZZLE_BYTES // 16 | 1 << 30
+    low, high = slab_bytes // 16 << 16, SWIZZLE_BYTES // 16 | 1 << 30
     describe = "".join(
-        f"bfe.u32 at, ${count + i}, 4, 14; or.b32 at, at, {low}; mov.b64 d{i}, {{at, {high}}}; " for i in range(2)
+        f"bfe.u32 at, ${count + i}, 4, 14; or.b32 at, at, {low}; mov.b64 d{i}, {{at, {high}}}; "
+        for i in range(len(addresses))
     )
-    options = {8: "", 32: ", 1, 1", 16: f", 1, 1, {int(transposes[0])}, {int(transposes[1])}"}[types[0].bits]
+    flags = "".join(f", {int(x)}" for x in transposes[-len(addresses) :])
+    options = {8: "", 32: ", 1, 1", 16: f", 1, 1{flags}"}[types[0].bits]
     shape = f"m64n{2 * count}k{256 // types[0].bits}.{total}.{left}.{right}"
-    multiply = f"wgmma.mma_async.sync.aligned.{shape} {registers(0, count)}, d0, d1, 1{options};"
-    text = f"{{.reg .b32 at; .reg .b64 d0, d1; {describe}{multiply}}}"
-    return ptx(text, [], word(a), word(b), updates=sums, is_pure=False)
+    factors = f"{registers(count + 1, 4)}, d0" if words else "d0, d1"
+    multiply = f"wgmma.mma_async.sync.aligned.{shape} {registers(0, count)}, {factors}, {int(not overwrites)}{options};"
+    text, operands = f"{{.reg .b32 at; .reg .b64 d0, d1; {describe}{multiply}}}", (*map(word, addresses), *words)
+    return ptx(text, [total] * (count * overwrites), *operands, updates=() if overwrites else sums, is_pure=False)
 
 
 def commit_multiplies() -> None:

@@ -6,7 +6,7 @@ tile. For each slab, a thread holds four values of every 8 columns: two neighbou
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
@@ -87,6 +87,12 @@ class MmaSync(_Fragments):
             line, chunk = outer + 8 * outer_half + thread % 8, 2 * quarter + depth_half
         return ptx.load_matrices(stage + ptx.swizzled(line, chunk), self.transposes[side])
 
+    def _add(self, slab: list[Value], column: int, a: Sequence[Value], b: Sequence[Value]) -> None:
+        """To the sums of 16 columns."""
+        for half, first in enumerate((column // 2, column // 2 + 4)):
+            own = slice(first, first + 4)
+            slab[own] = ptx.warp_multiply(slab[own], a, b[2 * half : 2 * half + 2], self.types)
+
     def multiply(self, sums: Accumulators, left: Index, right: Index, meanwhile: Callable[[], None]) -> Accumulators:
         left, sums = left + self.first_slab * SLAB_BYTES, [list(slab) for slab in sums]
         meanwhile()
@@ -96,9 +102,7 @@ class MmaSync(_Fragments):
             for column in range(0, self.columns, 16):
                 b = self._blocks(1, right, column, quarter)
                 for slab, a in zip(sums, lefts, strict=True):
-                    for half, first in enumerate((column // 2, column // 2 + 4)):
-                        own = slice(first, first + 4)
-                        slab[own] = ptx.warp_multiply(slab[own], a, b[2 * half : 2 * half + 2], self.types)
+                    self._add(slab, column, a, b)
         return sums
 
     def finish(self, sums: Accumulators) -> Accumulators:

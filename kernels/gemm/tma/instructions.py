@@ -37,6 +37,15 @@ def await_earlier_kernel() -> None:
     _run("griddepcontrol.wait;")
 
 
+def await_group(barrier: Index) -> None:
+    """This warp group waits at one of the hardware's own barriers, until another has called `signal_group`."""
+    _run("bar.sync $0, 256;", word(barrier))
+
+
+def signal_group(barrier: Index) -> None:
+    _run("bar.arrive $0, 256;", word(barrier))
+
+
 def init_barrier(barrier: Index, arrivals: int) -> None:
     _run(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", word(barrier))
 

@@ -1,4 +1,4 @@
-"""Attention in blocks of queries: a product, a softmax and another product for each, in the same scratch memory."""
+"""Unfused attention, in blocks of queries: a product, a softmax and another product for each, in one scratch."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.numbers import Known
 from gpudnn.descriptors.types import DataType, boolean, f32
+from gpudnn.kernels.attention.problem import Attending
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce import rules
 from gpudnn.kernels.reduce.problem import Normalization
-from gpudnn.ops.attention import Attending
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.reduce import normalization
-from gpudnn.planning.selection import Implementation, choose
+from gpudnn.planning.selection import choose
 
 # Once the heads are split into those of k and v, and the queries' heads that share each.
 _BATCH, _HEAD, _SHARER, _ROW, _COLUMN = range(5)
@@ -87,23 +87,13 @@ def _plan_block(plan: Plan, problem: Attending, masks: Sequence[Operand]) -> Non
     _multiply(plan, weights, v, output, dtype, _ROW)
 
 
-def _plan_blocks(plan: Plan, problem: Attending) -> None:
+def plan_blocks(plan: Plan, problem: Attending) -> None:
     (_, heads, keys, _), output = problem.k.shape, problem.output
-    if not keys:
-        return elementwise.apply(plan, output.of_zero())
-    if not all(x.is_plain(axis) for x in output.tensors for axis in range(4)):
-        result = plan.temporary(Desc(output.dst.shape, problem.dtype))
-        _plan_blocks(plan, problem._replace(output=Output(result)))
-        return elementwise.apply(plan, output.reading(result))
-
-    def plain(x: Operand) -> Operand:
-        return elementwise.unblocked(plan, x, *range(x.rank))
-
     shape = (*problem.q.shape[:3], keys)
-    given = [plain(problem.mask)] if problem.mask else []
+    given = [problem.mask] if problem.mask else []
     given += [_causal_mask(plan, *shape[2:])] if problem.is_causal else []
     masks = [x.broadcast(shape).split(1, heads) for x in given]
-    q, k, v = (plain(x).split(1, heads) for x in (problem.q, problem.k, problem.v))
+    q, k, v = (x.split(1, heads) for x in (problem.q, problem.k, problem.v))
     output, lasting = output.map(lambda x: x.split(1, heads)), dict(plan.scratch)
     most_scores = _SCORES_ON_GPU if plan.device.is_gpu else _SCORES_PER_THREAD * plan.device.units
     for block in _blocks(q.shape[:_COLUMN], max(most_scores // keys, _LEAST_ROWS)):
@@ -115,6 +105,3 @@ def _plan_blocks(plan: Plan, problem: Attending) -> None:
         _plan_block(part, own, [_cut(x, (*block, seen)) for x in masks])
         plan.launches += part.launches
         plan.scratch |= {name: max(size, plan.scratch.get(name, 0)) for name, size in part.scratch.items()}
-
-
-IMPLEMENTATIONS = (Implementation("general", _plan_blocks),)
