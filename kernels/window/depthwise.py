@@ -11,7 +11,7 @@ from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, used_taps
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Lanes, Launch, fma, select, shuffle, when
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.reduce.reducers import State, Sum
 from gpudnn.kernels.window import driver
@@ -99,20 +99,21 @@ def _for_each_output(operand: Operand, conv: Conv) -> Operand:
     return repeated.arranged(1, (2, 0), *range(3, repeated.rank))
 
 
-def launch(conv: Conv, blocking: Blocking, device: Device) -> Launch:
-    vectors, spatial, zero_point = blocking.vectors(device), [()] * len(conv.windows), conv.zero_point
-    taps = range(TAP, conv.weights.rank)
+def channel_views(conv: Conv, vectors: Vectors) -> tuple[Operand, ZeroPoint, View]:
+    """The source, its zero point and the weights, all indexed by the output's channels."""
+    spatial, zero_point, taps = [()] * len(conv.windows), conv.zero_point, range(TAP, conv.weights.rank)
     weights = used_taps(conv.weights, conv.tap_ranges).arranged((), (GROUP, OC), *spatial, IC, taps)
     if isinstance(zero_point, Operand):
         zero_point = _for_each_output(zero_point.arranged((), 0, *spatial), conv)
-    op = Depthwise(
-        Sum(conv.dtype, is_long=False),
-        ZeroPoint.of(zero_point, vectors, conv.dtype),
-        vectors.view(weights, range(weights.rank)),
-        weights.shape[-2],
-        conv.output.epilogue(vectors._replace(may_bypass_cache=blocking.axis == 1)),
-        conv.phase is not None,
-    )
-    schedule = blocking.schedule(conv.src, conv.output.dst, device, weights.shape[-2] * weights.shape[-1])
-    sliding = blocking.sliding(_for_each_output(conv.src, conv), conv.windows, device, conv.dtype)
-    return driver.launch(schedule, sliding, op, passes(conv, blocking))
+    zero = ZeroPoint.of(zero_point, vectors, conv.dtype)
+    return _for_each_output(conv.src, conv), zero, vectors.view(weights, range(weights.rank))
+
+
+def launch(conv: Conv, blocking: Blocking, device: Device) -> Launch:
+    vectors, group_size = blocking.vectors(device), conv.weights.shape[IC]
+    src, zero_point, weights = channel_views(conv, vectors)
+    epilogue = conv.output.epilogue(vectors._replace(may_bypass_cache=blocking.axis == 1))
+    op = Depthwise(Sum(conv.dtype, is_long=False), zero_point, weights, group_size, epilogue, conv.phase is not None)
+    work = group_size * prod(window.kernel for window in conv.windows)
+    schedule = blocking.schedule(conv.src, conv.output.dst, device, work)
+    return driver.launch(schedule, blocking.sliding(src, conv.windows, device, conv.dtype), op, passes(conv, blocking))

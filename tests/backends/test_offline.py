@@ -44,6 +44,7 @@ NOT_FOR_INTEL_GPUS = (
     "direct",
     "reduction",
     "scatter",
+    "depthwise_in_tiles",
     "pad_rows",
     "short_rows",
     "normalize_in_passes",

@@ -88,6 +88,20 @@ def test_few_channels_take_vectors_across_pixels(cpu, src, weights, layout, keyw
     call.check(cpu)
 
 
+@pytest.mark.parametrize(
+    ("src", "kernel", "keywords"),
+    [
+        ((2, 19, 37, 41), (3, 2), {"padding": [(2, 5), (3, 0)], "dilation": (2, 3)}),
+        ((1, 17, 7, 12, 35), (3, 3, 5), {"padding": 1, "stride": (1, 1, 2)}),
+    ],
+    ids=["dilated", "3-D"],
+)
+def test_depthwise_tiles_overhang_the_image(cpu, src, kernel, keywords):
+    call = conv(src, (src[1], 1, *kernel), "axb", out_layout="axb", groups=src[1], **keywords)
+    assert "depthwise_in_tiles" in call.primitive(cpu).explain()
+    call.check(cpu)
+
+
 def test_a_channel_multiplier_repeats_lanes(cpu):
     call = conv((2, 11, 7, 9), (44, 1, 3, 3), "axb", out_layout="axb", groups=11, padding=1)
     assert call.primitive(cpu).impl == "depthwise"

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.tags import Layout, channels_last
+from gpudnn.descriptors.tags import Block, Layout, channels_last
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv
+from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.plan import Plan
-from gpudnn.kernels.window import depthwise
+from gpudnn.kernels.window import depthwise, depthwise_tiles
+from gpudnn.kernels.window.depthwise_tiles import Tile
 from gpudnn.planning.elementwise import apply, packed, staged
 from gpudnn.planning.selection import Implementation
+
+_MOST_COPIED_BYTES = 192 << 10
+_LONGEST_ROW = 16  # taps, whose weights stay in registers
+_FEWEST_TAPS = 20  # for each pixel that is copied
 
 
 def _not_depthwise(conv: Conv, device: Device) -> str | None:
@@ -39,12 +46,42 @@ def suits(conv: Conv, device: Device) -> bool:
     return not (_not_depthwise(conv, device) or _product_wins(conv, device))
 
 
+def _with_packed_weights(plan: Plan, conv: Conv, width: int) -> Conv:
+    """For vectors of channels. A CPU keeps the taps of each vector together, where the cache can hold them all."""
+    weights, is_gpu = conv.weights, plan.device.is_gpu
+    taps = range(TAP, weights.rank)
+    layout = Layout((*taps, IC, GROUP, OC))
+    if not is_gpu and weights.shape[OC] == 1 < width:
+        layout = Layout((GROUP, OC, *taps, IC), (Block(width, GROUP),))
+    desc = Desc(weights.shape, weights.dtype if is_gpu else conv.dtype, layout)
+    return replace(conv, weights=packed(plan, weights, desc))
+
+
+def _choose_tile(conv: Conv, device: Device) -> Tile:
+    """Rows of 7, 14, 28 and 56 are common enough for a run of their own."""
+    window, width = conv.windows[-1], depthwise.candidate_blockings(conv, device)[0].width
+    run = min((8, 7), key=lambda run: ceil_div(ceil_div(window.outputs, window.dilation), run) * run)
+    return Tile(width, run, [(16 * run,), (2 * run, 2 * run), (5, 9, 2 * run)][len(conv.windows) - 1])
+
+
+def _paying_tile(conv: Conv, device: Device) -> Tile | None:
+    """For a large or dilated window over channels-last groups of one input, if its copy pays and fits."""
+    if device.is_gpu or conv.weights.shape[IC] > 1 or conv.phase or not conv.src.size or conv.src.order()[0] != 1:
+        return None
+    tile, row = _choose_tile(conv, device), conv.windows[-1]
+    has_taps = conv.depth >= _FEWEST_TAPS * prod(window.stride for window in conv.windows) or row.dilation > 1
+    fits = conv.dtype.nbytes(prod(tile.extents(conv.windows)) * tile.width) <= _MOST_COPIED_BYTES
+    fills_runs, is_dense = row.outputs >= 5 * row.dilation, not any(x.stride > 1 < x.dilation for x in conv.windows)
+    return tile if has_taps and fits and fills_runs and is_dense and row.kernel <= _LONGEST_ROW else None
+
+
 def _plan_depthwise(plan: Plan, conv: Conv) -> None:
-    weights, blocking = conv.weights, plan.best(depthwise.candidate_blockings(conv, plan.device))
-    if blocking.axis == 1:
-        dtype = weights.dtype if plan.device.is_gpu else conv.dtype
-        weights = packed(plan, weights, Desc(weights.shape, dtype, Layout((*range(TAP, weights.rank), IC, GROUP, OC))))
-    plan.add(depthwise.launch(replace(conv, weights=weights), blocking, plan.device))
+    if tile := _paying_tile(conv, plan.device):
+        tile = plan.best([tile])
+        return plan.add(depthwise_tiles.launch(_with_packed_weights(plan, conv, tile.width), tile, plan.device))
+    blocking = plan.best(depthwise.candidate_blockings(conv, plan.device))
+    conv = _with_packed_weights(plan, conv, blocking.width) if blocking.axis == 1 else conv
+    return plan.add(depthwise.launch(conv, blocking, plan.device))
 
 
 def _turned(plan: Plan, conv: Conv) -> Conv:
