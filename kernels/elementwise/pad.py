@@ -35,7 +35,6 @@ from gpudnn.kernels.language import (
     index,
     iota,
     loop,
-    maximum,
     minimum,
     select,
     within,
@@ -44,7 +43,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, ceil_div, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
-from gpudnn.kernels.window.sliding import Slide
+from gpudnn.kernels.window.sliding import Slide, shown
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.numbers import Known, Scalar
@@ -99,15 +98,10 @@ class Border(NamedTuple):
     def mapped(self, position: Index, mode: str) -> Index:
         """The source position that shows at this one of the copy. It always exists."""
         channel = position % self.pixel if self.pixel > 1 else 0
-        at, last = self.source(position) - channel, self.size - self.pixel
+        at = self.source(position) - channel
         if self.period:
             at = (at + self.period[1]) % self.period[0]
-        if mode == "circular":
-            at = select(at < 0, at + self.size, select(at > last, at - self.size, at))
-        elif mode in ("reflect", "symmetric"):
-            edge = self.pixel * (mode == "symmetric")
-            at = select(at < 0, -edge - at, select(at > last, 2 * last + edge - at, at))
-        return minimum(maximum(at, 0), last) + channel
+        return shown(at, self.size, mode, self.pixel) + channel
 
 
 class Pad(NamedTuple):

@@ -186,7 +186,7 @@ def launch(conv: Conv, tile: Tile, device: Device) -> Launch:
     record = Direct(
         grid.sweep,
         tile,
-        blocking.sliding(conv.src, conv.windows, device, conv.dtype),
+        blocking.sliding(conv.src, conv.windows, device, conv.dtype)._replace(mode=conv.padding_mode),
         Passes.of(conv.windows, blocking, 2),
         Vectors(device).view(weights, range(weights.rank)),
         conv.weights.shape[IC],

@@ -194,6 +194,7 @@ class Conv(_OfWeights):
     tap_ranges: tuple[range, ...] = ()
     phase: StridePhase | AllPhases | None = None
     has_constant_weights: bool = False  # whether the plan's `constants` name them
+    padding_mode: str = "zeros"  # only the kernels that slide a window take any other
 
     @property
     def groups(self) -> int:

@@ -116,4 +116,5 @@ def launch(conv: Conv, blocking: Blocking, device: Device) -> Launch:
     op = Depthwise(Sum(conv.dtype, is_long=False), zero_point, weights, group_size, epilogue, conv.phase is not None)
     work = group_size * prod(window.kernel for window in conv.windows)
     schedule = blocking.schedule(conv.src, conv.output.dst, device, work)
-    return driver.launch(schedule, blocking.sliding(src, conv.windows, device, conv.dtype), op, passes(conv, blocking))
+    sliding = blocking.sliding(src, conv.windows, device, conv.dtype)._replace(mode=conv.padding_mode)
+    return driver.launch(schedule, sliding, op, passes(conv, blocking))

@@ -35,7 +35,7 @@ from gpudnn.kernels.layout.sweep import Box, Sweep, ceil_div, schedule, unravel
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.window.depthwise import channel_views
-from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel
+from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel, shown
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.window import Window
@@ -57,6 +57,7 @@ class DepthwiseTiles(NamedTuple):
     sweep: Sweep  # over (image, channel, *tiles)
     tile: Tile
     slides: tuple[Slide, ...]
+    mode: str
     src: View
     zero_point: ZeroPoint
     weights: View
@@ -92,13 +93,15 @@ class DepthwiseTiles(NamedTuple):
         def copy_pixel(_: None, column: Index) -> None:
             at = [*row[:-1], column]
             positions = list(map(Slide.position, self.slides, first.at[FIRST_SPATIAL:], at))
+            axes = list(zip(positions, self.slides, strict=True))
+            is_inside = self.mode != "zeros" or all_of(within(x, slide.size) for x, slide in axes)
+            positions = positions if self.mode == "zeros" else [shown(x, slide.size, self.mode) for x, slide in axes]
             source = first._replace(at=(*first.at[:FIRST_SPATIAL], *positions))
 
             def load() -> Value:
                 self.src.prefetch(source, _BYTES_AHEAD, 2)
                 return self.zero_point.centred(self.src.load(source), source)
 
-            is_inside = all_of(within(x, slide.size) for x, slide in zip(positions, self.slides, strict=True))
             self._in_copy(copy, at).store(0, either(is_inside, load, zero))
 
         loop(Span(0, length), None, copy_pixel)
@@ -166,5 +169,7 @@ def launch(conv: Conv, tile: Tile, device: Device) -> Launch:
     order = 1, *range(dst.rank - 1, 1, -1), 0
     grid = schedule(like, vectors, work=prod(tile.outputs) * conv.depth // 2, order=order, is_size_fixed=True)
     slides, epilogue = tuple(map(Slide.of, conv.windows)), conv.output.epilogue(vectors)
-    record = DepthwiseTiles(grid.sweep, tile, slides, vectors.view(src), zero_point, weights, epilogue)
+    record = DepthwiseTiles(
+        grid.sweep, tile, slides, conv.padding_mode, vectors.view(src), zero_point, weights, epilogue
+    )
     return grid.launch(depthwise_in_tiles, record)

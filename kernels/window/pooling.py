@@ -38,7 +38,7 @@ class Pooling:
     indices: Operand | None = None
     counts_padding: bool | None = None
     is_max: bool = True
-    padding_mode: str = "zeros"  # which only planning sees, like that of a convolution
+    padding_mode: str = "zeros"  # with any other, every tap counts
 
     @property
     def taps(self) -> int:
@@ -136,6 +136,11 @@ def candidate_blockings(problem: Pooling, device: Device) -> list[Blocking]:
     return list(dict.fromkeys(blockings))
 
 
+def _tap_count(problem: Pooling) -> TapCount:
+    is_filled = problem.padding_mode == "zeros"
+    return TapCount.of(problem.windows, bool(problem.counts_padding)) if is_filled else TapCount(None)
+
+
 def launch(problem: Pooling, blocking: Blocking | None, device: Device) -> Launch:
     """Without a blocking, it takes a tap at a time, and nothing of the window is compiled in."""
     src, windows, is_unrolled = problem.src, problem.windows, blocking is not None
@@ -144,10 +149,10 @@ def launch(problem: Pooling, blocking: Blocking | None, device: Device) -> Launc
     op = Pool(
         reducer,
         Results(problem.output.epilogue(vectors), None, vectors.target(problem.indices) if problem.indices else None),
-        None if problem.counts_padding is None else TapCount.of(windows, problem.counts_padding),
+        None if problem.counts_padding is None else _tap_count(problem),
     )
     sliding = blocking.sliding(
         src, windows, device, reducer.dtype, reducer.fields[0][0], is_unrolled, bool(problem.indices)
-    )
+    )._replace(mode=problem.padding_mode)
     schedule = blocking.schedule(src, problem.output.dst, device, problem.taps)
     return driver.launch(schedule, sliding, op, passes(problem, blocking) if is_unrolled else Passes.by_taps(sliding))

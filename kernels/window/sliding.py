@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpudnn.kernels.elementwise.gather import permute
 from gpudnn.kernels.language import (
     Index,
     Lanes,
@@ -17,6 +18,7 @@ from gpudnn.kernels.language import (
     constant,
     current_target,
     either,
+    index,
     iota,
     maximum,
     minimum,
@@ -24,12 +26,14 @@ from gpudnn.kernels.language import (
     vector,
     within,
 )
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert, is_narrow_float
 from gpudnn.kernels.reduce.reducers import Element
 
-from gpudnn.descriptors.types import DataType, e8m0
+from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import DataType, e8m0, s32
 from gpudnn.descriptors.window import Window
 
 _BYTES_AHEAD = 4096
@@ -68,6 +72,33 @@ class Slide(NamedTuple):
         return minimum(ceil_div(maximum(limit - first, 0), self.dilation), self.kernel)
 
 
+def shown(at: Index, size: Index, mode: str, pixel: int = 1) -> Index:
+    """The position that shows at one less than a period from the source. It always exists. Both count elements."""
+    last = size - pixel
+    if mode == "circular":
+        at = select(at < 0, at + size, select(at > last, at - size, at))
+    elif mode in ("reflect", "symmetric"):
+        edge = pixel * (mode == "symmetric")
+        at = select(at < 0, -edge - at, select(at > last, 2 * last + edge - at, at))
+    return minimum(maximum(at, 0), last)
+
+
+def shows_in_place(src: Operand, axis: int, windows: Sequence[Window], mode: str, device: Device) -> bool:
+    """Whether a `Sliding` with vectors along `axis` can read padding of this mode from the source itself."""
+    spans = [max(window.before, window.reach - window.size) for window in windows]
+    is_near = all(
+        span < w.size and min(w.before, w.after) >= 0 and w.extent <= 2 * w.size
+        for span, w in zip(spans, windows, strict=True)
+    )
+    if device.is_gpu or not is_near or src.dtype.bits == 4:
+        return False
+    if axis < FIRST_SPATIAL:
+        return True
+    row, span = windows[axis - FIRST_SPATIAL], spans[axis - FIRST_SPATIAL]
+    has_vectors = src.is_plain(axis) and src.stride(axis) == 1 and row.stride <= 2 and row.size >= 16 * row.stride
+    return has_vectors and mode != "circular" and span < device.vector_bytes // 8
+
+
 def ravel(entries: Sequence[Index], sizes: Sequence[Index]) -> Index:
     number: Index = 0
     for entry, size in zip(entries, sizes, strict=True):
@@ -85,6 +116,7 @@ class Sliding(NamedTuple):
     fill: Any  # the value of padding
     tests_interior: bool  # a CPU skips the bounds checks away from the border; a GPU would diverge
     plane: tuple[Index, ...] = ()  # the source's spatial sizes, where taps must know their position
+    mode: str = "zeros"  # which pads with `fill`. Any other needs `shows_in_place`
 
     @property
     def block(self) -> list[tuple[int, ...]]:
@@ -126,6 +158,8 @@ class Sliding(NamedTuple):
     def _read(self, place: Place, distances: Sequence[Index], is_interior: bool, loaded: Loaded) -> Element:
         firsts = [s.position(o) + d for s, o, d in zip(self.slides, place.at[FIRST_SPATIAL:], distances, strict=True)]
         source = place._replace(at=(*place.at[:FIRST_SPATIAL], *firsts))
+        if self.mode != "zeros" and not is_interior:
+            return Element(self._load_shown(source))
         checks = [is_interior or within(first, slide.size) for first, slide in zip(firsts, self.slides, strict=True)]
         if place.axis < FIRST_SPATIAL or place.lanes.width == 1:
             value, is_inside = self._load(source, all_of(checks), self._is_new(distances)), all_of(checks)
@@ -146,6 +180,20 @@ class Sliding(NamedTuple):
         code = _stored_form(self.fill, self.src.dtype)
         stored = either(is_inside, load, partial(constant, code or 0, self.src.dtype, source.lanes.width))
         return select(code is not None or is_inside, convert(stored, self.dtype), self.fill)
+
+    def _load_shown(self, source: Place) -> Value:
+        """Along a row, all that the lanes show lies in the nearest whole vectors of the source."""
+        axes = zip(source.at[FIRST_SPATIAL:], self.slides, strict=True)
+        inside = source._replace(at=(*source.at[:FIRST_SPATIAL], *(shown(x, s.size, self.mode) for x, s in axes)))
+        if source.axis < FIRST_SPATIAL or (width := source.lanes.width) == 1:
+            return self._load(
+                inside._replace(lanes=source.lanes if source.axis < FIRST_SPATIAL else Lanes()), True, False
+            )
+        slide, first = self.slides[source.axis - FIRST_SPATIAL], source.at[source.axis]
+        start = minimum(maximum(first, 0), slide.size - slide.stride * width)
+        parts = (inside.at_position(source.axis, start + part * width) for part in range(slide.stride))
+        picks = index(shown(iota(width) * slide.stride + first, slide.size, self.mode) - start).cast(s32)
+        return permute([self._load(part._replace(lanes=Lanes(width)), True, False) for part in parts], picks)
 
     def _pick_from_row(
         self, source: Place, checks: list[Truth], is_interior: bool, is_new: bool

@@ -208,3 +208,22 @@ def test_an_index_outside_the_plane_writes_nothing(engine, layout):
     gradient = engine.array(np.ones(indices.shape, np.float32))
     result = dnn.max_pool_backward(gradient, engine.array(indices), out.shape, (2,), layout=layout)
     np.testing.assert_array_equal(dnn.to_numpy(result), out)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "window", "keywords"),
+    [
+        ("conv", "abx", (19, 1, 3, 5), {"groups": 19, "padding_mode": "reflect", "padding": [(1, 2), (3, 1)]}),
+        ("conv", "axb", (19, 1, 5, 5), {"groups": 19, "padding_mode": "circular", "padding": 2}),
+        ("conv", "abx", (3, 19, 3, 3), {"padding_mode": "replicate", "padding": 1, "stride": (1, 2)}),
+        ("avg_pool", "abx", (3, 3), {"padding_mode": "symmetric", "padding": 1, "stride": 2, "ceil_mode": True}),
+        ("max_pool", "axb", (3, 3), {"padding_mode": "reflect", "padding": 1, "stride": 2}),
+    ],
+)
+def test_a_cpu_reads_the_border_in_place(engine, name, layout, window, keywords):
+    random = np.random.default_rng(0)
+    src = stored(9 * random.integers(-3, 4, (2, 19, 14, 62)), dnn.f32, layout)
+    window = stored(random.integers(-3, 4, window), dnn.f32) if name == "conv" else window
+    call = make_call(name, src, window, layout=layout, **keywords)
+    assert engine.device.is_gpu or max(call.primitive(engine).plan.scratch.values(), default=0) < src.desc.nbytes
+    call.check(engine)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
+from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.tags import channels_last
 from gpudnn.kernels.gemm.problem import IC, Conv, Gemm
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
+from gpudnn.kernels.window.sliding import shows_in_place
 from gpudnn.planning import gemm
 from gpudnn.planning.elementwise import unblocked, with_padding
 from gpudnn.planning.gemm.accumulators import exactly
@@ -23,16 +26,26 @@ def _as_gemm(plan: Plan, conv: Conv) -> Gemm:
 
 
 def _prepared(plan: Plan, problem: tuple[Conv, int, str]) -> Conv:
-    """Weights get an axis for their groups, and a source whose padding is not zeros gets a copy that holds it."""
-    conv, groups, padding_mode = problem
-    weights = group_axis(plan, conv.weights, conv.src.rank, groups)
-    conv = replace(conv, weights=weights)
-    if padding_mode == "zeros" or not any(window.reads_padding for window in conv.windows):
+    """Weights get an axis for their groups."""
+    conv, groups, mode = problem
+    mode = mode if any(window.reads_padding for window in conv.windows) else "zeros"
+    return replace(conv, weights=group_axis(plan, conv.weights, conv.src.rank, groups), padding_mode=mode)
+
+
+def _with_padding(name: str, plan: Plan, conv: Conv) -> Conv:
+    """Padding that shows the image is copied out, unless the implementation of this name can read it in place."""
+    src, mode, device = conv.src, conv.padding_mode, plan.device
+    if mode == "zeros":
         return conv
-    is_depthwise = conv.weights.shape[IC] == 1
-    layout = conv.src.layout if is_depthwise else channels_last(conv.src.rank)
-    src, windows = with_padding(plan, conv.src, conv.windows, conv.src.dtype, layout, padding_mode)
-    return replace(conv, src=src, windows=windows)
+    if name == DIRECT.name:  # which reads a channels-first copy, if it must
+        read, axis = Operand.of(src.name, Desc(src.shape, conv.dtype)), src.rank - 1
+    else:
+        read, axis = src, src.order()[0]
+    if name in (DIRECT.name, "depthwise") and shows_in_place(read, axis, conv.windows, mode, device):
+        return conv
+    layout = src.layout if conv.weights.shape[IC] == 1 or not device.is_gpu else channels_last(src.rank)
+    src, windows = with_padding(plan, src, conv.windows, src.dtype, layout, mode)
+    return replace(conv, src=src, windows=windows, padding_mode="zeros")
 
 
 def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Operand:
@@ -44,4 +57,4 @@ def group_axis(plan: Plan, weights: Operand, src_rank: int, groups: int) -> Oper
 SPECIALISTS: tuple[Implementation[Conv], ...] = (WINOGRAD, THIN.after(_as_gemm), DIRECT, *depthwise.IMPLEMENTATIONS)
 PRODUCTS = tuple(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS))
 IMPLEMENTATIONS = (*SPECIALISTS, *PRODUCTS)
-OF_OP = tuple(exactly(implementation).after(_prepared) for implementation in IMPLEMENTATIONS)
+OF_OP = tuple(exactly(x).after(partial(_with_padding, x.name)).after(_prepared) for x in IMPLEMENTATIONS)

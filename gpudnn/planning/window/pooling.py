@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from gpudnn.descriptors.desc import Desc
@@ -18,7 +19,7 @@ from gpudnn.kernels.reduce.problem import Reduction
 from gpudnn.kernels.window import pooling
 from gpudnn.kernels.window.filters import MOST_PLAIN_TERMS, Filter, Operation, Stage, extreme, fill_type
 from gpudnn.kernels.window.pooling import Pooling
-from gpudnn.kernels.window.sliding import FIRST_SPATIAL
+from gpudnn.kernels.window.sliding import FIRST_SPATIAL, shows_in_place
 from gpudnn.planning.elementwise import with_padding
 from gpudnn.planning.reduce.reduction import plan_reduction
 from gpudnn.planning.selection import Implementation
@@ -49,14 +50,14 @@ def _plan_unrolled(plan: Plan, problem: Pooling) -> None:
     plan.add(pooling.launch(problem, plan.best(pooling.candidate_blockings(problem, plan.device)), plan.device))
 
 
-def _with_padding(plan: Plan, problem: Pooling) -> Pooling:
-    """Padding that shows the image is copied out, for the kernels that know only the other kind."""
-    if problem.padding_mode == "zeros" or not any(window.reads_padding for window in problem.windows):
-        return problem
-    src, windows = with_padding(
-        plan, problem.src, problem.windows, problem.src.dtype, problem.src.layout, problem.padding_mode
-    )
-    return replace(problem, src=src, windows=windows)
+def _with_padding(plan: Plan, problem: Pooling, is_unrolled: bool = False) -> Pooling:
+    """Padding that shows the image is copied out, unless the kernel can read it in place."""
+    src, windows, mode = problem.src, problem.windows, problem.padding_mode
+    if mode != "zeros" and any(window.reads_padding for window in windows):
+        if is_unrolled and shows_in_place(src, src.order()[0], windows, mode, plan.device):
+            return problem
+        src, windows = with_padding(plan, src, windows, src.dtype, src.layout, mode)
+    return replace(problem, src=src, windows=windows, padding_mode="zeros")
 
 
 def _not_a_filter(problem: Pooling, device: Device) -> str | None:
@@ -125,6 +126,6 @@ def _plan_general(plan: Plan, problem: Pooling) -> None:
 IMPLEMENTATIONS: tuple[Implementation[Pooling], ...] = (
     Implementation("global", _plan_global, not_global),
     Implementation("separable", _plan_separable, _not_a_filter, _few_taps),
-    Implementation("vector", _plan_unrolled, _too_many_taps).after(_with_padding),
+    Implementation("vector", _plan_unrolled, _too_many_taps).after(partial(_with_padding, is_unrolled=True)),
     Implementation("general", _plan_general).after(_with_padding),
 )
