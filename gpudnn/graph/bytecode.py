@@ -14,6 +14,7 @@ _PASSED_OVER = frozenset(["EXTENDED_ARG", "COPY", "DUP_TOP", "LOAD_CLOSURE"])
 _REFLECTION = frozenset(["globals", "locals", "eval", "exec"])
 _UNSEEN = {"IMPORT_NAME": "imports", "DELETE_GLOBAL": "deletes a global", "LOAD_BUILD_CLASS": "defines a class"}
 _UNSEEN |= dict.fromkeys(["MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"], "matches a pattern")
+_HARMLESS = ("__array_namespace__", "__name__", "__module__")
 _LEAKING = frozenset(["tofile", "dump", "ctypes", "gi_frame", "cr_frame", "ag_frame", "mro"])  # attributes
 
 
@@ -63,7 +64,7 @@ def way_out(code: CodeType) -> str | None:
     """How the code could reach anything but the values that its variables name, or tell those from stand-ins."""
     opnames = [x.opname for x in dis.get_instructions(code)]
     found = [_UNSEEN[name] for name in opnames if name in _UNSEEN]
-    special = (name for name in code.co_names if name.startswith("__") and name != "__array_namespace__")
+    special = (name for name in code.co_names if name.startswith("__") and name not in _HARMLESS)
     found += [f"uses {name}" for name in (*special, *_LEAKING.intersection(code.co_names))]
     # A stand-in may raise where the real thing would not. Since Python 3.11, a `with` has a handler too.
     if "SETUP_FINALLY" in opnames or opnames.count("PUSH_EXC_INFO") > opnames.count("WITH_EXCEPT_START"):

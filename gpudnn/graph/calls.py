@@ -154,8 +154,9 @@ def matmul(trace: Trace, operands: Sequence[Any]) -> Any:
         dtype = ufuncs.result_type(trace, operator.mul, a, b)
         if not (a.form.desc.dtype.is_float and b.form.desc.dtype.is_float and dtype.is_native):
             raise NotLazy("a product of integers wraps")
-        if dtype is f64 and trace.engine.device.is_gpu and not trace.is_frozen:
-            raise NotLazy("the library multiplies f64 faster on a GPU")
+        device = trace.engine.device
+        if dtype is f64 and device.is_gpu and "sm_90a" not in device.features and not trace.is_frozen:
+            raise NotLazy("the library multiplies f64 faster on this GPU")
         op = ops.Matmul(a.form.desc, b.form.desc, dtype=dtype, has_f64=trace.engine.device.has_f64)
         _add_call(state, op, trace.library.namespace is np, a=a, b=b)
 

@@ -233,7 +233,7 @@ class Lazy(Traced):
 
 def _operator(op: str, name: str, is_reflected: bool = False) -> Callable[..., Any]:
     ufunc, apply = ufuncs.ufunc_of(op, getattr(operator, f"__{name}__")), ufuncs.apply
-    describe, is_simple = ufunc.describe, op != "power"
+    describe, is_simple = ufunc.describe, op not in ("power", "div")
 
     def method(*operands: Any) -> Any:
         trace = operands[0]._trace

@@ -18,7 +18,8 @@ from gpudnn.descriptors.desc import Desc, Shape, broadcast_shapes
 from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.numbers import Scalar, rounded_to_odd
 from gpudnn.descriptors.tags import Layout
-from gpudnn.descriptors.types import MASK, DataType, as_type, bf16, boolean, f32, s32, s64, u64
+from gpudnn.descriptors.types import MASK, DataType, as_type, bf16, boolean, f32, f64, s32, s64, u64
+from gpudnn.graph import reciprocals
 from gpudnn.graph.forms import NotLazy
 from gpudnn.graph.selections import first_selection, selection_of
 from gpudnn.graph.statements import Assign
@@ -29,6 +30,7 @@ from gpudnn.kernels.math.ops import OPS, UFUNCS
 
 Operand = Array | Given
 _EXPONENTS = tuple(OPS["power"].constants)  # not a set, since a number that varies has no hash
+_DIVISORS = (int, float, np.float64)
 _OF_FLOATS = frozenset(["isnan", "isinf", "isfinite", "signbit"])
 
 
@@ -157,6 +159,7 @@ class Ufunc:
     function: Callable[..., Any]
     in_place: Callable[..., Any] | None = None  # the operator that writes to its first operand
     exponent: float | None = None  # that is compiled in, and so is no operand
+    has_moderate_divisor: bool = False
 
     def _call(self, *operands: Any, **out: Any) -> Any:
         operands += () if self.exponent is None else (self.exponent,)
@@ -173,6 +176,8 @@ class Ufunc:
             _check_integer_power(state, operands[-1] if self.exponent is None else self.exponent, dtype)
         types = [boolean if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
         nodes = [_leaf(builder, state, x, shape, each) for x, each in zip(operands, types, strict=True)]
+        if self.has_moderate_divisor and dtype in (f32, f64) and isinstance(divisor := operands[-1], Given):
+            return reciprocals.quotient(builder, nodes[0], divisor.name, dtype), result
         nodes += [] if self.exponent is None else [builder.constant(self.exponent)]
         node = builder.apply(op, _computing_type(dtype), *nodes)
         return builder.apply("convert", result, node) if _computing_type(result) not in (result, MASK) else node, result
@@ -212,6 +217,8 @@ def apply(trace: Trace, ufunc: Ufunc, operands: Sequence[Any], out: Any = None) 
         return out
     if ufunc.op == "power" and (kind := operands[-1].__class__) in (int, float) and operands[-1] in _EXPONENTS:
         ufunc, operands = ufunc_of("power", ufunc.function, ufunc.in_place, kind(operands[-1])), operands[:-1]
+    elif ufunc.op == "div" and operands[-1].__class__ in _DIVISORS and reciprocals.is_moderate(operands[-1]):
+        ufunc = ufunc_of("div", ufunc.function, ufunc.in_place, None, True)
     if out is None:
         return trace.step(ufunc, operands, ufunc.describe)
     trace.write((ufunc, "out"), operands, out, ufunc.describe_write)

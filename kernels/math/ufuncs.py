@@ -13,7 +13,7 @@ from gpudnn.kernels.math.floats import is_finite
 from gpudnn.descriptors.types import MASK
 
 # Exponents for which `power` only multiplies, divides and takes a square root.
-SIMPLE_EXPONENTS = (-3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 5, 6)
+SIMPLE_EXPONENTS = (-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 5, 6)
 
 
 def positive(x: Any) -> Any:

@@ -177,6 +177,18 @@ def test_a_cast_out_of_range_is_the_library_s_own(engine, dtype):
     steps_of(lambda x: tuple(map(x.astype, ["u1", "i1", "u2", "i2", "i4", "i8"])), values)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_division_by_a_number_is_the_library_s_to_the_last_bit_on_these_values(engine, dtype):
+    values = np.r_[np.random.default_rng(0).normal(size=500), np.arange(0, 2100, 21), -0.0, np.inf, -np.inf, np.nan]
+    x, fused = engine.array(values.astype(dtype)), dnn.fuse(lambda x, divisor: x / divisor)
+    for divisor in (3, -7.0, 0.1, 1, 2**24 + 1, 0.25, 255, 1 - 2**-24, 1e-11, 1e35, 1e-39, 0.0, np.inf):
+        with np.errstate(all="ignore"):
+            wanted = values.astype(dtype) / divisor
+        got = dnn.to_numpy(fused(x, divisor))
+        np.testing.assert_array_equal(got, wanted, strict=True)
+        assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all()
+
+
 def scaled(x):
     return tanh(x) * GAIN
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
@@ -22,6 +23,7 @@ class World(Protocol):
 
     script: Script
     instances: dict[int, Instance]
+    classes: dict[int, type]
     changes: list[Callable[[], dict[str, Any]]]
 
     def read(self, expression: str, value: Any) -> Any: ...
@@ -55,8 +57,10 @@ def class_attribute(world: World, kind: type, name: str, instance: StandIn | Non
         return StandIn(MethodType, partial(world.read(at, member), instance))
     if member is not _ABSENT and (how is FunctionType or not hasattr(how, "__get__")):
         return world.read(at, member)
-    if member is _ABSENT and instance is not None and _member(world, kind, "__getattr__")[1] is _ABSENT:
-        raise _Absent(f"a {kind.__name__} has no {name}")
+    if member is _ABSENT and instance is not None:
+        if _member(world, kind, "__getattr__")[1] is _ABSENT:
+            raise _Absent(f"a {kind.__name__} has no {name}")
+        return class_attribute(world, kind, "__getattr__", instance)(name)
     if how not in (staticmethod, classmethod) and (how is not property or instance is None):
         raise Doubt(f"it uses {kind.__name__}.{name}")
     world.script.require_same(at, member)
@@ -122,7 +126,15 @@ class Instance:
         return at
 
 
-def instantiate(world: World, kind: type, /, *arguments: Any, **keywords: Any) -> StandIn:
+def class_stand_in(world: World, kind: type, make: Callable[..., Any] | None = None) -> StandIn:
+    """One with an unusual metaclass can only be compared."""
+    handlers = make or partial(_instantiate, world, kind), partial(class_attribute, world, kind)
+    stand_in = StandIn(type(kind), *handlers if type(kind) in (type, ABCMeta) else ())
+    world.classes[id(stand_in)] = kind
+    return stand_in
+
+
+def _instantiate(world: World, kind: type, /, *arguments: Any, **keywords: Any) -> StandIn:
     _require_usual(world, kind, "__new__")
     if _member(world, kind, "__del__")[1] is not _ABSENT:
         raise Doubt(f"it makes a {kind.__name__}, which has a finalizer")
@@ -137,16 +149,15 @@ def type_of(world: World, x: Any) -> Any:
 
 
 def is_instance(world: World, x: Any, kinds: Any) -> bool:
-    """A user's class is a stand-in too."""
+    """Most classes are stand-ins too. An abstract one may gain a subclass at any time."""
     if type(kinds) is tuple:
         return any(is_instance(world, x, kind) for kind in kinds)
-    is_stand_in = type(kinds) is StandIn
-    if not is_stand_in:
-        return isinstance(x, kinds)
-    world.script.require_same(f"{world.script.constant(x.__class__)}.__mro__", x.__class__.__mro__)
-    if kinds.__class__ is not type:
+    kind = world.classes.get(id(kinds), kinds)
+    if type(kind).__instancecheck__ not in (type.__instancecheck__, ABCMeta.__instancecheck__):
         raise Doubt("it asks whether something is an instance of an unusual class")
-    return any(world.read(world.script.constant(base), base) is kinds for base in x.__class__.__mro__)
+    found, constant = issubclass(x.__class__, kind), world.script.constant
+    world.script.require_same(f"issubclass({constant(x.__class__)}, {constant(kind)})", found)
+    return found
 
 
 def get_attribute(world: World, x: Any, name: str, *default: Any) -> Any:
@@ -155,6 +166,8 @@ def get_attribute(world: World, x: Any, name: str, *default: Any) -> Any:
     try:
         return getattr(x, name)
     except _Absent:
+        if not default:
+            raise
         return default[0]
 
 

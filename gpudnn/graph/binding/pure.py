@@ -93,12 +93,14 @@ def pure_call(function: Any, trace: Rehearsal, script: Script) -> Callable[..., 
             script.require_same(f"{script.constant(is_default)}()", is_default())
         if recorder and recorder.name in MAKERS and recorder.package == trace.library.namespace.__name__:
             return call_library(trace, function, arguments, keywords)
-        result = on_numbers(*arguments, **keywords)
+        result = on_numbers(*arguments, **{name: trace.real_places.get(id(x), x) for name, x in keywords.items()})
         if type(result) in (np.finfo, np.iinfo):
             return StandIn(type(result), get=result.__getattribute__)
         is_new = trace.takes(result) and type(result) not in kinds
         return trace.adopt(result) if is_new and (type(result) is not np.ndarray or result.size > FEW) else result
 
+    if function is vars(trace.library.namespace).get("get_array_module"):  # CuPy's
+        return lambda x: x.__array_namespace__()
     if function is np.errstate:
         return _errstate
     if type(function) is BuiltinFunctionType and function.__self__ is math:

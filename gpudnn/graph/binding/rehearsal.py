@@ -55,6 +55,7 @@ class Rehearsal(Fusing):
 
     def __init__(self, example: Any, leader: Data, tree: Tree, script: Script) -> None:
         places = {name: Opaque() for name in ("device", "sycl_queue") if hasattr(example, name)}
+        self.real_places = {id(stand_in): getattr(example, name) for name, stand_in in places.items()}
         places |= {name: getattr(example, name) for name in ["usm_type"] if hasattr(example, name)}
         super().__init__(SimpleNamespace(**places), leader, tree)
         self._script, self.log = script, []

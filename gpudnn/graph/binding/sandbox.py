@@ -19,7 +19,7 @@ import numpy as np
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
-from gpudnn.graph.binding.objects import REFLECTIONS, Instance, class_attribute, instantiate
+from gpudnn.graph.binding.objects import REFLECTIONS, Instance, class_stand_in
 from gpudnn.graph.binding.pure import is_harmless, pure_call
 from gpudnn.graph.binding.rehearsal import Rehearsal
 from gpudnn.graph.binding.script import Doubt, Script
@@ -66,6 +66,7 @@ class Sandbox:
         self._namespaces: dict[int, _Globals] = {}
         self._attribute_dicts: list[str] = []  # of modules and objects
         self.instances: dict[int, Instance] = {}  # by the identity of their stand-ins
+        self.classes: dict[int, type] = {}
         self.changes: list[Callable[[], dict[str, Any]]] = []  # each gives the new values of some places
 
     # Values on their way in.
@@ -126,9 +127,8 @@ class Sandbox:
             return StandIn(kind, call, partial(self._ufunc_method, value))
         if id(value) in REFLECTIONS:
             return StandIn(kind, partial(REFLECTIONS[id(value)], self))
-        if kind is type:
-            make = value if _is_tuple(value) else partial(instantiate, self, value)
-            return StandIn(kind, make, partial(class_attribute, self, value))
+        if issubclass(kind, type):
+            return class_stand_in(self, value, value if _is_tuple(value) else None)
         if kind is FunctionType and value in FUSED:
             return StandIn(kind, self.read(f"{at}.__wrapped__.__wrapped__", value.__wrapped__.__wrapped__))
         return None

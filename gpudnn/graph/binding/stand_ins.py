@@ -42,7 +42,7 @@ class StandIn(Opaque):
     def __getattribute__(self, name: str) -> Any:
         """A library that asks for a special name is taking it for something else."""
         kind, _, get, _ = _handlers(self)
-        return kind if name == "__class__" else _refuse() if name.startswith("__") else get(name)
+        return kind if name == "__class__" else _refuse() if name.startswith("__") and name != "__name__" else get(name)
 
     def __setattr__(self, name: str, value: Any) -> None:  # type: ignore[override]
         _handlers(self)[3](name, value)
