@@ -125,6 +125,8 @@ class Program:
                 f"{name}[2:] + {name}[:-2] - 2 * {name}[1:-1]",
                 f"xp.roll({name}, {draw.choice([1, -1, 2])}, axis={axis}) - xp.roll({name}, 1, axis=0)",
                 f"{x}.{reduction}(axis={draw.choice([axis, None])}, keepdims={draw.random() < 0.5})",
+                f"{name} - {name}.{reduction}(axis={draw.choice([axis, None])}, keepdims=True)",
+                f"({name} * ({name} == {name}.max({axis}, keepdims=True))).sum({axis}) - {self._name()}.min({axis})",
                 f"({name}[:, None] - {self._name()}[None, :3]).sum(axis={axis})",
                 f"xp.concatenate([{x}, {self._operand()}], axis={axis})",
                 f"xp.pad({x}, 1, mode='{draw.choice(['constant', 'edge', 'wrap', 'reflect', 'symmetric'])}')",
