@@ -59,7 +59,7 @@ CHANGES = [
     ("k = {'a': 1, 'b': 2}; def f(x): return x * [*k.values()][0]", ["k['a'] = 3", "k['a'] = k.pop('a')"]),
     ("k = {1: 2}; def f(x): return x.astype(bool) * [*k][0]", ["k = {True: 2}", "k = {1.0: 2}"]),
     ("k = slice(1, 3); def f(x): return x[k] * 2", ["k = slice(2, 4)", "k = 3", "k = None"]),
-    ("k = np.ones(2, 'f4'); def f(x): return x * k[1]", ["k[1] = 3", "k = k[::-1].copy()", "k.resize(2, 1, refcheck=False)"]),
+    ("k = np.ones(2, 'f4'); def f(x): return x * k[1]", ["k[1] = 3", "k = k[::-1]", "k = k[:, None]"]),
     ("k = np.ones(2, int); def f(x): return x[int(k[0]) :] * 2 if k[1] else x", ["k[0] = 2", "k[1] = 0"]),
     ("m = type(np)('m'); m.k = 2; def f(x): return x * m.k", ["m.k = 3", "m = Namespace(k=4)", "m.k = 5"]),
     ("g = functools.partial(lambda x, k: x * k, k=2); def f(x): return g(x)", ["g.keywords['k'] = 3"]),
