@@ -14,12 +14,14 @@ _MOST_COMPARED = 64  # elements of a constant that may be found equal to another
 def simplify(network: Network) -> None:
     _drop_unused(network)
     _fold_constants(network, but="DequantizeLinear")
-    for rules in (qdq.PRODUCTS, [*patterns.RULES, *weights.RULES, *qdq.RESULTS]):
+    for rules in (qdq.PRODUCTS, [*patterns.RULES, *weights.NORMS, *qdq.RESULTS]):
         _merge_repeats(network)
         Rewriter(network).rewrite(rules)
         _drop_unused(network)
         _fold_constants(network)
     weights.merge_projections(Rewriter(network))
+    _drop_unused(network)
+    Rewriter(network).rewrite(weights.SUMS)
     for branch in (x for node in network.nodes for x in node.attributes.values() if isinstance(x, Network)):
         branch.constants.update({name: network.constants[name] for name in branch.outer_names & {*network.constants}})
         simplify(branch)

@@ -33,8 +33,10 @@ def matmul(a: Value, b: Value, **options: Any) -> Value:
 def gemm(
     a: Value, b: Value, c: Value = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Value:
-    y = matmul(swapped(lazy(a)) if transA and a.ndim > 1 else a, swapped(lazy(b)) if transB else b)
-    y = y if alpha == 1 else apply("mul", y, alpha)
+    a, b = swapped(lazy(a)) if transA and a.ndim > 1 else lazy(a), swapped(lazy(b)) if transB else b
+    if c is not None and alpha == beta == 1 and type_of(a).is_float:
+        return matmul(a, b, bias=lazy(c))
+    y = matmul(a, b) if alpha == 1 else apply("mul", matmul(a, b), alpha)
     return y if c is None or not beta else apply("add", y, c if beta == 1 else apply("mul", c, beta))
 
 

@@ -19,7 +19,7 @@ from gpudnn.api.functions import reorder
 from gpudnn.descriptors.types import DataType
 from gpudnn.onnx.reading import Network
 from gpudnn.onnx.table import Node, operator
-from gpudnn.onnx.values import SETTINGS, Settings, Value, cast, contiguous, is_known, type_of
+from gpudnn.onnx.values import SETTINGS, Settings, Value, cast, contiguous, is_known
 from gpudnn.runtime.arrays import Guard, guard_for, inspect, to_numpy
 from gpudnn.runtime.engine import Data
 from gpudnn.runtime.observers import IS_COMPARING, setting
@@ -58,7 +58,7 @@ class Stage:
         key = leader.engine, leader.library, *types, *(x.tobytes() for x in known.values())
         with self.lock, setting(IS_COMPARING, False):
             captured = self.captures.pop(key, None) or Captured(
-                lambda *lazies: self._record(lazies, known), tuple(arrays), leader.engine
+                lambda *lazies: self._record(lazies, known), tuple(map(self._converted, arrays)), leader.engine
             )
             self.latest = self.captures[key] = captured
             while len(self.captures) > 2 and _are_too_many(self.captures.values()):
@@ -83,14 +83,17 @@ class Stage:
                 return None
         return bound[0].call_unchecked(arrays)  # type: ignore[no-any-return]
 
+    def _converted(self, x: Any) -> Any:
+        """In the type that the model computes in. A call then converts its input as it copies that in."""
+        dtype = inspect(x).desc.dtype
+        return x if self.settings.converted(dtype) is dtype else reorder(x, dtype=self.settings.converted(dtype))
+
     def _record(self, arrays: Sequence[Value], known: Mapping[str, Value]) -> list[Value]:
         values = dict(known)
         with setting(SETTINGS, replace(self.settings, constants={})):
             for name, x in zip(self.inputs, arrays, strict=False):
                 if name not in known:
-                    values[name] = (
-                        cast(x, self.settings.converted(type_of(x))) if x.size else np.empty(x.shape, x.dtype)
-                    )
+                    values[name] = x if x.size else np.empty(x.shape, x.dtype)
             results = self._run(values)
             return [contiguous(x) if is_known(x) or not inspect(x).desc.is_c_contiguous else x for x in results]
 

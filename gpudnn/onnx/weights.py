@@ -1,4 +1,4 @@
-"""Rewrites that make new weights: a batch norm joins its convolution, and products of one input become one."""
+"""Rewrites around weights: a batch norm or a bias joins its product, and products of one input become one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gpudnn.onnx.rewriting import Bound, Rewriter, Rule, chained
 from gpudnn.onnx.table import Node
 from gpudnn.onnx.values import Value
 
-_CONV = ("Conv", "x", "w")
+_CONV, _PRODUCT = ("Conv", "x", "w"), ("MatMul", "x", "w")
 
 
 def _fold_batch_norm(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
@@ -31,7 +31,36 @@ def _fold_batch_norm(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
     return [conv._replace(inputs=(bound["x"], w_name, bias_name), outputs=node.outputs)]
 
 
-RULES: list[Rule] = [(("BatchNormalization", _CONV), _fold_batch_norm)]
+def _merge_shortcut(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
+    """A bottleneck's last 1x1 convolution and its shortcut's. Their narrow sources are stored, not a wide term."""
+    convs, (result,) = [graph.makers[name] for name in node.inputs], node.outputs
+    for conv in convs:
+        options, is_known = conv.attributes, graph.constants.keys() >= {*filter(None, conv.inputs[1:])}
+        is_plain = options.get("group", 1) == 1 and not any(options.get("pads", ()))
+        if not (is_known and is_plain and graph.only_reader(conv.outputs[0], "Add")):
+            return []
+    a, b = weights = [graph.constants[conv.inputs[1]] for conv in convs]
+    biases = [graph.constants[name] for conv in convs for name in conv.inputs[2:] if name]
+    is_pointwise = a.ndim == b.ndim > 2 and {*a.shape[2:], *b.shape[2:]} == {1} and a.itemsize >= 4
+    if not (is_pointwise and len(a) == len(b) >= a.shape[1] + b.shape[1]) or any(x.shape != (len(a),) for x in biases):
+        return []
+    merged = {"weights": np.concatenate(weights, 1), "bias": sum(biases, np.zeros(len(a), a.dtype))}
+    inputs = *(graph.constant(f"{result} {name}", x) for name, x in merged.items()), *(x.inputs[0] for x in convs)
+    strides = [conv.attributes.get("strides", ()) for conv in convs]
+    return [node._replace(op="recognized.ConvSum", inputs=inputs, attributes={"strides": strides})]
+
+
+def _add_bias(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
+    """In a narrow type, that saves a rounding. Gemm takes a left side of any rank here."""
+    w, bias = graph.constants.get(bound["w"]), graph.constants.get(bound["bias"])
+    if w is None or bias is None or w.ndim != 2 or bias.shape != w.shape[1:]:
+        return []
+    inputs = bound["x"], bound["w"], bound["bias"]
+    return [node._replace(op="Gemm", inputs=inputs)] if graph.only_reader(bound[_PRODUCT], "Add") else []
+
+
+NORMS: list[Rule] = [(("BatchNormalization", _CONV), _fold_batch_norm)]
+SUMS: list[Rule] = [(("Add", _PRODUCT, "bias"), _add_bias), (("Add", _CONV, ("Conv",)), _merge_shortcut)]
 
 
 class _Projection(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -11,7 +12,7 @@ from gpudnn.api import functions
 from gpudnn.api.reductions import reduce
 from gpudnn.onnx.shapes import Ints
 from gpudnn.onnx.table import operator
-from gpudnn.onnx.values import SETTINGS, Value, apply, lazy
+from gpudnn.onnx.values import SETTINGS, Value, along, apply, broadcast, concatenate, lazy
 
 _LEAST_CHANNELS = 8  # for which channels-last is faster
 
@@ -52,6 +53,17 @@ def conv(
     options |= _geometry(x, weights.shape[2:], auto_pad, pads, strides, dilations)
     options |= {"groups": group, "math": SETTINGS.get().math, "layout": _layout(x.ndim, weights.shape[0])}
     return functions.conv(lazy(x), lazy(weights), lazy(bias), **options)
+
+
+@operator("recognized.ConvSum")
+def sum_of_pointwise(weights: Value, bias: Value, *sources: Value, strides: Sequence[Ints]) -> Value:
+    """The sum of 1x1 convolutions is one convolution of their sources side by side."""
+    parts = [*map(lazy, sources)]
+    for number, steps in enumerate(strides):
+        for axis, step in enumerate(steps, 2):
+            parts[number] = along(parts[number], axis, slice(None, None, step))
+    images, *pixels = np.broadcast_shapes(*((x.shape[0], *x.shape[2:]) for x in parts))
+    return conv(concatenate([broadcast(x, (images, x.shape[1], *pixels)) for x in parts], 1), weights, bias)
 
 
 @operator("ConvTranspose")

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpudnn.kernels.language import Value, argument, constant, shortcut
 from gpudnn.kernels.math import derivatives  # noqa: F401 (it adds the backward ops to the table)
-from gpudnn.kernels.math.convert import convert, truncate
+from gpudnn.kernels.math.convert import convert, is_narrow_float, truncate
 from gpudnn.kernels.math.ops import OPS
 from gpudnn.kernels.math.wide import Wide
 
@@ -32,6 +32,14 @@ def coarsely(compute: Callable[[], Any]) -> Any:
     return compute()
 
 
+def _only_rounded(expression: Expression, is_narrowed: bool) -> set[Node]:
+    """The nodes whose values go nowhere but into a narrow float."""
+    exact = set() if is_narrowed else set(expression.results)
+    for node in expression.nodes:
+        exact.update(() if node.op == "convert" and node.dtype and is_narrow_float(node.dtype) else node.operands)
+    return {node for number, node in enumerate(expression.nodes) if number not in exact}
+
+
 def evaluate(
     expression: Expression,
     tensors: Sequence[Value] | Mapping[int, Value],
@@ -43,6 +51,7 @@ def evaluate(
 
     `is_narrowed` says that its one result is stored as a narrow float.
     """
+    coarse = _only_rounded(expression, is_narrowed)
 
     def visit(node: Node, operands: list[Any]) -> Any:
         op, dtype, _, leaf = node
@@ -62,6 +71,6 @@ def evaluate(
         if op == "convert":
             return operands[0]
         step = partial(OPS[op].function, *operands)
-        return coarsely(step) if is_narrowed and node is expression.nodes[expression.results[0]] else step()
+        return coarsely(step) if node in coarse else step()
 
     return expression.evaluate(visit)

@@ -128,3 +128,11 @@ def test_shapes_share_their_packed_weights(host):
         np.testing.assert_allclose(model(x)[0], x @ w, 1e-4, 1e-4)
         sizes.append(int(model.explain().partition("shared memory: ")[2].split()[0]))
     assert sizes[0] >= w.nbytes > sizes[1]
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_shortcut_joins_the_last_convolution(host, size):
+    """The shortcut has a stride, and may have to broadcast."""
+    body = "a = Conv(x, w, bias)  b = Conv<strides = [2]>(z, v, bias)  y = Add(a, b)"
+    weights = {"w": normal(8, 2, 1), "v": normal(8, 3, 1), "bias": normal(8)}
+    assert kernels(body, {"x": normal(2, 2, 3), "z": normal(2, 3, size)}, 3, **weights).count("conv") == 1
