@@ -155,6 +155,7 @@ class Lazy(Traced):
         def method(x: Any, /, *arguments: Any, **keywords: Any) -> Any:
             return getattr(x, name)(*arguments, **keywords)
 
+        method.__name__ = name
         return attempt(self._trace, record, name, method, self, *arguments, **keywords)
 
     def _read(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -164,7 +165,10 @@ class Lazy(Traced):
         return function(values, *arguments)
 
     def item(self, *index: Any) -> Any:
-        return self._read("item", operator.methodcaller("item", *index))
+        def item(x: Any) -> Any:
+            return x.item(*index)
+
+        return self._read("item", item)
 
     def tolist(self) -> Any:
         return self._read("list", operator.methodcaller("tolist"))

@@ -25,7 +25,7 @@ UNARY += ["xp.tile({}, 2)", "xp.gradient({}, axis=0)", "xp.nan_to_num({})", "xp.
 UNARY += ["xp.array_split({}, 2)[1]", "xp.ascontiguousarray({})", "xp.count_nonzero({}, axis=-1)", "{}.clip(min=1)"]
 ROUNDED = ["xp.tanh({})", "xp.exp({} / 400)", "xp.sin({})", "xp.sqrt(abs({}))", "{}.mean()", "{}.var()", "{} / 3"]
 
-EAGER = ["sort", "cumsum", ".max() > 3", "> 1] * 2"]  # in lines that compute early
+NEEDS_VALUES = [".max() > 3", "> 1] * 2"]  # in lines that keep the function's Python running
 
 
 class World(NamedTuple):
@@ -48,7 +48,7 @@ def is_exact(values):
 class Program:
     """`source` defines `f(xp, a, b, c, n, t)`. `g` is a global array, and `k` a global number."""
 
-    def __init__(self, seed, may_compute_early=True, lines=12):
+    def __init__(self, seed, may_need_values=True, lines=12):
         self._random = draw = random.Random(seed)
         sizes = [(7,), (5, 6), (5, 6), (4, 6, 5), (9, 20), (190, 200)]
         self._shape, self._seed, self._first = draw.choice(sizes), seed, World(aliases=draw.random() < 0.2)
@@ -58,7 +58,7 @@ class Program:
         self._values = self._run([], self._first)
         for _ in range(40 * lines):
             line = self._statement() if len(self._lines) < lines else None
-            if line and (may_compute_early or not any(word in line for word in EAGER)):
+            if line and (may_need_values or not any(word in line for word in NEEDS_VALUES)):
                 self._try(line)
         results = draw.sample(self._names[3:], min(2, len(self._names) - 3)) + self._names[-1:]
         results.append(draw.choice(ROUNDED).format(f"{self._names[-1]}.astype('f4')"))

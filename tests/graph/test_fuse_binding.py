@@ -80,6 +80,7 @@ CHANGES = [
     ("k = 2.5; def f(x): return x * np.linspace(0, k, 6, dtype='f4')", ["k = 3.5", "k = 4.5"]),
     ("k = 1; def f(x): return x.astype('i1') + k", ["k = 2", "k = 3", "k = 100", "k = 1000"]),
     ("k = 1.5; def f(x): return x * math.sqrt(1 / k) if k < 9 else x", ["k = 2.", "k = 10.", "k = 0.", "k = -1."]),
+    ("k = 1; def f(x): return x * float(k)", ["k = 2", "k = 3", "k = '4'"]),
     ("k = 1.5; def f(x): return x ** k", ["k = 2.5", "k = 2.0", "k = 0.5", "k = 2"]),
 ]
 
@@ -281,6 +282,38 @@ def test_each_call_returns_new_arrays_and_containers(engine, traces):
         assert_same((y, made["grid"], half), (x * 2, xp.arange(300, dtype="f4"), x[::2]))
         made["grid"][...] = part[...] = 0
         assert float(y.sum()) == float(x[0]) * 2
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its bytecode does not show that `float` is only called")
+def test_what_is_left_to_the_library_runs_between_the_launches(engine, traces):
+    xp = module_of(engine)
+
+    def function(x, positions):
+        paths = xp.cumsum(x * 2, axis=1)[:, 1:]
+        chosen = (paths + 1)[positions]
+        return xp.sort(chosen, axis=0) - paths[0], float(chosen.max()), [x.sum().item()]
+
+    fused, (x, y) = dnn.fuse(function), noise(engine, (4, 5), (4, 5))
+    first, second = (engine.array(np.array(positions)) for positions in ([0, 1, 1], [3, -1, 2]))
+    assert_bound(traces, lambda: fused(x, first))
+    (got, *numbers), (wanted, *wanted_numbers) = fused(y, second), function(y, second)
+    assert_same(got, wanted)
+    assert not traces and numbers[0] == pytest.approx(wanted_numbers[0]) and type(numbers[1][0]) is float
+
+
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_position_out_of_range_raises_at_the_user_s_line(host, writes_first):
+    def function(x, positions):
+        if writes_first:
+            x += 1
+        return x[positions] * 2
+
+    fused, x = dnn.fuse(function), X.copy()
+    fused(x, np.array([1])), fused(x, np.array([2]))
+    with pytest.raises(IndexError) as raised:
+        fused(x, np.array([6]))
+    assert raised.traceback[-1].name != "bound" and "function" in [entry.name for entry in raised.traceback]
+    assert_same(x, X + 3 * writes_first)
 
 
 def test_gpudnn_s_functions_long_loops_and_other_fused_functions_are_bound_too(host, traces):

@@ -17,6 +17,7 @@ import numpy as np
 
 from gpudnn.descriptors.attributes import Quant
 from gpudnn.descriptors.types import DataType
+from gpudnn.graph.binding.library_steps import REPEATABLE
 from gpudnn.graph.binding.rehearsal import Rehearsal
 from gpudnn.graph.binding.script import Doubt, Script
 from gpudnn.graph.binding.stand_ins import StandIn
@@ -39,9 +40,9 @@ _AS_THEY_ARE = [
     *(reduce, partial, np.dtype, np.ndarray, np.floating, np.integer, np.number, Quant),
 ]
 _HARMLESS = frozenset(map(id, [*_AS_THEY_ARE, None, ..., True, False]))
-# Beside the ufuncs, and the functions that a trace records.
-_OF_CONSTANTS = "arange linspace logspace geomspace eye identity tri tril triu diag indices cumsum cumprod kron"
-_OF_CONSTANTS += " hanning hamming blackman finfo iinfo result_type promote_types issubdtype broadcast_shapes"
+# Beside the ufuncs, the functions that a trace records, and those that are `REPEATABLE`.
+_OF_CONSTANTS = "arange linspace logspace geomspace eye identity tri diag indices hanning hamming blackman"
+_OF_CONSTANTS += " finfo iinfo result_type promote_types issubdtype broadcast_shapes"
 _GPUDNN_MODULES = {f"api.{name}" for name in ("functions", "reductions", "shaping", "gradients", "attention")}
 _GPUDNN_MODULES |= {"post", "math", "ndimage.linear"}  # whose sibling may warn
 
@@ -51,13 +52,24 @@ def is_harmless(x: Any) -> bool:
     return id(x) in _HARMLESS or type(x) is DataType or (issubclass(type(x), np.dtype) and x.names is None)
 
 
+def as_float(x: Any = 0.0, /) -> Any:
+    """In place of `float`, whose result could not be followed."""
+    return (
+        x._read("float", float)
+        if issubclass(type(x), Traced)
+        else derived(float, x)
+        if type(x) is Varying
+        else float(x)
+    )
+
+
 def _is_libraries(function: Any) -> bool:
     if type(function) is not np.ufunc and package_of(function) not in ARRAY_LIBRARIES | {"cupyx", "builtins"}:
         return False
     if recorder_of(function):
         return True
     modules = [vars(sys.modules[name]) for name in ARRAY_LIBRARIES if name in sys.modules]
-    return any(names.get(name) is function for names in modules for name in _OF_CONSTANTS.split())
+    return any(names.get(name) is function for names in modules for name in (*_OF_CONSTANTS.split(), *REPEATABLE))
 
 
 def _leaves(x: Any) -> Iterator[Any]:

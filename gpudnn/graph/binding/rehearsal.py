@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from gpudnn.descriptors.desc import Desc
+from gpudnn.graph.binding.library_steps import GATHERS, REPEATABLE, trial
 from gpudnn.graph.binding.script import Doubt, Script
-from gpudnn.graph.binding.stand_ins import Opaque
+from gpudnn.graph.binding.stand_ins import Late, Opaque
 from gpudnn.graph.binding.varying import Varying
+from gpudnn.graph.containers import PLAIN
 from gpudnn.graph.fusing import Fusing, Tree
 from gpudnn.graph.library.viewing import copy
 from gpudnn.graph.schedule import VECTOR_ALIGNMENT, Schedule
@@ -73,8 +75,39 @@ class Rehearsal(Fusing):
 
     exposed = real
 
-    def eagerly(self, reason: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise Doubt(reason)
+    # What is left to the library.
+
+    def eagerly(self, reason: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        name, script = getattr(function, "__name__", ""), self._script
+        is_number = name in ("float", "item") and len(arguments) == 1 and not arguments[0].shape
+        if not is_number and name not in REPEATABLE:
+            raise Doubt(reason)
+        like = None if is_number else trial(self, function, arguments, keywords)
+        self._end_part(reason)
+        spelt = [*map(self._operand, arguments), *(f"{key}={self._operand(x)}" for key, x in keywords.items())]
+        line = f"{(at := script.variable())} = {script.constant(function)}({', '.join(spelt)})"
+        if name in GATHERS and any(x.is_written for x in self._inputs.values()):
+            raise Doubt("it writes to an array before it takes elements by their positions")
+        # With nothing written, a trace can start again, and raise the error at the user's line.
+        script.act(*(f"try: {line}", "except Exception: return") if name in GATHERS else (line,))
+        if like is None:
+            return Late(at)
+        held, data = _Held(at, script.variable(), script.variable()), inspect(like)
+        script.act(f"{held.address}, {held.owner} = {script.constant(guard_for(like, data, False))}({at})")
+        lazy = self.wrap(held, data._replace(owner=None))
+        self._results.append((weakref.ref(lazy._storage), held))
+        return lazy
+
+    def _operand(self, x: Any) -> str:
+        if isinstance(x, Traced):
+            return self.spelt(x, self._operand)
+        if type(x) in (tuple, list):
+            return f"{type(x).__name__}([{', '.join(map(self._operand, x))}])"
+        if type(x) is slice:
+            return f"slice(*{self._operand((x.start, x.stop, x.step))})"
+        if type(x) is Varying or not (type(x) in PLAIN or isinstance(x, np.ndarray | np.dtype)):
+            raise Doubt(f"it passes a {type(x).__name__} to the library")
+        return self._script.constant(x.copy("K") if type(x) is np.ndarray else x)
 
     # Arrays on their way in.
 
@@ -123,11 +156,11 @@ class Rehearsal(Fusing):
 
     # Launches.
 
-    def _end_part(self) -> None:
+    def _end_part(self, reason: str = "") -> None:
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise Doubt("it records too many operations")
-        super().compute()
+        super().compute(reason)
 
     def _allocate(self, desc: Desc) -> tuple[Any, Data]:
         held = _Held(*(self._script.variable() for _ in range(3)))
@@ -136,7 +169,7 @@ class Rehearsal(Fusing):
         return held, self.leader._replace(desc=desc, address=0, is_writable=True)
 
     def _launch(self, schedule: Schedule, homes: Mapping[int, Storage], numbers: Mapping[str, Any]) -> None:
-        script, is_short = self._script, not self._parts and len(schedule.launches) <= _FEW_LAUNCHES
+        script, is_short = self._script, (self._parts + 1) * len(schedule.launches) <= _FEW_LAUNCHES
         fixed = {name: x for name, x in numbers.items() if is_short and type(x) is not Varying}
         if schedule.launches:
             program = schedule.program_with(fixed) if fixed else schedule.program

@@ -20,12 +20,12 @@ import numpy as np
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
 from gpudnn.graph.binding.objects import REFLECTIONS, Instance, class_stand_in
-from gpudnn.graph.binding.pure import is_harmless, pure_call
+from gpudnn.graph.binding.pure import as_float, is_harmless, pure_call
 from gpudnn.graph.binding.rehearsal import Rehearsal
 from gpudnn.graph.binding.script import Doubt, Script
-from gpudnn.graph.binding.stand_ins import StandIn
+from gpudnn.graph.binding.stand_ins import Late, StandIn
 from gpudnn.graph.binding.varying import FIXED_NUMBERS, Varying
-from gpudnn.graph.bytecode import way_out
+from gpudnn.graph.bytecode import usage, way_out
 from gpudnn.graph.library.dispatch import ARRAY_LIBRARIES
 from gpudnn.graph.namespaces import package_of
 from gpudnn.graph.trace import Traced
@@ -64,6 +64,7 @@ class Sandbox:
         self._alike: dict[Any, list[str]] = defaultdict(list)  # those that could pass each other's checks
         self._spellings: dict[int, tuple[Any, str]] = {}  # each value in the sandbox that the bound call has
         self._namespaces: dict[int, _Globals] = {}
+        self._escaping: set[str] = set()  # the names that its functions do more with than to call them
         self._attribute_dicts: list[str] = []  # of modules and objects
         self.instances: dict[int, Instance] = {}  # by the identity of their stand-ins
         self.classes: dict[int, type] = {}
@@ -216,6 +217,7 @@ class Sandbox:
             raise Doubt(f"{function.__name__} has builtins of its own")
         if reason := way_out(function.__code__):
             raise Doubt(f"{function.__name__} {reason}")
+        self._escaping |= usage(function.__code__).escaping
         self.script.require_same(f"{at}.__globals__", names := function.__globals__)
         cells = tuple(self.read(f"{at}.__closure__[{n}]", x) for n, x in enumerate(function.__closure__ or ()))
         twin = FunctionType(function.__code__, self._namespace(names), closure=cells)
@@ -233,7 +235,8 @@ class Sandbox:
             if name in names:
                 return self.read(f"{at}[{name!r}]", names[name])
             self.script.require(f"{name!r} not in {at}")
-            return self.read(f"{self.script.constant(vars(builtins))}[{name!r}]", vars(builtins)[name])
+            found = self.read(f"{self.script.constant(vars(builtins))}[{name!r}]", vars(builtins)[name])
+            return StandIn(type, as_float) if found is float and name not in self._escaping else found
 
         mirror = self._namespaces[id(names)] = _Globals(read)
         self.changes.append(lambda: {f"{at}[{name!r}]": x for name, x in mirror.items() if name != "__builtins__"})
@@ -273,6 +276,8 @@ class Sandbox:
 
     def _new(self, x: Any) -> str:
         kind = type(x)
+        if kind is Late:
+            return str(object.__getattribute__(x, "at"))
         if issubclass(kind, Traced):
             return self.trace.spelt(x, self._spelt)
         if kind is list or _is_tuple(kind):

@@ -71,8 +71,8 @@ class Script:
         is_ambiguous = isinstance(value, complex | range) or (type(value) is not int and value == 0)
         self.require(f"{at} is {known} or {equals}" + f" and repr({at}) == {repr(value)!r}" * bool(is_ambiguous))
 
-    def act(self, line: str) -> None:
-        self._actions.append(line)
+    def act(self, *lines: str) -> None:
+        self._actions += lines
 
     def make(self, expression: str) -> str:
         """A variable that an action assigns it to."""

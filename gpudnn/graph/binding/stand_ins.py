@@ -22,6 +22,15 @@ class Opaque:
         return self is other or _refuse()
 
 
+class Late(Opaque):
+    """A number that the bound call reads from an array, into the variable `at`. It can only be returned or stored."""
+
+    __slots__ = ("at",)
+
+    def __init__(self, at: str) -> None:
+        object.__setattr__(self, "at", at)
+
+
 class StandIn(Opaque):
     """It passes on calls, and the reading and assigning of attributes, to those of its handlers that it has."""
 
