@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from gpudnn.host_fallback import baseline
-from gpudnn.kernels.language import Pointer, Target, Value
+from gpudnn.kernels.language import Pointer, Target, Value, constant, either
 from gpudnn.kernels.language.target import builder, suffix
+from gpudnn.kernels.math.convert import narrow_float
 from llvmlite import ir
 
-from gpudnn.descriptors.types import UNSIGNED, DataType, f16, f32, f64, s16, u8, u16
+from gpudnn.descriptors.types import UNSIGNED, DataType, bf16, f16, f32, f64, s16, u8, u16, u32
 
 _NEEDS = {"fma": {"fma", "neon"}, "rint": {"sse4.1", "avx2", "neon"}}  # one of these features, to be an instruction
 
@@ -66,7 +68,8 @@ class CpuInstructions(Target):
         return Value(builder().fpext(halves, self.llvm_type(f32, x.width)), f32, x.width)
 
     def narrow_float(self, x: Value, dtype: DataType) -> Value | None:
-        """AVX-512's conversion to bf16 is left out, as it flushes subnormals to zero."""
+        if dtype is bf16 and x.width == 16 and "avx512bf16" in self.device.features:
+            return self._narrow_to_bf16(x)
         if dtype is not f16 or not self._converts_f16():
             return None
         kind, nearest = self.llvm_type(f16, x.width), ir.IntType(32)(0)
@@ -78,6 +81,18 @@ class CpuInstructions(Target):
             return Value(self.call("llvm.x86.vcvtps2ph.256", kind, [x.ir, nearest]), f16, 8)
         halves = builder().fptrunc(x.ir, _halves(x.width))
         return Value(builder().bitcast(halves, kind), f16, x.width)
+
+    def _narrow_to_bf16(self, x: Value) -> Value:
+        """The instruction flushes subnormals and keeps a NaN's payload, so vectors with either take the long way."""
+
+        def assembly(text: str, constraints: str, like: Value) -> Value:
+            return like.like(
+                builder().asm(ir.FunctionType(like.ir.type, [x.ir.type]), text, constraints, [x.ir], False)
+            )
+
+        special = assembly("vfpclassps $$0xa1, $1, %k7; kmovw %k7, $0", "=r,v,~{k7}", constant(0, u32))
+        usual = partial(assembly, "vcvtneps2bf16 $1, $0", "=v,v", constant(0, u16, 16).view(bf16))
+        return either(special == 0, usual, partial(narrow_float.__wrapped__, x, bf16))  # type: ignore
 
     def dot_bytes(self, total: Value, a: Value, b: Value, signs: tuple[bool, bool]) -> Value | None:
         if signs == (False, True) and self.device.has_byte_products:

@@ -72,9 +72,12 @@ def _saturate(x: Value, dtype: DataType) -> Value:
 
 @shortcut
 def round_to_integer(x: Value, dtype: DataType) -> Value:
-    x = maximum(rint(select(x == x, x, 0)), dtype.lowest)
     if dtype.bits <= 16:
-        return minimum(x, dtype.highest).cast(s32).cast(dtype)
+        x = select(x == x, x, 0) if dtype.lowest else x  # or else the next line takes NaN to 0
+        x = select(x > dtype.lowest, x, dtype.lowest)
+        x = select(x < dtype.highest, x, dtype.highest)
+        return (x + 1.5 * 2.0**x.dtype.mantissa).view(UNSIGNED[x.dtype.bits]).cast(dtype)  # rounds into the low bits
+    x = maximum(rint(select(x == x, x, 0)), dtype.lowest)
     too_high = x >= dtype.highest + 1  # the highest value itself may not be a float
     return select(too_high, dtype.highest, select(too_high, 0, x).cast(dtype))
 
