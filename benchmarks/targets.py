@@ -249,6 +249,30 @@ def memory_bound(batch: int, types: Sequence[str]) -> dict[str, Row]:
     }
 
 
+def amx() -> dict[str, Row]:
+    """For a Xeon. Both sides pack their weights beforehand, and a fused product has a bias, a residual and a ReLU."""
+    sizes = (
+        (128, 768, 3072),
+        (512, 768, 768),
+        (2048, 768, 3072),
+        (2048, 3072, 768),
+        (32, 4096, 4096),
+        (2048, 4096, 4096),
+    )
+    problems = {"conv": "resnet50 --dir FWD_I", "matmul": "matmul " + " ".join(f"{m}x{k}:{k}x{n}" for m, k, n in sizes)}
+    types = {  # with those of the bias and the residual
+        "bf16": ("--dtype bf16", "bf16", "bf16"),
+        "int8": ("--dtype u8:s8:u8 --attr-scales=wei:common:0.002", "f32", "u8"),
+    }
+    rows = {}
+    for kind, (name, (factors, bias, residual)) in itertools.product(problems, types.items()):
+        bare = f"{problems[kind]} {factors} --call primitive"
+        fused = f"{bare.replace('FWD_I', 'FWD_B')} --bia-dt {bias} --post add:{residual}:per_tensor+relu"
+        rows[f"amx-{name}-{kind}"] = versus(bare, floor=0.7, torch=1)
+        rows[f"amx-{name}-{kind}-fused"] = versus(fused, torch=1.2)
+    return rows
+
+
 CPU: dict[str, Row] = {
     "resnet50-out": versus("resnet50 --call out", torch=0.7),
     **{f"resnet50-nhwc-{n}": versus(f"resnet50 --mb {n}", floor=0.75, torch=1) for n in (1, 8)},
@@ -267,6 +291,7 @@ CPU: dict[str, Row] = {
     **blocked(8),
     **{f"backward-{name}": versus(f"resnet50 --dir {word}", torch=0.9) for name, word in PASSES.items()},
     **memory_bound(8, ["f32"]),
+    **amx(),
     "scratch-memory": scratch_memory,
     "call-time": call_time,
     "thread-scaling": thread_scaling,

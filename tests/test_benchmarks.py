@@ -16,7 +16,6 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 SMOKE = {
     "filters.py": ("2d-u8-maximum-3$ --seconds 0", r"SciPy: geometric mean \d", "scipy"),
     "fusion.py": ("sobel --types f32 --sizes small --peers plain --seconds 0", r"times plain: geometric mean \d", ""),
-    "amx.py": ("res5_reduce --types int8 --seconds 0", r"int8 conv fused +geometric mean \d", "torch"),
     "calls.py": ("numpy --rounds 1 --batch 1 --only new", r"add a new number +\d", ""),
     "models.py": ("unet --batch 1 --seconds 0", r"[\d.]+x onnx(.|\n)*geometric mean \d", "onnx onnxruntime torch"),
     "targets.py": ("cpu call-time", r"a new number over a repeated number +<= 1.2 +\d", ""),

@@ -42,7 +42,7 @@ def _cudnn_conv(
     names = [op.name if op.name != "relu" or not op.operands else "leaky" for op in steps]
     if names[:1] == ["relu"]:
         return partial(torch.cudnn_convolution_relu, x, w, bias, *geometry), steps[1:]
-    if names[:2] == ["add", "relu"] and _is_image(steps[0].operands[0], x):
+    if names[:2] == ["add", "relu"] and is_whole(steps[0].operands[0], x):
         return partial(torch.cudnn_convolution_add_relu, x, w, steps[0].operands[0], 1.0, bias, *geometry), steps[2:]
     return None, steps
 
@@ -56,7 +56,7 @@ def _onednn_conv(
     weights = cache(lambda: mkldnn._reorder_convolution_weight(w, *geometry, x.shape) if packs else w)
     first, second = [*steps, PostOp("none"), PostOp("none")][:2]
 
-    if first.name in ("add", "sub", "mul", "div") and _is_image(first.operands[0], x):
+    if first.name in ("add", "sub", "mul", "div") and is_whole(first.operands[0], x):
         has_relu = second.name == "relu" and not second.operands
         binary: Any = first.name, None, "relu" if has_relu else None, [], None
         call = mkldnn._convolution_pointwise.binary
@@ -74,7 +74,7 @@ def onednn_activation(steps: Sequence[PostOp]) -> tuple[Any, Sequence[PostOp]]:
     return (name, scalars, {"gelu_erf": "none", "gelu_tanh": "tanh"}.get(first.name, "")), steps[name != "none" :]
 
 
-def _is_image(operand: Any, src: Any) -> bool:
+def is_whole(operand: Any, src: Any) -> bool:
     """Whether a post-op's operand is not broadcast over the batch or over the image."""
     is_tensor = isinstance(operand, torch.Tensor)
     return is_tensor and len(operand) == len(src) and min(operand.shape[1:]) > 1
@@ -133,6 +133,9 @@ def _matmul(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, 
         weights = cache(lambda: mkldnn._reorder_linear_weight(w, rows) if packs else w)
         call = mkldnn._linear_pointwise.default
         found["fused"] = then(task, lambda: call(a, weights(), bias, *unary), rest)
+        if steps and steps[0].name == "add" and is_whole(residual := steps[0].operands[0], a):
+            add = mkldnn._linear_pointwise.binary  # which takes no activation
+            found["fused add"] = then(task, lambda: add(a, residual, weights(), bias, "add"), steps[1:])
     elif bias is not None and a.ndim == 2 and steps and steps[0][:2] in (("relu", ()), ("gelu_tanh", ())):
         fused = partial(torch._addmm_activation, bias, a, b, use_gelu=steps[0].name != "relu")  # cuBLASLt's epilogue
         found["fused"] = then(task, fused, steps[1:])
