@@ -124,6 +124,12 @@ def test_all_phases(any_gpu, name):
     PHASES[name](f32).check(any_gpu, "all_phases")
 
 
+def test_groups_may_cut_through_the_blocks_of_a_transposed_source():
+    src, weights = dnn.Desc((1, 12, 9, 9), bf16, "nChw16c"), dnn.Desc((12, 8, 4, 4), bf16)
+    dst = dnn.Desc((1, 16, 20, 20), bf16)
+    assert dnn.ConvolutionTranspose(hardware.HOPPER, src, weights, stride=2, groups=2, dst=dst).impl == "all_phases"
+
+
 def test_a_source_that_is_not_finite_meets_no_tap_that_rounds_the_kernel_up(any_gpu):
     values = RNG.integers(1, 4, (1, 4, 6)).astype(np.float32)
     values[0, 1, 2] = np.inf

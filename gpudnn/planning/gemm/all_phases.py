@@ -20,7 +20,6 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm import convolution
-from gpudnn.planning.gemm.matrix_units import matrix_types
 from gpudnn.planning.selection import Implementation
 
 _LAUNCH_PRODUCTS = 1 << 20  # that a multiprocessor's f32 units do in the time of a launch
@@ -136,10 +135,10 @@ def _drawback(problem: TransposedConv, device: Device) -> str | None:
     together = prod(phases.counts) * prod(map(_taps, problem.windows)) * max(count * outputs, _FEWEST_COLUMNS)
     apart = prod(problem.src.shape[2:]) * prod(kernel) * max(outputs, _FEWEST_COLUMNS)
     wasted = (together - apart) * problem.src.shape[0] * groups * inputs
-    has_matrix_units = {"sm_80", "xmx"} & device.features and matrix_types(_forward(Plan(device), problem).as_gemm())
-    saved = count * _LAUNCH_PRODUCTS * device.units + problem.output.dst.size * _STORE_PRODUCTS * (
-        not phases.has_channels_last
-    )
+    is_narrow = max(problem.src.dtype.bits, problem.weights.dtype.bits) <= 16
+    has_matrix_units = is_narrow and {"sm_80", "xmx"} & device.features
+    strided_stores = 0 if phases.has_channels_last else problem.output.dst.size
+    saved = count * _LAUNCH_PRODUCTS * device.units + strided_stores * _STORE_PRODUCTS
     if wasted > saved * (_MATRIX_SPEED if has_matrix_units else 1):
         return f"it would multiply {wasted} zeros, which takes longer than a launch for each of the {count} phases"
     return None

@@ -24,9 +24,9 @@ from gpudnn.descriptors.types import DataType
 
 MOST_VECTORS = 4
 _OUTER, _DEPTH = 1, 2  # the axes of both factors after GROUP
-_LOADS = 4  # of the matrix, that a work-item has under way together
+_LOADS = 8  # of the matrix, that a work-item has under way together. Beside several vectors it has half as many
 _BUSY = 1024  # work-items for each multiprocessor, whose loads then fill the memory system
-_RUN_BYTES = 64  # that neighbouring work-items should read together, at least
+_RUN_BYTES = 128  # that neighbouring work-items read together. Half of that makes more work-groups, and costs a fifth
 
 
 class MatrixVector(NamedTuple):
@@ -41,12 +41,13 @@ class MatrixVector(NamedTuple):
     epilogue: Epilogue
     axis: int  # of the output, that is the matrix's outer one
     column_step: Index
+    loads: int
 
     def zeros(self) -> list[Value]:
         return [constant(0, self.dtype, self.sweep.width * self.depth_width)] * self.vector_count
 
     def steps(self) -> Span:
-        return Span(self.team.member() * self.depth_width, self.depth, _LOADS * self.team.size * self.depth_width)
+        return Span(self.team.member() * self.depth_width, self.depth, self.loads * self.team.size * self.depth_width)
 
     def _load(self, view: View, place: Place) -> Value:
         zeros = partial(constant, 0, view.dtype, place.lanes.width)
@@ -55,7 +56,7 @@ class MatrixVector(NamedTuple):
 
     def add(self, sums: list[Value], place: Place, first: Index) -> list[Value]:
         loaded = []
-        for number in range(_LOADS):
+        for number in range(self.loads):
             at = *place.at[:_DEPTH], first + number * self.team.size * self.depth_width
             along_depth = Place(at, _DEPTH, Lanes(self.depth_width))
             factors = [self._load(self.vectors, along_depth.at_position(_OUTER, i)) for i in range(self.vector_count)]
@@ -106,8 +107,11 @@ class Shape(NamedTuple):
         options = (Vectors(device, along, width) for width in widths)
         loads = next((x for x in options if x.access(matrix) == "vector"), Vectors(device, along))
         places, steps = (matrix.shape[x] // (loads.width if x == along else 1) for x in (_OUTER, _DEPTH))
-        run = max(_RUN_BYTES // matrix.dtype.nbytes(loads.width), 1)
-        wanted = max(ceil_div(_BUSY * device.units, gemm.groups * places), 2 * run if along == _DEPTH else 1)
+        run = _RUN_BYTES // matrix.dtype.nbytes(loads.width)
+        if along == _OUTER and 4 * gemm.groups * places < 3 * run * device.units:
+            run //= 2
+        busy = _BUSY * device.units // vectors.shape[_OUTER]  # each further vector makes a team's merge dearer
+        wanted = max(ceil_div(busy, gemm.groups * places), run if along == _DEPTH else 1)
         largest = min(512, device.group_lanes) // (min(run, power_of_two_above(places)) if along == _OUTER else 1)
         size = min(power_of_two_above(min(wanted, ceil_div(steps, 2))), largest)
         count = max(128 // size, min(512, device.group_lanes) // largest)
@@ -138,5 +142,6 @@ def launch(gemm: Gemm, device: Device) -> Launch:
         gemm.epilogue(gemm.vectors(device, axis, outer_width)),
         axis,
         gemm.column_step,
+        _LOADS // min(vectors.shape[_OUTER], 2),
     )
     return grid.launch(matrix_vector, record)

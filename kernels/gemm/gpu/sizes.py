@@ -68,9 +68,9 @@ class Sizes(NamedTuple):
 
 
 def merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:
-    """What split-K adds: a launch, a chain of loads, and the partial sums' way through memory."""
+    """What split-K adds: a launch, as the host feels it, a chain of loads, and the partial sums' way through memory."""
     nbytes = sizes.dtype.nbytes(sizes.groups * sizes.rows * sizes.columns * splits)
-    return 6000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
+    return 9000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
 
 
 class Model(Hashable, Protocol):

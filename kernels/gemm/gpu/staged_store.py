@@ -29,7 +29,7 @@ class StagedStore(NamedTuple):
 
     elements: TileStore  # one by one
     dtype: DataType
-    memory: Callable[[DataType], Pointer]  # that of the stages, which the main loop has finished with
+    memory: Callable[[DataType, int], Pointer]  # for so many elements. It may be that of the stages
     length: int  # of a line
     lines: int
     woven: int  # lines whose elements take turns in a run, as the phases of a channels-first transposed convolution do
@@ -41,7 +41,7 @@ class StagedStore(NamedTuple):
         tile: tuple[int, int],
         splits: int,
         work_items: int,
-        memory: Callable[[DataType], Pointer],
+        memory: Callable[[DataType, int], Pointer],
         device: Device,
     ) -> StagedStore:
         length, lines = tile if gemm.stores_along_rows else tile[::-1]
@@ -67,7 +67,7 @@ class StagedStore(NamedTuple):
         return (second, first) if self.elements.axis == POSITION else (first, second)
 
     def finish(self, unit: MultiplyUnit, sums: Accumulators, corner: Corner, early: Early = ()) -> None:
-        sums, tile = unit.finish(sums), self.memory(self.dtype)
+        sums, tile = unit.finish(sums), self.memory(self.dtype, self.lines * self._pitch)
         barrier()
         for number in range(unit.vectors):
             line, position = self._along_lines(*unit.position(number))

@@ -39,10 +39,9 @@ def dynamic_shared_memory() -> Value:
     return index(Value(builder().ptrtoint(array, ir.IntType(32)), u32)) + (SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES
 
 
-def shared_array(dtype: DataType, address: Index | None = None) -> Pointer:
-    """At an address of shared memory, or else at the start of `dynamic_shared_memory`."""
-    element, start = current_target().llvm_type(dtype), dynamic_shared_memory() if address is None else address
-    own = builder().inttoptr(word(start).ir, element.as_pointer(3))
+def shared_array(dtype: DataType, address: Index) -> Pointer:
+    element = current_target().llvm_type(dtype)
+    own = builder().inttoptr(word(address).ir, element.as_pointer(3))
     return Pointer(builder().addrspacecast(own, element.as_pointer()), dtype, "shared")
 
 
