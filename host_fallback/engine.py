@@ -33,6 +33,9 @@ class Done:
     def wait(self) -> None:
         pass
 
+    def recorded(self) -> Done:
+        return self
+
 
 _DONE = Done()
 _interrupted: list[Blocking] = []  # calls that Ctrl-C ended, whose last groups may still be writing
@@ -67,6 +70,9 @@ class HostEngine(Engine):
 
     def wait(self) -> None:
         _await_interrupted()
+
+    def mapped_word(self) -> ctypes.c_int32:
+        return ctypes.c_int32()
 
     def program(self, plan: Plan) -> _Program:
         return _Program(self, plan)

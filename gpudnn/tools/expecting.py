@@ -21,7 +21,8 @@ from gpudnn.reference.values import Array, real, settle
 def with_arguments(function: Callable[..., Any], op: Op, values: Mapping[str, Any], **more: Any) -> Callable[..., Any]:
     """With those that it takes. The reference has no layouts, and neither has what a graph adds."""
     given = op.arguments | op.map_operands(values.get) | more
-    return partial(function, **{name: given[name] for name in signature(function).parameters if name in given})
+    taken = (x for x in signature(function).parameters.values() if given.get(x.name, x.default) is not x.default)
+    return partial(function, **{x.name: given[x.name] for x in taken})
 
 
 def expected(

@@ -10,15 +10,18 @@ from typing import NamedTuple
 from gpudnn.kernels.elementwise.gather import Repeats, Unrolled, arrangement, repeated_walk
 from gpudnn.kernels.elementwise.interleave import Concatenation
 from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Index, Launch, Value, argument, either
+from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, widest
-from gpudnn.kernels.layout.view import Place, View
+from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
 
 _MOST_PARTS = 12
+_LAUNCH_VECTORS = 1024  # that a CPU copies in about the time of a launch
 
 
 class Concat(NamedTuple):
@@ -54,21 +57,29 @@ def objection(problem: Concatenation, device: Device) -> str | None:
     return None
 
 
-def drawback(problem: Concatenation, device: Device) -> str | None:
-    fastest = problem.output.dst.order()[0]
-    if not device.is_gpu:
-        return "a CPU copies part after part faster, and its launches are cheap"
-    if any(part.shape[fastest] > 1 and part.stride(fastest) > 1 for part in problem.parts):
-        return "a part runs along another axis than the result"
-    return None
-
-
-def launch(problem: Concatenation, device: Device) -> Launch:
+def _arranged(problem: Concatenation, device: Device) -> tuple[list[Operand], Output, Vectors]:
+    """No vector straddles two parts."""
     parts, output = [part for part in problem.parts if part.size], problem.output
     groups = arrangement([*output.tensors, *parts], [problem.axis], output.dst.size)
     parts, output = [part.arranged(*groups) for part in parts], output.arranged(*groups)
     axis, lengths = output.dst.order()[0], [part.shape[0] for part in parts]
-    vectors = widest(device, axis, [output.dst, *parts], gcd(16, *lengths) if axis == 0 else 16)
+    return parts, output, widest(device, axis, [output.dst, *parts], gcd(16, *lengths) if axis == 0 else 16)
+
+
+def drawback(problem: Concatenation, device: Device) -> str | None:
+    dst = problem.output.dst
+    if any(part.shape[dst.order()[0]] > 1 and part.stride(dst.order()[0]) > 1 for part in problem.parts):
+        return "a part runs along another axis than the result"
+    vectors = _arranged(problem, device)[2]
+    is_narrow = dst.dtype.nbytes(vectors.width) < device.vector_bytes
+    if not device.is_gpu and is_narrow and dst.size > _LAUNCH_VECTORS * len(problem.parts) * vectors.width:
+        return f"vectors of {vectors.width} would cost a CPU more than a launch for each part"
+    return None
+
+
+def launch(problem: Concatenation, device: Device) -> Launch:
+    parts, output, vectors = _arranged(problem, device)
+    lengths, vectors = [part.shape[0] for part in parts], vectors._replace(may_bypass_cache=True)
     _, grid, repeats = repeated_walk(output.dst, vectors, parts, [0])
     starts = 0, *map(argument, accumulate(lengths[:-1]))
     views = tuple(map(vectors.view, parts))

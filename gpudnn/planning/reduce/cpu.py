@@ -13,6 +13,7 @@ from gpudnn.planning.reduce.lines import GATHERED_LINE, MOST_BUNDLES, Lines, Rou
 _HELD_VECTORS = 4
 _AHEAD, _AHEAD_IN_ROW = 8192, 512  # bytes to prefetch: in a stream, and in each of many rows that lie far apart
 _L2_BYTES = 256 << 10  # that are worked on while as many again are prefetched
+_CACHED_BYTES = 4 << 20  # of a source whose rows are read faster without prefetches
 _STRIDED_ROWS = 64  # that are read side by side before moving on along them
 
 
@@ -69,6 +70,8 @@ def reducing_route(lines: Lines, reducer: Reducer) -> Route:
     if is_strided and lines.steps >= 2 * rows:
         segments.append(ceil_div(lines.steps, rows))
     route = lines.route(bundle, neighbours=neighbours, segments=max(segments))
+    if is_strided and sum(x.dtype.nbytes(x.size) for x in lines.streams) <= _CACHED_BYTES:
+        return route
     if row_bytes and is_strided:
         return route.prefetching(ceil_div(lines.steps, route.segments) * row_bytes, cache_level=2, is_dense=True)
     return route.prefetching(_ahead(lines, neighbours), is_dense=row_bytes > 0) if lines.streams else route
