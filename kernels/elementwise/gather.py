@@ -24,7 +24,6 @@ from gpudnn.kernels.language import (
     vector,
     when,
 )
-from gpudnn.kernels.language.target import builder
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Schedule, ceil_div, merged_axes, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, Vectors, View
@@ -54,8 +53,7 @@ def streamed(view: View, place: Place) -> Value:
 @shortcut
 def permute_lanes(x: Value, picks: Value) -> Value:
     """The lanes `picks` of a vector, modulo its width."""
-    lanes = (picks & x.width - 1).lanes()
-    return vector([Value(builder().extract_element(x.ir, lane.ir), x.dtype) for lane in lanes])
+    return vector(list(map(x.at, (picks & x.width - 1).lanes())))
 
 
 def permute(window: Sequence[Value], picks: Value) -> Value:

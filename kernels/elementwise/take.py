@@ -5,11 +5,12 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from gpudnn.kernels.elementwise.gather import Repeats, Unrolled, arrangement, gather, walk
+from gpudnn.kernels.elementwise.gather import Repeats, Unrolled, arrangement, gather, permute, walk
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import (
     Index,
+    Lanes,
     Launch,
     Pointer,
     Value,
@@ -30,6 +31,7 @@ from gpudnn.kernels.math.convert import convert
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import s32, s64, u64
 
+_HELD_VECTORS = (1, 2, 4)
 _SPARSEST = 4  # source elements for each that is taken, up to which prefetching all of them pays
 
 
@@ -73,6 +75,7 @@ class Take(NamedTuple):
     size: Value
     ahead: RowAhead | LineAhead | None
     epilogue: Epilogue
+    held: int  # the vectors that hold a short axis whole, which a CPU permutes in its registers; else 0
 
     def _positions(self, listed: Place) -> Value:
         """An index that is out of range reads the last element, never a stray address."""
@@ -87,7 +90,12 @@ class Take(NamedTuple):
             for k in range(vectors):
                 self.src.prefetch(place.moved(axis, 1).at_position(0, place.at[0] * vectors + k * width), level=2)
         if place.axis == 0:
-            return gather(self.src, place, self._positions(place._replace(at=place.at[:1])))
+            positions, width = self._positions(place._replace(at=place.at[:1])), place.lanes.width
+            if not self.held:
+                return gather(self.src, place, positions)
+            starts, size = range(0, self.held * width, width), index(self.size)
+            line = [self.src.load(place.at_position(0, at)._replace(lanes=Lanes(width, size - at))) for at in starts]
+            return permute(line, positions.cast(s32))
         if isinstance(self.ahead, RowAhead):
             rows, nbytes, last = self.ahead
             self.src.prefetch(self._row(place, minimum(place.at[0] + rows, last)), nbytes)
@@ -109,9 +117,14 @@ def launch(problem: Taking, device: Device) -> Launch:
     vectors, grid, repeats = walk(output.dst, src, [0], device)
     listed = (vectors if vectors.axis == 0 else vectors._replace(axis=0, width=1)).view(indices)
     size, ahead = argument(src.shape[0], u64), None if device.is_gpu else _ahead(output.dst, src)
-    return grid.launch(
-        take, Take(grid.sweep, repeats, vectors.view(src), listed, size, ahead, output.epilogue(vectors))
+    is_line = not device.is_gpu and vectors.axis == 0 and vectors.width >= 8 and vectors.access(src) == "vector"
+    counts = (
+        count for count in _HELD_VECTORS if is_line and src.dtype.bits > 4 and src.shape[0] <= count * vectors.width
     )
+    record = Take(
+        grid.sweep, repeats, vectors.view(src), listed, size, ahead, output.epilogue(vectors), next(counts, 0)
+    )
+    return grid.launch(take, record)
 
 
 def _ahead(dst: Operand, src: Operand) -> RowAhead | LineAhead | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gpudnn.kernels.language import Value, argument, constant, shortcut
+from gpudnn.kernels.language import Value, argument, constant, current_target, shortcut
 from gpudnn.kernels.math import derivatives  # noqa: F401 (it adds the backward ops to the table)
 from gpudnn.kernels.math.convert import convert, is_narrow_float, truncate
 from gpudnn.kernels.math.ops import OPS
@@ -14,7 +14,7 @@ from gpudnn.kernels.math.wide import Wide
 
 from gpudnn.descriptors.expression import Expression, Node
 from gpudnn.descriptors.numbers import Known, Scalar
-from gpudnn.descriptors.types import MASK, u64
+from gpudnn.descriptors.types import MASK, s8, s16, s32, u8, u64
 
 
 def scalar_argument(scalar: Scalar | Known) -> Value | Wide:
@@ -38,6 +38,12 @@ def _only_rounded(expression: Expression, is_narrowed: bool) -> set[Node]:
     for node in expression.nodes:
         exact.update(() if node.op == "convert" and node.dtype and is_narrow_float(node.dtype) else node.operands)
     return {node for number, node in enumerate(expression.nodes) if number not in exact}
+
+
+def _fits_shorts(op: str, operands: Sequence[Any]) -> bool:
+    """Whether it adds bytes on a CPU, where a vector holds twice as many 16-bit sums."""
+    are_bytes = all(getattr(x, "dtype", None) in (u8, s8) for x in operands)
+    return op in ("add", "sub") and are_bytes and not current_target().device.is_gpu
 
 
 def evaluate(
@@ -66,6 +72,7 @@ def evaluate(
         assert dtype is not None
         if op == "truncate":
             return truncate(operands[0], dtype)
+        dtype = s16 if dtype is s32 and _fits_shorts(op, operands) else dtype
         types = [MASK if (op, position) == ("where", 0) else dtype for position in range(len(operands))]
         operands = [x if isinstance(x, int | float) else convert(x, t) for x, t in zip(operands, types, strict=True)]
         if op == "convert":

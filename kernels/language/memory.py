@@ -21,10 +21,11 @@ from gpudnn.kernels.language.value import (
     register_bits,
     shuffle,
     vector,
+    within,
 )
 from llvmlite import ir
 
-from gpudnn.descriptors.types import DataType, s32, u64
+from gpudnn.descriptors.types import UNSIGNED, DataType, s32, u32, u64
 
 Action = Callable[[], Any]
 
@@ -101,9 +102,16 @@ class Pointer:
             zeros = constant(0, self.dtype, width)
             return zeros.like(start._masked("load", lanes, zeros))
 
-        return self._access(
-            lanes, partial(load_vector, start, width), masked, lambda: lanes.gather(start.load, self.dtype)
-        )
+        def by_words() -> Value:
+            words, ends = start._words_and_ends(lanes)
+            value = start.view(u32).load(0, words).view(self.dtype)
+            for lane, exists in ends:
+                is_lane = iota(width, UNSIGNED[self.dtype.bits]) == lane.cast(UNSIGNED[self.dtype.bits])
+                value = either(exists, lambda: start.load(lane).where(is_lane, value), lambda: value)  # noqa: B023
+            return value
+
+        one_by_one = partial(lanes.gather, start.load, self.dtype)
+        return self._access(lanes, partial(load_vector, start, width), masked, by_words, one_by_one)
 
     def store(self, offset: Index, value: Value, lanes: Lanes | None = None, bypasses_cache: bool = False) -> None:
         lanes = lanes or Lanes(value.width)
@@ -112,17 +120,41 @@ class Pointer:
         def masked() -> None:
             start._masked("store", lanes, value)
 
+        def by_words() -> None:
+            words, ends = start._words_and_ends(lanes)
+            start.view(u32).store(0, value.view(u32), words)
+            for lane, exists in ends:
+                when(exists, lambda: start.store(lane, value.at(lane)))  # noqa: B023
+
         self._access(
             lanes,
             partial(stream_vector if bypasses_cache else store_vector, start, value),
             masked,
+            by_words,
             lambda: lanes.each(lambda lane: start.store(lane, value[lane])),
         )
 
-    def _access(self, lanes: Lanes, whole: Action, masked: Action, one_by_one: Action) -> Any:
+    def _access(self, lanes: Lanes, whole: Action, masked: Action, by_words: Action, one_by_one: Action) -> Any:
         """Masks would serve whole vectors too, but AMD's prefetchers ignore masked loads, which costs a stream 40%."""
-        has_masks = lanes.width > 1 and current_target().has_masks(self.dtype)
-        return either(lanes.is_whole(), whole, masked if has_masks else one_by_one)
+        has_masks, partly = current_target().has_masks, one_by_one
+        if lanes.width > 1 and has_masks(self.dtype):
+            partly = masked
+        elif lanes.width >= 8 and self.dtype.bits in (8, 16) and has_masks(u32):
+            partly = by_words
+        return either(lanes.is_whole(), whole, partly)
+
+    def _words_and_ends(self, lanes: Lanes) -> tuple[Lanes, list[tuple[Value, Truth]]]:
+        """AVX2 masks only whole words. These are they, and the lanes that may be left at their ends."""
+        count = 32 // self.dtype.bits
+        stop, start = (x if x is None else index(minimum(maximum(x, 0), lanes.width)) for x in lanes[1:3])
+        ends = [] if stop is None else [stop - back for back in range(1, count)]
+        ends += [] if start is None else [start + on for on in range(count - 1)]
+        words = lanes._replace(
+            width=lanes.width // count,
+            stop=None if stop is None else stop // count,
+            start=None if start is None else (start + (count - 1)) // count,
+        )
+        return words, [(lane, all_of([within(lane, lanes.width), lanes.has(lane)])) for lane in ends]
 
     def _to_vector(self, width: int) -> ir.Value:
         return builder().bitcast(self.ir, pointer_type(self.dtype, self.space, width))

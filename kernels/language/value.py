@@ -134,6 +134,10 @@ class Value:
         """One lane. A scalar stands for any of them."""
         return self if self.width == 1 else Value(builder().extract_element(self.ir, _LANE(lane)), self.dtype)
 
+    def at(self, lane: Value) -> Value:
+        """A lane that is known only when the kernel runs."""
+        return Value(builder().extract_element(self.ir, lane.ir), self.dtype)
+
     def lanes(self) -> list[Value]:
         return [self[lane] for lane in range(self.width)]
 

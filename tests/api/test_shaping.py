@@ -91,6 +91,12 @@ def test_a_take_primitive_checks_its_indices_too(host):
         dnn.Take(host, *map(dnn.describe, arrays.values()), 0)(**arrays, dst=np.zeros(1))
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(29, np.float32), (7, np.int16)])
+def test_take_permutes_a_short_axis(engine, size, dtype):
+    x, indices = np.arange(5 * size, dtype=dtype).reshape(5, size), np.arange(-size, size)[::-1].copy()
+    np.testing.assert_array_equal(dnn.to_numpy(dnn.take(engine.array(x), engine.array(indices), 1)), x[:, indices])
+
+
 def test_a_captured_take_never_reads_astray(host):
     x = np.int32([10, 20, 30])
     captured = dnn.capture(lambda indices: dnn.take(x, indices, 0), np.int64([0, 1, 2]))
