@@ -28,7 +28,7 @@ def scalar_argument(scalar: Scalar | Known) -> Value | Wide:
 
 @shortcut
 def coarsely(compute: Callable[[], Any]) -> Any:
-    """A step whose result is only rounded to 16 bits or fewer. A target may compute it to about 17."""
+    """A step whose result is only rounded to 16 bits or fewer. A target may compute it to 15 bits or more."""
     return compute()
 
 

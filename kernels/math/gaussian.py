@@ -79,6 +79,14 @@ def erfc_tail(z: Value, spread: float = 1, factor: float = 1, is_precise: bool =
     return times_power_of_two(fma(q, t, t) * series, n)
 
 
+@cache
+def log_tail_coefficients(degree: int, end: float) -> list[float]:
+    """A polynomial in `z`, from 0 to `end`, for the base-2 logarithm of the normal distribution's tail beyond it."""
+    target = np.vectorize(lambda z: math.log2(math.erfc(z / math.sqrt(2)) / 2))
+    series = np.polynomial.Chebyshev.interpolate(target, degree, (0, end))
+    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
 def erfc(x: Value) -> Value:
     tail = erfc_tail(abs(x), is_precise=True)
     return select(x < 0, 2 - tail, tail)

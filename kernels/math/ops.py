@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.language import Value, alike, fma, maximum, minimum, rint, select
+from gpudnn.kernels.language import Value, alike, fma, maximum, minimum, rint, select, shortcut
 from gpudnn.kernels.language import sqrt as square_root
 from gpudnn.kernels.math import division, elementary, floats, gaussian, hyperbolic, trigonometry, ufuncs
 
@@ -200,6 +200,7 @@ def normal_distribution(x: Value) -> Any:
 
 
 @_op()
+@shortcut
 def gelu_erf(x: Value) -> Any:
     size = minimum(abs(x), 64)  # the tail is zero from there on, and must not meet an infinity
     return fma(-size, normal_tail(size), maximum(x, 0))

@@ -15,13 +15,13 @@ _LONG = 8  # from this many terms on, two interleaved chains of multiply-adds hi
 def polynomial(x: Value, coefficients: Sequence[float]) -> Any:
     """Horner's rule. The constant term comes first."""
     if len(coefficients) < _LONG:
-        return _horner(x, coefficients)
+        return horner(x, coefficients)
     square = x * x
-    rest = fma(_horner(square, coefficients[2::2]), x, _horner(square, coefficients[1::2]))
+    rest = fma(horner(square, coefficients[2::2]), x, horner(square, coefficients[1::2]))
     return fma(rest, x, coefficients[0])
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Any:
+def horner(x: Value, coefficients: Sequence[float]) -> Any:
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)

@@ -14,8 +14,11 @@ from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder, emitting
 from gpudnn.kernels.math.elementary import LN2, LOG2_E, exponent_limit, times_exp
 from gpudnn.kernels.math.floats import parts, quotient
+from gpudnn.kernels.math.gaussian import log_tail_coefficients
+from gpudnn.kernels.math.series import horner
 
 _EXP_LIMIT = exponent_limit(f32)
+_TAIL_END = 13.0  # where the normal distribution's tail is subnormal, and so flushed to zero
 
 
 def _words(x: Value, word: DataType) -> list[Value]:
@@ -180,6 +183,14 @@ class _CoarseTarget(PtxTarget):
 
     def exp(self, x: Value) -> Value | None:
         return _each_lane("ex2.approx.f32 $0, $1;", x * LOG2_E) if x.dtype is f32 else None
+
+    def gelu_erf(self, x: Value) -> Any:
+        """The tail as one power of two takes 14 instructions, not 22, and those bound a short product's epilogue."""
+        if x.dtype is not f32:
+            return None
+        size = minimum(abs(x), _TAIL_END)
+        tail = _each_lane("ex2.approx.ftz.f32 $0, $1;", horner(size, log_tail_coefficients(10, _TAIL_END)))
+        return fma(-size, tail, maximum(x, 0))
 
     def tanh(self, x: Value) -> Any:
         if x.dtype is not f32:
