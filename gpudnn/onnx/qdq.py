@@ -95,7 +95,7 @@ def _requantize(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
         return []
     (scale, zero_point), (result,) = grid, node.outputs
     source = graph.maker(node.inputs[0], "DequantizeLinear")
-    if source and source.inputs[2:] and repr(_grid(graph, source)) == repr(grid):
+    if source and any(source.inputs[2:]) and repr(_grid(graph, source)) == repr(grid):
         return [Node("Identity", source.inputs[:1], node.outputs, {})]
     odd = zero_point.item() % 2  # rounding to even is the same before and after a move by the rest
     moved, terms = zero_point.item() - odd, {key: np.asarray(factor / scale) for key, factor in terms.items()}

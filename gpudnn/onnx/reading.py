@@ -23,7 +23,7 @@ TYPES |= {
     f"{word}{bits}": types.as_type(f"{word.lower()}{bits}") for word in ("INT", "UINT") for bits in (8, 16, 32, 64)
 }
 _TYPE_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
-_TYPE_ATTRIBUTES = ("to", "output_dtype")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _LACKING_VALUES = {"Resize": [b"tf_crop_and_resize"], "GridSample": [b"cubic", b"bicubic"]}
 _LACKING_VALUES |= {"ScatterND": [b"mean"], "ScatterElements": [b"mean"]}
 _DOMAINS = ("", "ai.onnx")

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpudnn.api import shaping
 from gpudnn.descriptors.limits import MAX_RANK
-from gpudnn.descriptors.types import s64
+from gpudnn.descriptors.types import DataType, s64
 from gpudnn.onnx.table import Node, operator
 from gpudnn.onnx.values import (
     Value,
@@ -28,6 +28,7 @@ from gpudnn.onnx.values import (
     per_axis,
     reshape,
     transpose,
+    type_of,
 )
 
 Ints = Sequence[int]
@@ -64,6 +65,21 @@ def constant_of_shape(shape: Ints, *, value: Value = None) -> Value:
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     (count,) = checked_shape([max(ceil((limit.item() - start.item()) / delta.item()), 0)])
     return (start.item() + np.arange(count) * delta.item()).astype(start.dtype)
+
+
+@operator("EyeLike", "shape")
+def eye_like(x: Value, *, dtype: DataType | None = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    return np.eye(rows, columns, k, (dtype or type_of(x)).dtype)
+
+
+@operator("OneHot", "fold", "depth")
+def one_hot(indices: Value, depth: Any, values: Value, *, axis: int = -1) -> Value:
+    """An index that is out of range marks nothing."""
+    (count,), rank = checked_shape([int(np.ravel(depth).item())]), indices.ndim + 1
+    at, classes = cast(unsqueeze(indices, axis), s64), per_axis(np.arange(count), axis, rank)
+    is_marked = apply("logical_or", apply("eq", at, classes), apply("eq", at, classes - count))
+    return apply("where", is_marked, along(values, 0, 1), along(values, 0, 0))
 
 
 @operator("Reshape", "fold", "shape")

@@ -10,9 +10,10 @@ import numpy as np
 
 from gpudnn.api import functions
 from gpudnn.api.reductions import reduce
+from gpudnn.descriptors.types import f32, f64
 from gpudnn.onnx.shapes import Ints
 from gpudnn.onnx.table import operator
-from gpudnn.onnx.values import SETTINGS, Value, along, apply, broadcast, concatenate, lazy
+from gpudnn.onnx.values import SETTINGS, Value, along, apply, broadcast, cast, concatenate, lazy, reshape, type_of
 
 _LEAST_CHANNELS = 8  # for which channels-last is faster
 
@@ -129,6 +130,15 @@ def average_pool(
     options = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
     options |= {"ceil_mode": bool(ceil_mode) and auto_pad == "NOTSET", "count_include_pad": bool(count_include_pad)}
     return functions.avg_pool(lazy(x), kernel_shape, **options)
+
+
+@operator("LRN")
+def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
+    wide = cast(x := lazy(x), f64 if type_of(x) is f64 else f32)
+    squares = reshape(apply("square", wide), (x.shape[0], 1, x.shape[1], prod(x.shape[2:])))
+    means = average_pool(squares, kernel_shape=(size, 1), auto_pad="SAME_UPPER", count_include_pad=1)
+    factor = apply("power", apply("linear", reshape(means, x.shape), alpha, bias), -beta)
+    return cast(apply("mul", wide, factor), type_of(x))
 
 
 operator("GlobalAveragePool")(lambda x: reduce("mean", lazy(x), tuple(range(2, x.ndim)), keepdims=True))
