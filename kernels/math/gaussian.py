@@ -83,7 +83,8 @@ def erfc_tail(z: Value, spread: float = 1, factor: float = 1, is_precise: bool =
 def log_tail_coefficients(degree: int, end: float) -> list[float]:
     """A polynomial in `z`, from 0 to `end`, for the base-2 logarithm of the normal distribution's tail beyond it."""
     target = np.vectorize(lambda z: math.log2(math.erfc(z / math.sqrt(2)) / 2))
-    series = np.polynomial.Chebyshev.interpolate(target, degree, (0, end))
+    chebyshev: Any = np.polynomial.Chebyshev
+    series = chebyshev.interpolate(target, degree, (0, end))
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
 
 
