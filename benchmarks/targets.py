@@ -273,6 +273,23 @@ def amx() -> dict[str, Row]:
     return rows
 
 
+def attention(tokens: int, longest: int, words: str, target: float) -> dict[str, Row]:
+    """The batch makes up this many tokens. The models are ViT, MiniLM and Whisper."""
+    lengths = [length for length in (128, 512, 2048, 8192) if length <= longest]
+    shapes = {
+        "attention": [(length, 512 // depth, depth) for length in lengths for depth in (32, 64, 128)],
+        "attention-models": [(197, 12, 64), (128, 12, 32), (1500, 6, 64)],
+    }
+    problems = {
+        name: " ".join(":".join([f"{max(tokens // n, 1)}x{heads}x{n}x{depth}"] * 3) for n, heads, depth in sizes)
+        for name, sizes in shapes.items()
+    }
+    problems["attention-causal"] = f"{problems['attention']} --flags C"
+    caches = (f"1x{shared}x{keys}x128" for shared in (8, 32) for keys in (longest // 2, 2 * longest))
+    problems["attention-one-query"] = " ".join(f"1x32x1x128:{cache}:{cache}" for cache in caches)
+    return {name: versus(f"attention {text} {words}", floor=0.9, torch=target) for name, text in problems.items()}
+
+
 CPU: dict[str, Row] = {
     "resnet50-out": versus("resnet50 --call out", torch=0.7),
     **{f"resnet50-nhwc-{n}": versus(f"resnet50 --mb {n}", floor=0.75, torch=1) for n in (1, 8)},
@@ -292,6 +309,7 @@ CPU: dict[str, Row] = {
     **{f"backward-{name}": versus(f"resnet50 --dir {word}", torch=0.9) for name, word in PASSES.items()},
     **memory_bound(8, ["f32"]),
     **amx(),
+    **attention(1024, 2048, "--dtype f32", 1.2),
     "scratch-memory": scratch_memory,
     "call-time": call_time,
     "thread-scaling": thread_scaling,
@@ -329,6 +347,7 @@ GPU: dict[str, Row] = {
     },
     **{f"backward-pool-{alg}": versus(f"{POOL} --mb 64 --dir BWD_D --alg {alg}", copy=0.7) for alg in ("max", "avg_p")},
     **memory_bound(32, TYPES),
+    **attention(16384, 8192, "--dtype bf16 --call primitive", 0.9),
     "call-time": call_time,
 }
 

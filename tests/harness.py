@@ -140,7 +140,7 @@ class Call:
         """A result with more digits than an f32 must show no step in f32, but for quantization and fast math."""
         dtype, is_excused = self.out.desc.dtype, self.keywords.get("quant") or self.keywords.get("math") == "fast"
         is_precise = dtype.bits == 64 and engine.device.has_f64 and not is_excused
-        rounds_weights = self.function == "attention" and "sm_80" in engine.device.features
+        rounds_weights = self.function == "attention" and {"sm_80", "amx-bf16", "xmx"} & engine.device.features
         inner = self.primitive(engine).op.inner_rounding if rounds_weights else 0
         return max(reference.tolerance(dnn.f64 if is_precise else dnn.f32), inner)
 

@@ -56,6 +56,6 @@ class Attention(Op):
 
     @property
     def inner_rounding(self) -> float:
-        """Tensor cores round the weights. Where values cancel, that comes to a few of the result's own roundings."""
+        """Matrix units round the weights. Where values cancel, that comes to a few of the result's own roundings."""
         narrow = self.problem.narrow_type
         return 2.0 ** (2 - max(self.problem.digits, narrow.mantissa + 1)) if narrow else 0

@@ -107,7 +107,12 @@ class Groups(NamedTuple):
         """Of the result."""
         return self.v.shape[DEPTH]
 
+    @property
+    def weight_terms(self) -> int:
+        """How many numbers of the type of v must add up to a weight, for it to keep the result's digits."""
+        return int(ceil_div(self.digits, self.v.dtype.mantissa + 1))
+
     def split_counts(self, block_keys: int, most: int) -> set[int]:
-        """Into how many parts the keys can be cut so that each has some. Causal tiles differ too much for that."""
-        blocks = 1 if self.is_causal else ceil_div(self.keys, block_keys)
+        """Into how many parts the keys can be cut so that each has some."""
+        blocks = ceil_div(self.keys, block_keys)
         return {ceil_div(blocks, ceil_div(blocks, parts)) for parts in range(1, min(blocks, most) + 1)}

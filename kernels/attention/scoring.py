@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.attention.problem import KEY, Groups
 from gpudnn.kernels.attention.softmax import Softmax
-from gpudnn.kernels.language import Index, Lanes, Value, argument, fma, minimum, select
+from gpudnn.kernels.language import Index, Lanes, Value, argument, either, fma, minimum, select
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.elementary import LOG2_E
 
-from gpudnn.descriptors.types import boolean
+from gpudnn.descriptors.types import DataType, boolean
 
 
 def _scales_first(groups: Groups) -> bool:
@@ -38,8 +39,9 @@ class Scoring(NamedTuple):
         scale = argument(groups.scale, groups.dtype) if _scales_first(groups) else None
         return Scoring(mask, argument(groups.keys), sharers, scale, rate(groups))
 
-    def softmax(self, width: int = 1, lift: int = 0) -> Softmax:
-        return Softmax.start(self.rate.dtype, self.rate, width, lift)
+    def softmax(self, width: int = 1, narrow: DataType | None = None) -> Softmax:
+        """`narrow` is the type that its weights will be rounded to."""
+        return Softmax.start(self.rate.dtype, self.rate, width, narrow)
 
     def seen(self, row: Index) -> Any:
         """How many keys, from the first on, a row sees unless its mask hides them."""
@@ -50,6 +52,10 @@ class Scoring(NamedTuple):
             return fma(product, self.scale, convert(mask, product.dtype))
         scaled = product if self.scale is None else product * self.scale
         return scaled if mask is None else select(mask != 0, scaled, -inf)
+
+    def of_block(self, first_row: Index, stop: Index, scores: Callable[[bool], Any]) -> Any:
+        """`scores(is_edge)`, for keys up to `stop`. Only a block at the edge pays for checking each key."""
+        return either(stop > self.seen(first_row), partial(scores, True), partial(scores, False))
 
     def scores(self, at: tuple[Index, Index, Index], products: Sequence[Value], is_edge: bool) -> list[Value]:
         """Of one row and neighbouring keys, on a GPU. Unless `is_edge`, the row sees them all but for its mask."""

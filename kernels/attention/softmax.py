@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gpudnn.kernels.language import Pointer, Value, all_of, constant, either, fma, maximum, select
+from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.elementary import quick_exp2
 from gpudnn.kernels.math.floats import quotient
 from gpudnn.kernels.reduce.reducers import pairwise
 
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, f16
 
 _MODERATE = 256  # an exponent whose rounding error is negligible
+_F16_LIFT = 14  # so weights down to 2 ** -28 of the greatest are normal numbers
 
 
 class Softmax(NamedTuple):
@@ -26,8 +28,9 @@ class Softmax(NamedTuple):
     lift: int = 0  # keeps small weights out of the subnormal range of a narrow type
 
     @staticmethod
-    def start(dtype: DataType, rate: Any, width: int = 1, lift: int = 0) -> Softmax:
+    def start(dtype: DataType, rate: Any, width: int = 1, narrow: DataType | None = None) -> Softmax:
         """The peak is finite, so that a row of nothing but `-inf` gets weights of zero rather than NaN."""
+        lift = _F16_LIFT if narrow is f16 else 0
         return Softmax(constant(np.finfo(dtype.dtype).min, dtype, width), constant(0, dtype, width), rate, lift)
 
     def store(self, memory: Pointer, distance: int) -> None:
@@ -64,3 +67,11 @@ def weights_of(softmaxes: Sequence[Softmax], rows: Sequence[list[Value]]) -> lis
         lambda: [[x.peak.filled(x.lift), *(score - x.peak for score in row)] for x, row in pairs],
     )
     return [[quick_exp2(fma(score, softmaxes[0].rate, offset)) for score in row] for offset, *row in rows]
+
+
+def as_terms(weights: Value, narrow: DataType, count: int) -> list[Value]:
+    """Narrow numbers that add up to the weights. All are positive, so that an infinite value does not become NaN."""
+    if count == 1:
+        return [convert(weights, narrow)]
+    term = convert(weights * (1 - 2.0**-narrow.mantissa), narrow)
+    return [term, *as_terms(weights - convert(term, weights.dtype), narrow, count - 1)]

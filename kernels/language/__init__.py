@@ -8,7 +8,7 @@ Inlined code branches with `when` and `either`, and loops with `loop`.
 
 from gpudnn.kernels.language.divisor import divisor
 from gpudnn.kernels.language.flow import barrier, either, exchange, group_id, settled, when, work_item_id
-from gpudnn.kernels.language.loops import Grid, Once, Span, loop
+from gpudnn.kernels.language.loops import Grid, Once, Span, each, loop
 from gpudnn.kernels.language.memory import Lanes, Pointer, prefetch, private_memory, shared_memory
 from gpudnn.kernels.language.records import Kernel, Launch, argument, buffer
 from gpudnn.kernels.language.target import Target, current_target, shortcut
@@ -52,6 +52,7 @@ __all__ = [
     "constant",
     "current_target",
     "divisor",
+    "each",
     "either",
     "exchange",
     "fma",

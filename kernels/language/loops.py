@@ -112,3 +112,8 @@ def loop(span: Span, state: State, step: Callable[[State, Index], State]) -> Sta
     emit.branch(header)
     emit.position_at_end(end)
     return rebuild(structure, iter(carried))[1]
+
+
+def each(span: Span, action: Callable[[Index], None]) -> None:
+    """A `loop` that carries no state."""
+    loop(span, None, lambda _, position: action(position))

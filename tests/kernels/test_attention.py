@@ -1,12 +1,14 @@
 import hardware
 import numpy as np
 import pytest
+import xmx_emulator
 from gpudnn.kernels.attention.cpu import setup as cpu
 from gpudnn.kernels.attention.gpu import setup as gpu
 from gpudnn.kernels.attention.tensor_core import setup as tensor_core
 from gpudnn.kernels.attention.tensor_core.tuning import Tile
 from harness import make_call, stored
 from random_attention import attention_call
+from test_amx import amx  # noqa: F401
 from test_tensor_core import interpret  # noqa: F401
 
 import gpudnn as dnn
@@ -87,19 +89,26 @@ def test_huge_scores_pick_one_key_and_an_infinite_value_stays_infinite(engine):
 
 
 def force(monkeypatch, setup, tile):
-    def tiles(problem, _):
+    def tiles(problem, *_, **__):
         return {tile: problem.grouped(not tile.is_persistent) if setup is tensor_core else problem}
 
     monkeypatch.setattr(setup, "tiles", tiles)
 
 
 def test_parts_of_the_keys_merge(every_engine, monkeypatch):
-    force(monkeypatch, cpu, cpu.Job(96, splits=3))
+    force(monkeypatch, cpu, cpu.Job(96, 64, splits=3))
     force(monkeypatch, gpu, gpu.Tile(32, 4, 16, splits=3))
     force(monkeypatch, tensor_core, Tile(64, 64, 2, 1, splits=3))
     call = awkward(dnn.bf16, queries=21)
     assert call.primitive(every_engine).plan.launches[-1].kernel.body.__name__ == "merge_parts"
     call.check(every_engine)
+
+
+def test_a_causal_part_can_be_empty(every_engine, monkeypatch):
+    if not every_engine.device.is_gpu:
+        pytest.skip("a CPU splits no causal keys")
+    force(monkeypatch, gpu, gpu.Tile(32, 4, 16, splits=3))
+    make_call("attention", *tensors(1, 2, 1, 170, 160, 8, 8), causal=True).check(every_engine, "tiled")
 
 
 def test_a_few_rows_read_the_keys_in_place(host):
@@ -112,6 +121,26 @@ def narrow(*shape, dtype=dnn.bf16, result=None, layout=None, **options):
     return lambda: make_call(
         "attention", *tensors(*shape, dtype, layout), dtype=result or dtype, layout=layout, **options
     )
+
+
+def test_amx(amx):  # noqa: F811
+    narrow(1, 4, 2, 77, 171, 40, 40, causal=True, mask=stored(mask(77, 171)))().check(amx, "amx")
+    awkward(dnn.bf16).check(amx, "amx")
+
+
+@pytest.mark.parametrize("factors", [(2.0**-130, 2.0**125, 1), (2.0**125, 2.0**-130, 1), (1, 1, 2.0**-128)])
+def test_amx_flushes_nothing(amx, factors):  # noqa: F811
+    q, k, v = (
+        stored(x.source * by, dnn.bf16) for x, by in zip(tensors(1, 1, 1, 20, 150, 16, 16), factors, strict=True)
+    )
+    make_call("attention", q, k, v, mask=stored(np.zeros((20, 150)), dnn.f32), dtype=dnn.bf16, scale=8).check(
+        amx, "amx"
+    )
+
+
+def test_xmx_emulated(sycl):
+    narrow(1, 4, 2, 37, 71, 40, 20, dtype=dnn.f16, causal=True)().check(xmx_emulator.engine(8), "xmx")
+    awkward(dnn.bf16, keys=300, result=dnn.f32).check(xmx_emulator.engine(16), "xmx")
 
 
 # The interpreter has four multiprocessors, so each persistent work-group takes several tiles.

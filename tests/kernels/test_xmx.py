@@ -117,13 +117,24 @@ def test_only_a_device_that_reports_xmx_gets_it():
     assert [convolution(engine, bf16).impl for engine in (INTEL, ARC_XMX)] == ["tiled", "xmx"]
 
 
-@pytest.mark.parametrize(("model", "dtype"), [("dg2", bf16), ("dg2", u8), ("pvc", f16), ("pvc", u8)], ids=str)
-def test_listings_have_dpas_and_no_spills(sycl, model, dtype, tmp_path):
+def attention(engine, dtype):
+    return dnn.Attention(engine, *[Desc((8, 12, 1024, 64), dtype)] * 3, mask=Desc((8, 1, 1, 1024), dtype), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "make"),
+    [
+        *((*pair, convolution) for pair in [("dg2", bf16), ("dg2", u8), ("pvc", f16), ("pvc", u8)]),
+        *((*pair, attention) for pair in [("dg2", f16), ("pvc", bf16)]),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_listings_have_dpas_and_no_spills(sycl, model, dtype, make, tmp_path):
     """The compiler accepts the kernel for a GPU without XMX too, so only the listing tells."""
     if not (shutil.which("ocloc") and shutil.which("spirv-val")):
         pytest.skip("needs ocloc and spirv-val")
     target = {"dg2": ARC_XMX, "pvc": MAX_XMX}[model]
-    (launch,) = convolution(target, dtype).plan.launches
+    *_, launch = make(target, dtype).plan.launches
     (tmp_path / "kernel.spv").write_bytes(target.toolchain.build(launch.kernel))
     subprocess.run(["spirv-val", "kernel.spv"], cwd=tmp_path, check=True)
     options = ["-device", model, "-options", build_options(launch.kernel, target.device)]

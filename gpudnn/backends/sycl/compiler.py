@@ -17,7 +17,7 @@ from gpudnn.backends.sycl.engine import missing_compiler
 from gpudnn.backends.sycl.launches import BUNDLE_WORDS, takes_a_table, takes_allocations
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.errors import CannotCompile
-from gpudnn.descriptors.types import INDEX, u64
+from gpudnn.descriptors.types import INDEX, f32, u64
 from gpudnn.host_fallback.target import CpuInstructions
 from gpudnn.kernels.language import Kernel, Target, Value, alike, lowering
 from gpudnn.kernels.language.target import Space, builder
@@ -68,6 +68,11 @@ class SpirvTarget(Target):
 
     def exchange(self, word: ir.Value, distance: int) -> ir.Value:
         return self.builtin("_Z27intel_sub_group_shuffle_xorjj", _UINT, [word, distance], "convergent")
+
+    def quick_exp2(self, x: Value) -> Value | None:
+        """A GPU has an instruction for it."""
+        is_native = self.device.is_gpu and (x.dtype, x.width) == (f32, 1)
+        return x.like(self.builtin("_Z4exp2f", x.ir.type, [x.ir], "readnone")) if is_native else None
 
     def compare(self, symbol: str, a: Any, b: Any) -> Value | None:
         """Intel's GPU compiler turns any clamp to [0, 1] into a saturation, which takes NaN to 0.

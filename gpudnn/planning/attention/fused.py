@@ -9,8 +9,9 @@ from typing import Any
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.types import DataType, f32
-from gpudnn.kernels.attention import merge
+from gpudnn.descriptors.tags import Block, Layout
+from gpudnn.descriptors.types import DataType, bf16, f32
+from gpudnn.kernels.attention import merge, xmx
 from gpudnn.kernels.attention.cpu import setup as cpu
 from gpudnn.kernels.attention.gpu import setup as gpu
 from gpudnn.kernels.attention.problem import Attending, Groups
@@ -23,9 +24,11 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Vectors
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
+from gpudnn.planning.gemm.xmx import unavailable
 from gpudnn.planning.selection import Implementation
 
 _DEPTH = 3
+_FEWEST_ROWS = 12  # for Intel's matrix units
 
 
 def _add(plan: Plan, tiles: Mapping[Any, Groups], launch: Callable[[Groups, Any, Device], Launch]) -> None:
@@ -55,14 +58,22 @@ def _degenerate(problem: Attending) -> str | None:
     return None if problem.q.shape[_DEPTH] else "q and k have no depth"
 
 
+def _not_narrow(problem: Attending) -> str | None:
+    is_narrow = problem.narrow_type and problem.dtype is f32
+    return None if is_narrow else "it needs q, k and v to fit one type of 16 bits, and sums in f32"
+
+
+def _too_few_rows(problem: Attending, device: Device) -> str | None:
+    rows = problem.q.shape[1] // max(problem.k.shape[1], 1) * problem.q.shape[2]
+    return f"{rows} rows for each head of k do not pay for packing it" if rows < _FEWEST_ROWS else None
+
+
 def _tensor_core_objection(problem: Attending, device: Device) -> str | None:
     if "sm_80" not in device.features:
         return "it needs an NVIDIA GPU from Ampere on"
-    if problem.dtype is not f32 or not problem.narrow_type:
-        return "it needs q, k and v to fit one type of 16 bits, and sums in f32"
     if not tensor_core.fits(depth := problem.q.shape[_DEPTH], device):
         return f"a tile with a depth of {depth} does not fit shared memory"
-    return _degenerate(problem)
+    return _not_narrow(problem) or _degenerate(problem)
 
 
 def _in_chunks(plan: Plan, x: Operand, dtype: DataType) -> Operand:
@@ -82,6 +93,26 @@ def _plan_tensor_core(plan: Plan, problem: Attending) -> None:
         _add(plan, tensor_core.tiles(band, plan.device), tensor_core.launch)
 
 
+def _xmx_objection(problem: Attending, device: Device) -> str | None:
+    dtype = problem.narrow_type or problem.q.dtype
+    return unavailable((dtype, dtype), device) or _not_narrow(problem) or _degenerate(problem)
+
+
+def _plan_xmx(plan: Plan, problem: Attending) -> None:
+    dtype = problem.narrow_type
+    assert dtype
+    plan.xmx_types.add((dtype, dtype))
+
+    def packed(x: Operand, blocks: tuple[Block, ...]) -> Operand:
+        return elementwise.staged(plan, x, Desc(x.shape, dtype, Layout(tuple(range(x.rank)), blocks)))
+
+    q, (of_q, of_k, of_v) = problem.q, xmx.BLOCKS
+    has_steps = q.shape[_DEPTH] % xmx.STEP == 0 and Vectors(plan.device, _DEPTH, xmx.STEP).access(q) == "vector"
+    problem = problem._replace(q=q if has_steps and q.dtype is dtype else packed(q, of_q), k=packed(problem.k, of_k))
+    for band in _bands(problem, xmx.MOST_COLUMNS):
+        _add(plan, xmx.tiles(band._replace(v=packed(band.v, of_v)).grouped(), plan.device), xmx.launch)
+
+
 def _cpu_objection(problem: Attending, device: Device) -> str | None:
     if device.is_gpu:
         return "it needs a CPU"
@@ -92,6 +123,18 @@ def _cpu_objection(problem: Attending, device: Device) -> str | None:
 
 def _plan_cpu(plan: Plan, problem: Attending) -> None:
     _add(plan, cpu.tiles(problem.grouped(), plan.device), cpu.launch)
+
+
+def _amx_objection(problem: Attending, device: Device) -> str | None:
+    if "amx-bf16" not in device.features:
+        return "this engine has no AMX"
+    if any(x.dtype is not bf16 for x in problem.factors) or problem.digits > bf16.mantissa + 1:
+        return "it needs bf16 operands, and rounds the weights too coarsely for a finer result"
+    return _cpu_objection(problem, device)
+
+
+def _plan_amx(plan: Plan, problem: Attending) -> None:
+    _add(plan, cpu.tiles(problem.grouped(), plan.device, is_on_tiles=True), cpu.launch)
 
 
 def _gpu_objection(problem: Attending, device: Device) -> str | None:
@@ -107,6 +150,8 @@ def _plan_gpu(plan: Plan, problem: Attending) -> None:
 
 IMPLEMENTATIONS = (
     Implementation("tensor_core", _plan_tensor_core, _tensor_core_objection),
+    Implementation("xmx", _plan_xmx, _xmx_objection, _too_few_rows),
+    Implementation("amx", _plan_amx, _amx_objection, _too_few_rows),
     Implementation("register_tile", _plan_cpu, _cpu_objection),
     Implementation("tiled", _plan_gpu, _gpu_objection),
 )

@@ -27,16 +27,22 @@ def flushes(types: Types) -> str:
     return f"xmx-flushes-{types[0]}"
 
 
-def _objection(gemm: Gemm, device: Device) -> str | None:
+def unavailable(types: Types, device: Device, may_flush: bool = False) -> str | None:
     if "xmx" not in device.features:
         return "it needs an Intel GPU with matrix units"
-    types = matrix_types(gemm)
-    if types is None:
-        return f"XMX cannot multiply {gemm.src.dtype} by {gemm.weights.dtype} exactly, or with this zero point"
     if is_wrong(types) in device.features:
         return "this device failed its self-check"
-    if flushes(types) in device.features and not gemm.is_fast:
+    if flushes(types) in device.features and not may_flush:
         return f'this device flushes {types[0]} subnormals, which only math="fast" allows'
+    return None
+
+
+def _objection(gemm: Gemm, device: Device) -> str | None:
+    types = matrix_types(gemm)
+    if reason := unavailable(types or (gemm.src.dtype, gemm.weights.dtype), device, gemm.is_fast):
+        return reason
+    if types is None:
+        return f"XMX cannot multiply {gemm.src.dtype} by {gemm.weights.dtype} exactly, or with this zero point"
     if 4 * gemm.channels < setup.step_length(types[0]):
         return f"{gemm.channels} channels would leave each step mostly empty"
     return degenerate(gemm)

@@ -31,7 +31,7 @@ _SETTINGS = {
     "alg": "for pool: max, avg_p, avg_np; binary: add, mul, ...; eltwise: a post-op; reduction: sum, max, ...",
     "axis": "of softmax, lnorm, concat and take",
     "flags": "of a norm: C a weight, H a bias, G given statistics, M for RMS; of resampling: A aligns, S smooths; "
-    "of attention: C for causal",
+    "of attention: C for causal, A for a mask to add",
     "value": "that pad fills with",
     "math": "fast allows TF32 and Winograd",
     "mb": "override the batch size",

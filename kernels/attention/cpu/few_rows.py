@@ -6,7 +6,7 @@ from math import inf
 from operator import add
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.attention.cpu.parts import BLOCK_KEYS, Rows, each
+from gpudnn.kernels.attention.cpu.rows import Rows
 from gpudnn.kernels.attention.problem import KEY
 from gpudnn.kernels.attention.scoring import Scoring
 from gpudnn.kernels.attention.softmax import Softmax
@@ -20,6 +20,7 @@ from gpudnn.kernels.language import (
     Span,
     Value,
     constant,
+    each,
     fma,
     group_id,
     loop,
@@ -53,7 +54,7 @@ class Attend(NamedTuple):
     space: Any = None
 
     def start(self) -> Attend:
-        sizes = self.q.width * self.v.padded(), self.q.width * 2, BLOCK_KEYS
+        sizes = self.q.width * self.v.padded(), self.q.width * 2, self.tiling.block_keys
         space = Workspace(*(private_memory(self.q.dtype, size) for size in sizes))
         return self._replace(corner=self.tiling.corner(group_id(), self.scoring), space=space)
 
@@ -138,8 +139,8 @@ def attention_of_few_rows(p: Attend) -> None:
         job.begin(row)
     for block in range(job.corner.first_step, job.corner.stop_step):
         for row in range(rows):
-            first = block * BLOCK_KEYS
-            count = minimum(p.scoring.seen(row) - first, BLOCK_KEYS)
+            first = block * p.tiling.block_keys
+            count = minimum(p.scoring.seen(row) - first, p.tiling.block_keys)
             shrink = job.weigh(row, count, job.score(row, first, count))
             job.add_values(row, first, count, shrink)
     for row in range(rows):

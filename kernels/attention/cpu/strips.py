@@ -6,12 +6,13 @@ both products as the GEMM's weights would, while the block's keys and values are
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
+from operator import add
 from typing import Any, NamedTuple
 
-from gpudnn.kernels.attention.cpu.parts import BLOCK_KEYS, Rows, each
+from gpudnn.kernels.attention.cpu.rows import Rows
 from gpudnn.kernels.attention.problem import KEY, ROW
 from gpudnn.kernels.attention.scoring import Scoring
 from gpudnn.kernels.attention.softmax import Softmax
@@ -26,6 +27,7 @@ from gpudnn.kernels.language import (
     Span,
     Value,
     constant,
+    each,
     fma,
     group_id,
     index,
@@ -36,13 +38,13 @@ from gpudnn.kernels.language import (
     private_memory,
     select,
 )
+from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Place
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.reduce.rules import either_maximum
 
 from gpudnn.descriptors.types import s32
 
-VECTORS = 3  # of a whole strip
 MOST_LINES = 8  # the keys, or the columns of v, in a tile of accumulators
 _UNROLL = 2
 
@@ -54,7 +56,7 @@ class Workspace(NamedTuple):
     keys: Pointer  # these two are copies of a block
     values: Pointer
     scores: Pointer  # of one strip, with a line for each key
-    square: Pointer
+    square: Pointer  # for a transposition, or one of AMX's blocks of sums
 
 
 def _pitch(rows: Rows) -> int:
@@ -71,46 +73,59 @@ class Attend(NamedTuple):
     epilogue: Epilogue
     unit: MultiplyUnit
     mask_axis: int  # along which its vectors run
-    lines: int  # of a whole strip's tile of accumulators
+    vectors: int  # of a whole strip
+    lines: int  # of its tile of accumulators
     strips: int  # the most in a job
     corner: Any = None
     space: Any = None
 
     @property
     def width(self) -> int:
-        return self.q.width
+        return self.v.width
 
     @property
     def span(self) -> int:
         """The rows of a whole strip."""
-        return VECTORS * self.width
+        return self.vectors * self.width
 
-    def start(self) -> Attend:
-        of_strips = [self.strips * self.span * lines for lines in (self.q.padded(), self.v.padded(MOST_LINES), 2)]
-        of_block = [BLOCK_KEYS * size for size in (_pitch(self.k), _pitch(self.v), self.span)]
-        space = Workspace(*(private_memory(self.unit.dtype, n) for n in (*of_strips, *of_block, self.width**2)))
+    @property
+    def query_lines(self) -> int:
+        return self.q.padded() // self.unit.pack
+
+    @property
+    def sum_lines(self) -> int:
+        return self.v.padded(max(self.lines, MOST_LINES))
+
+    def copy_sizes(self) -> list[int]:
+        """Of a block's keys and values."""
+        return [self.tiling.block_keys * _pitch(rows) for rows in (self.k, self.v)]
+
+    def start(self) -> Any:
+        of_strips = [self.strips * self.span * lines for lines in (self.query_lines, self.sum_lines, 2)]
+        sizes = *of_strips, *self.copy_sizes(), self.tiling.block_keys * self.span, self.span**2
+        space = Workspace(*(private_memory(self.unit.dtype, size) for size in sizes))
         return self._replace(corner=self.tiling.corner(group_id(), self.scoring), space=space)
 
     @property
     def rows(self) -> Index:
-        """Of this job, rounded up to whole vectors."""
-        return index(minimum(self.tiling.tile_rows, self.tiling.rows - self.corner.row) + self.width - 1 & -self.width)
+        """Of this job."""
+        return index(minimum(self.tiling.tile_rows, self.tiling.rows - self.corner.row))
 
     def whole_strip(self, row: Index, block: Index) -> Strip:
-        return Strip(self, row, block * BLOCK_KEYS, VECTORS, self.lines)
+        return Strip(self, row, block * self.tiling.block_keys, self.vectors, self.lines)
 
     def narrow_strip(self, row: Index, block: Index) -> Strip:
-        return Strip(self, row, block * BLOCK_KEYS, 1, MOST_LINES)
+        return Strip(self, row, block * self.tiling.block_keys, 1, MOST_LINES)
 
     def _first_line(self, memory: Pointer, lines: int, row: Index) -> Pointer:
         strip, within = divmod(row, self.span)
         return memory + (strip * lines * self.span + within)
 
     def queries(self, row: Index) -> Pointer:
-        return self._first_line(self.space.queries, self.q.padded(), row)
+        return self._first_line(self.space.queries, self.query_lines, row)
 
     def sums(self, row: Index) -> Pointer:
-        return self._first_line(self.space.sums, self.v.padded(MOST_LINES), row)
+        return self._first_line(self.space.sums, self.sum_lines, row)
 
     def softmax(self, row: Index) -> Softmax:
         return self.scoring.softmax(self.width).loaded(self._first_line(self.space.softmaxes, 2, row), self.span)
@@ -129,25 +144,26 @@ class Attend(NamedTuple):
         zeros = constant(0, self.unit.dtype, self.width)
 
         def transpose(first: Index) -> None:
-            for line, value in enumerate(self.across(row, lambda at: self.q.load(self.corner.group, at, first))):
-                self.queries(row).store((first + line) * self.span, value)
+            words = self.across(row, lambda at: self.q.load(self.corner.group, at, first).view(zeros.dtype))
+            for line, value in enumerate(words):
+                self.queries(row).store((first // self.unit.pack + line) * self.span, value)
 
-        each(Span(0, self.q.depth, self.width), transpose)
-        each(Span(0, self.v.padded(MOST_LINES)), lambda line: self.sums(row).store(line * self.span, zeros))
+        each(Span(0, self.q.depth, self.q.width), transpose)
+        each(Span(0, self.sum_lines), lambda line: self.sums(row).store(line * self.span, zeros))
         self.keep(row, self.scoring.softmax(self.width))
 
     def copy(self, block: Index) -> None:
         """A copy has the type of the sums, whole tiles of keys, and strides that the products need no registers for."""
-        first, group, keys = block * BLOCK_KEYS, self.corner.group, self.scoring.keys
+        (group, *_), size, keys = self.corner, self.tiling.block_keys, self.scoring.keys
 
         def copy_key(line: Index) -> None:
-            key = minimum(first + line, keys - 1)
+            key = minimum(block * size + line, keys - 1)
             for source, copy in ((self.k, self.space.keys), (self.v, self.space.values)):
                 for at in source.starts:
                     copy.store(line * _pitch(source) + at, source.load(group, key, at))
-                    source.prefetch(group, key + BLOCK_KEYS, at, level=2)
+                    source.prefetch(group, key + size, at, level=2)
 
-        each(Span(0, minimum(BLOCK_KEYS, keys - first + MOST_LINES - 1 & -MOST_LINES)), copy_key)
+        each(Span(0, minimum(size, keys - block * size + MOST_LINES - 1 & -MOST_LINES)), copy_key)
 
     def finish(self, row: Index) -> None:
         """Transposes a vector of rows back, and stores them."""
@@ -185,7 +201,7 @@ class Strip(NamedTuple):
     def keys(self) -> Index:
         """Of the block, that its last row sees. It can be negative."""
         last_row = self.job.corner.row + self.row + self._starts.stop - 1
-        return index(minimum(self.job.scoring.seen(last_row) - self.first_key, BLOCK_KEYS))
+        return index(minimum(self.job.scoring.seen(last_row) - self.first_key, self.job.tiling.block_keys))
 
     def _load(self, memory: Pointer, line: Index) -> list[Value]:
         return [memory.load(line * self.job.span + at, self.job.width) for at in self._starts]
@@ -197,13 +213,15 @@ class Strip(NamedTuple):
     def _product(self, factors: list[Pointer], step: int, lines: Pointer, count: Index) -> Accumulators:
         unit, span, whole = self.job.unit, self.job.span, count & -_UNROLL
 
-        def add(sums: Accumulators, first: Index, several: int = 1) -> Accumulators:
+        def multiply(sums: Accumulators, first: Index, several: int = 1) -> Accumulators:
             for line in (first + i for i in range(several)):
                 sums = unit.multiply(sums, factors, line * step, lines + line * span, self.vectors)
             return sums
 
         zeros = unit.zeros(self.lines, self.vectors, self.job.width)
-        return loop(Span(whole, count), loop(Span(0, whole, _UNROLL), zeros, partial(add, several=_UNROLL)), add)
+        return loop(
+            Span(whole, count), loop(Span(0, whole, _UNROLL), zeros, partial(multiply, several=_UNROLL)), multiply
+        )
 
     def multiply_keys(self) -> None:
         job = self.job
@@ -214,7 +232,6 @@ class Strip(NamedTuple):
                 self._store(job.space.scores, first + i, products)
 
         each(Span(0, self.keys, self.lines), tile)
-        each(Span(0, self._starts.stop, job.width), self._score)
 
     def _score(self, at: Index) -> None:
         """Turns the products of one vector of rows into scores."""
@@ -252,38 +269,51 @@ class Strip(NamedTuple):
         if scoring.sharers:
             each(Span(maximum(scoring.seen(row) - first, 0), self.keys), hide)
 
+    def _weights(self, softmaxes: Sequence[Softmax], key: Index) -> list[Value]:
+        return list(map(Softmax.weight, softmaxes, self._load(self.job.space.scores, key)))
+
+    def _weigh(self, softmaxes: Sequence[Softmax]) -> list[Value]:
+        """Puts the weights in place of the scores, and returns their totals."""
+
+        def step(totals: list[Value], key: Index) -> list[Value]:
+            self._store(self.job.space.scores, key, weights := self._weights(softmaxes, key))
+            return list(map(add, totals, weights))
+
+        return loop(Span(0, self.keys), [x.total.filled(0) for x in softmaxes], step)
+
     def softmax(self) -> list[Value]:
-        """Turns the scores into weights, and returns the factors by which the sums must shrink."""
+        """Turns the products into weights, and returns the factors by which the sums must shrink."""
         job, scores, rows = self.job, self.job.space.scores, [self.row + at for at in self._starts]
+        each(Span(0, self._starts.stop, job.width), self._score)
 
         def compare(peaks: list[Value], key: Index) -> list[Value]:
             return list(map(either_maximum, peaks, self._load(scores, key)))
 
-        def weigh(totals: list[Value], key: Index) -> list[Value]:
-            self._store(scores, key, weights := list(map(Softmax.weight, softmaxes, self._load(scores, key))))
-            return [total + weight for total, weight in zip(totals, weights, strict=True)]
-
         peaks = loop(Span(1, self.keys), self._load(scores, 0), compare)
         softmaxes, shrinks = zip(*map(Softmax.raised, map(job.softmax, rows), peaks), strict=True)
-        totals = loop(Span(0, self.keys), [peak.filled(0) for peak in peaks], weigh)
-        for row, softmax, total in zip(rows, softmaxes, totals, strict=True):
+        for row, softmax, total in zip(rows, softmaxes, self._weigh(softmaxes), strict=True):
             job.keep(row, softmax.counting([total]))
         return list(shrinks)
 
+    def _add(self, column: Index, products: list[Value], shrinks: list[Value]) -> None:
+        sums = self.job.sums(self.row)
+        self._store(sums, column, list(map(fma, self._load(sums, column), shrinks, products)))
+
     def multiply_values(self, shrinks: list[Value]) -> None:
-        job, sums = self.job, self.job.sums(self.row)
+        job = self.job
 
         def tile(first: Index) -> None:
             values = [job.space.values + (first + i) for i in range(self.lines)]
             for i, products in enumerate(self._product(values, _pitch(job.v), job.space.scores, self.keys)):
-                self._store(sums, first + i, list(map(fma, self._load(sums, first + i), shrinks, products)))
+                self._add(first + i, products, shrinks)
 
         each(Span(0, job.v.depth, self.lines), tile)
 
 
 def attention_in_strips(p: Attend) -> None:
     job = p.start()
-    rows, in_whole_strips = job.rows, job.rows - job.rows % job.span
+    rows = ceil_div(job.rows, job.width) * job.width
+    in_whole_strips = rows - rows % job.span
     for row in range(0, rows, job.width):
         job.begin(row)
     for block in range(job.corner.first_step, job.corner.stop_step):

@@ -20,7 +20,6 @@ from gpudnn.kernels.language import (
     Index,
     Value,
     barrier,
-    either,
     group_id,
     maximum,
     minimum,
@@ -104,7 +103,7 @@ class Attend(NamedTuple):
                 for row, line in zip(rows, products, strict=True)
             ]
 
-        lines = either(first + BLOCK_KEYS > self.scoring.seen(corner.row), lambda: scores(True), lambda: scores(False))
+        lines = self.scoring.of_block(corner.row, first + BLOCK_KEYS, scores)
         peaks = self._across_team(maximum, [pairwise(maximum, line) for line in lines])
         softmaxes, shrinks = zip(*map(Softmax.raised, sums.softmaxes, peaks), strict=True)
         weights = [list(map(softmax.weight, line)) for softmax, line in zip(softmaxes, lines, strict=True)]

@@ -18,7 +18,6 @@ from gpudnn.kernels.gemm.tma.matrix import Matrix
 from gpudnn.kernels.gemm.tma.ring import BARRIER_BYTES, Ring
 from gpudnn.kernels.language import Index, barrier, group_id, select, when
 
-RESERVED_BYTES = 2 * SWIZZLE_BYTES  # of shared memory: for aligning it, and for the barriers
 CONSUMER_REGISTERS = {2: 240, 3: 160}  # by the number of consumers. The producer keeps 24
 _FIRST_TURN = 1  # of the barriers at which consumers wait. Number 0 is the whole work-group's
 

@@ -10,18 +10,15 @@ from operator import add
 from typing import NamedTuple
 
 from gpudnn.kernels.attention.scoring import Scoring
-from gpudnn.kernels.attention.softmax import Softmax, weights_of
+from gpudnn.kernels.attention.softmax import Softmax, as_terms, weights_of
 from gpudnn.kernels.attention.tensor_core.units import GroupProducts, WarpProducts, Words
 from gpudnn.kernels.attention.tiling import Tiling
 from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Corner
-from gpudnn.kernels.language import Index, Value, either, exchange, maximum, vector, work_item_id
-from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.language import Index, Value, exchange, maximum, vector, work_item_id
 from gpudnn.kernels.reduce.reducers import pairwise
 
-from gpudnn.descriptors.types import f16, f32, u32
-
-_F16_LIFT = 14  # so weights down to 2 ** -28 of the greatest are normal numbers
+from gpudnn.descriptors.types import u32
 
 
 class Weighed(NamedTuple):
@@ -63,7 +60,7 @@ class Rows(NamedTuple):
         return self.unit.zeros()[0]
 
     def new_softmaxes(self) -> list[Softmax]:
-        return [self.scoring.softmax(lift=_F16_LIFT * (self.unit.types[0] is f16))] * 2
+        return [self.scoring.softmax(narrow=self.unit.types[0])] * 2
 
     def _rows(self, corner: Corner) -> list[Index]:
         return [corner.row + self.unit.position(half)[0] for half in range(2)]
@@ -78,8 +75,7 @@ class Rows(NamedTuple):
 
             return [[x for at in range(2 * i, len(products), 4) for x in pair(row, at)] for i, row in enumerate(rows)]
 
-        is_edge = first + self.tiling.block_keys > self.scoring.seen(corner.row + self.unit.first_slab * 64)
-        lines = either(is_edge, lambda: scores(True), lambda: scores(False))
+        lines = self.scoring.of_block(corner.row + self.unit.first_slab * 64, first + self.tiling.block_keys, scores)
         peaks = [_across_row(maximum, pairwise(maximum, line)) for line in lines]
         raised, shrinks = zip(*map(Softmax.raised, softmaxes, peaks), strict=True)
         lines = weights_of(raised, lines)
@@ -90,14 +86,9 @@ class Rows(NamedTuple):
         return _times(sums, weighed.shrinks)
 
     def narrowed(self, weighed: Weighed) -> Narrowed:
-        """Each term but the last is rounded down. So all are positive, and an infinite value does not become NaN."""
-        dtype, words = self.unit.types[0], list[Value]()
-        slices = [vector(weighed.weights[first : first + 8]) for first in range(0, len(weighed.weights), 8)]
-        for _ in range(self.terms - 1):
-            terms = [convert(x * (1 - 2.0**-dtype.mantissa), dtype) for x in slices]
-            slices, words = [x - convert(term, f32) for x, term in zip(slices, terms, strict=True)], words + terms
-        words += [convert(x, dtype) for x in slices]
-        return Narrowed(weighed.softmaxes, [x.view(u32).lanes() for x in words])
+        slices = (vector(weighed.weights[first : first + 8]) for first in range(0, len(weighed.weights), 8))
+        terms = zip(*(as_terms(x, self.unit.types[0], self.terms) for x in slices), strict=True)
+        return Narrowed(weighed.softmaxes, [x.view(u32).lanes() for term in terms for x in term])
 
     def finish(self, corner: Corner, sums: list[Value], shares: list[Softmax]) -> None:
         softmaxes = [x._replace(total=_across_row(add, x.total)) for x in shares]

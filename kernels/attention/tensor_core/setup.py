@@ -8,7 +8,7 @@ from gpudnn.kernels.attention.tensor_core.loader import CHUNK, LINE, RowLoader
 from gpudnn.kernels.attention.tensor_core.persistent import Persistent, Stream, persistent_attention
 from gpudnn.kernels.attention.tensor_core.pipeline import Pipeline, tensor_core_attention
 from gpudnn.kernels.attention.tensor_core.rows import Rows
-from gpudnn.kernels.attention.tensor_core.tuning import SMALLEST, Tile, padded_columns, timed_tiles, weight_terms
+from gpudnn.kernels.attention.tensor_core.tuning import SMALLEST, Tile, padded_columns, timed_tiles
 from gpudnn.kernels.attention.tensor_core.units import GroupProducts, WarpProducts
 from gpudnn.kernels.attention.tiling import Tiling, cached_groups, tile_store
 from gpudnn.kernels.gemm.tma.matrix import Lines, Matrix
@@ -44,7 +44,7 @@ def _rows(groups: Groups, tiling: Tiling, device: Device) -> Rows:
     kind, columns = GroupProducts if "sm_90a" in device.features else WarpProducts, padded_columns(groups)
     unit = kind(groups.dtype, (groups.q.dtype,) * 2, (False, False), 1, columns, CHUNK, False, False)
     scoring, store = Scoring.of(groups, Vectors(device, KEY, 2)), tile_store(groups, columns, CHUNK, device)
-    return Rows(tiling, scoring, unit, store, weight_terms(groups))
+    return Rows(tiling, scoring, unit, store, groups.weight_terms)
 
 
 def _deal(groups: Groups, tile: Tile, device: Device) -> tuple[int, int]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from gpudnn.kernels.attention.problem import Groups
 from gpudnn.kernels.attention.tensor_core.loader import Stage
-from gpudnn.kernels.attention.tensor_core.persistent import CONSUMER_REGISTERS, RESERVED_BYTES
+from gpudnn.kernels.attention.tensor_core.persistent import CONSUMER_REGISTERS
+from gpudnn.kernels.gemm.tma.pipeline import RESERVED_BYTES
 from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
@@ -57,14 +58,10 @@ def padded_columns(groups: Groups) -> int:
     return int(ceil_div(groups.columns, 32) * 32)
 
 
-def weight_terms(groups: Groups) -> int:
-    return int(ceil_div(groups.digits, groups.v.dtype.mantissa + 1))
-
-
 def _fitting(groups: Groups, is_persistent: bool, device: Device) -> Iterator[Tile]:
     """For each size, the deepest rings that cost no resident work-group."""
     for rows, keys in product((128, 192) if is_persistent else (64, 128), _BLOCK_KEYS):
-        words = (weight_terms(groups) - (not is_persistent)) * keys // 4  # unless they replace the scores
+        words = (groups.weight_terms - (not is_persistent)) * keys // 4  # unless they replace the scores
         registers = padded_columns(groups) // 2 + keys // 2 + words + _OTHER_REGISTERS + 16 * bool(groups.mask)
         if registers > (CONSUMER_REGISTERS[rows // 64] if is_persistent else _MOST_REGISTERS):
             continue
@@ -84,7 +81,7 @@ def _causal_blocks(groups: Groups, tile: Tile) -> float:
 
 
 def _microseconds(groups: Groups, tile: Tile, device: Device) -> float:
-    products = tile.keys * (groups.depth + padded_columns(groups) * weight_terms(groups)) * _PRODUCT
+    products = tile.keys * (groups.depth + padded_columns(groups) * groups.weight_terms) * _PRODUCT
     masking = tile.keys * _MASKING * bool(groups.mask)
     slower_products, slower_softmax = (1, 1) if tile.is_persistent else _WITHOUT_TURNS
     busy = max(products * slower_products, tile.keys * _SOFTMAX * slower_softmax) + 0.04
@@ -111,6 +108,7 @@ def timed_tiles(groups: Groups, is_persistent: bool, device: Device) -> dict[Til
     times = {}
     for tile in _fitting(groups, is_persistent, device):
         most = ceil_div(2 * device.units * tile.residents, groups.count * ceil_div(groups.rows, tile.rows))
-        for split in (tile._replace(splits=splits) for splits in groups.split_counts(tile.keys, most)):
+        counts = groups.split_counts(tile.keys, 1 if groups.is_causal else most)  # a causal part could be empty
+        for split in (tile._replace(splits=splits) for splits in counts):
             times[split] = _microseconds(groups, split, device)
     return times

@@ -75,11 +75,6 @@ def warp_number(threads: int) -> Value:
     return index(ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [u32], word(work_item_id() // threads), is_pure=False)[0])
 
 
-def exchange(x: Value, distance: int) -> Value:
-    """`x` of the thread whose number differs from ours in the bits of `distance`."""
-    return ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", [x.dtype], x, is_pure=False)[0]
-
-
 def any_in_warp(condition: Truth) -> Truth:
     text = "{.reg .pred held; setp.ne.u32 held, $1, 0; vote.sync.any.pred held, held, -1; selp.u32 $0, 1, 0, held;}"
     return ptx(text, [u32], word(condition), is_pure=False)[0] != 0

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
 from gpudnn.kernels.gemm.tensor_core import instructions as ptx
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
-from gpudnn.kernels.language import Index, Truth, Value, constant, select, vector, work_item_id
+from gpudnn.kernels.language import Index, Truth, Value, constant, exchange, select, vector, work_item_id
 
 from gpudnn.descriptors.types import DataType
 
@@ -62,7 +62,7 @@ class _Fragments(NamedTuple):
             is_upper = work_item_id() & bit != 0
             for low, high in ((pairs[i], pairs[i | bit]) for i in range(4) if not i & bit):
                 for e in range(2):
-                    traded = ptx.exchange(select(is_upper, low[e], high[e]), bit)
+                    traded = exchange(select(is_upper, low[e], high[e]), bit)
                     low[e], high[e] = select(is_upper, traded, low[e]), select(is_upper, high[e], traded)
         return vector([value for pair in pairs for value in pair])
 

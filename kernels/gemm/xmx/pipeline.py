@@ -7,13 +7,13 @@ from typing import NamedTuple
 from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Corner, Tiling
 from gpudnn.kernels.gemm.im2col import Im2col, Spot
-from gpudnn.kernels.gemm.xmx.instructions import FRAGMENT, STEP_WORDS, block_read
+from gpudnn.kernels.gemm.xmx.instructions import FRAGMENT, STEP_WORDS
 from gpudnn.kernels.gemm.xmx.units import SQUARE, XmxUnit
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Index, Value, either, minimum
 from gpudnn.kernels.layout.view import View
 
-from gpudnn.descriptors.types import s32, u16, u32
+from gpudnn.descriptors.types import s32
 
 
 class Direct(NamedTuple):
@@ -46,8 +46,7 @@ class Direct(NamedTuple):
     def fetch_weights(self, corner: Corner, step: Index) -> list[Value]:
         (tap, channel), length = self._locate(step), self.tiling.tile[2]
         first = self.weights.data + self.weights.offset((corner.group, corner.column, channel, tap))
-        share = u32 if self.unit.sub_group == STEP_WORDS else u16
-        return [block_read((first + column * length).view(share)) for column in range(0, SQUARE, FRAGMENT)]
+        return [self.unit.fragment(first + column * length) for column in range(0, SQUARE, FRAGMENT)]
 
 
 def xmx(p: Direct) -> None:

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
-from gpudnn.kernels.gemm.xmx.instructions import FRAGMENT, multiply_fragments
-from gpudnn.kernels.language import Index, Truth, Value, constant, work_item_id
+from gpudnn.kernels.gemm.xmx.instructions import FRAGMENT, STEP_WORDS, block_read, multiply_fragments
+from gpudnn.kernels.language import Index, Pointer, Truth, Value, constant, work_item_id
 
-from gpudnn.descriptors.types import DataType
+from gpudnn.descriptors.types import DataType, u16, u32
 
 SQUARE = 32  # rows and columns
-_FRAGMENTS = SQUARE // FRAGMENT
 
 
 class XmxUnit(NamedTuple):
@@ -23,26 +22,32 @@ class XmxUnit(NamedTuple):
     types: tuple[DataType, DataType]  # of the source and the weights
     sub_group: int
     width: int  # of the output's vectors: a fragment, or 1 where its columns are not neighbours
+    rows: int = SQUARE  # of a sub-group
+    columns: int = SQUARE
     is_async: bool = False
 
     @property
     def own_rows(self) -> int:
-        return SQUARE // self.sub_group
+        return self.rows // self.sub_group
 
     @property
     def vectors(self) -> int:
-        return self.own_rows * SQUARE // self.width
+        return self.own_rows * self.columns // self.width
 
     def row(self, own: Index) -> Index:
         """Within the tile."""
         sub_group, number = divmod(work_item_id(), self.sub_group)
-        return sub_group * SQUARE + own * self.sub_group + number
+        return sub_group * self.rows + own * self.sub_group + number
 
     def start(self) -> XmxUnit:
         return self
 
     def zeros(self) -> Accumulators:
-        return [[constant(0, self.dtype, FRAGMENT)] * _FRAGMENTS] * self.own_rows
+        return [[constant(0, self.dtype, FRAGMENT)] * (self.columns // FRAGMENT)] * self.own_rows
+
+    def fragment(self, weights: Pointer) -> Value:
+        """This work-item's share of a step of eight columns, which lie one after another."""
+        return block_read(weights.view(u32 if self.sub_group == STEP_WORDS else u16))
 
     def acquire(self) -> None:
         pass
@@ -60,11 +65,11 @@ class XmxUnit(NamedTuple):
         return sums
 
     def position(self, number: Index) -> tuple[Index, Index]:
-        own, column = divmod(number * self.width, SQUARE)
+        own, column = divmod(number * self.width, self.columns)
         return self.row(own), column
 
     def vector(self, sums: Accumulators, number: int) -> Value:
-        own, column = divmod(number * self.width, SQUARE)
+        own, column = divmod(number * self.width, self.columns)
         fragment = sums[own][column // FRAGMENT]
         return fragment if self.width > 1 else fragment[column % FRAGMENT]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.tools.cli.clocks import Run
@@ -145,7 +146,11 @@ def _matmul(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, 
 def _attention(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
     arguments = tensors["q"], tensors["k"], tensors["v"], tensors.get("mask")
     options = {"is_causal": task.op.causal, "enable_gqa": task.op.q.shape[1] != task.op.k.shape[1]}
-    return {"eager": then(task, partial(functional.scaled_dot_product_attention, *arguments, **options), steps)}
+    eager = partial(functional.scaled_dot_product_attention, *arguments, **options)
+    backends = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+    has_choice = task.engine.device.is_gpu and task.op.q.dtype.bits == 16
+    forced = {name: sdpa_kernel(backend)(eager) for name, backend in backends.items() if has_choice}
+    return {name: then(task, run, steps) for name, run in {"eager": eager, **forced}.items()}
 
 
 FUNCTIONS = {

@@ -1,34 +1,26 @@
-"""What the two kernels for CPUs share."""
+"""`Rows`: q, k or v as the kernels for CPUs read them, in vectors along the depth."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from gpudnn.kernels.attention.problem import DEPTH
 from gpudnn.kernels.gemm.problem import COLUMN
-from gpudnn.kernels.language import Index, Lanes, Span, Value, loop, select
+from gpudnn.kernels.language import Index, Lanes, Value, select
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Place, View
 from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.types import DataType
 
-BLOCK_KEYS = 64
 _CACHE_LINE_BITS = 512
 
 
-def each(span: Span, action: Callable[[Index], None]) -> None:
-    loop(span, None, lambda _, position: action(position))
-
-
 class Rows(NamedTuple):
-    """q, k or v, in vectors along the depth."""
-
     view: View
     depth: int
     width: int
-    dtype: DataType  # of the sums
+    dtype: DataType  # that it loads as
 
     @property
     def starts(self) -> range:
