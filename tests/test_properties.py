@@ -79,7 +79,7 @@ def is_for(device, impl):
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
     for_cpus = ("register_tile", "winograd", "direct", "scatter", "reduction")
-    return not impl.startswith(for_cpus if device.is_gpu else ("tiled", "all_phases", "matrix_vector"))
+    return not impl.startswith(for_cpus if device.is_gpu else ("tiled", "all_phases", "few_channels", "matrix_vector"))
 
 
 @pytest.mark.parametrize("generator", dict.fromkeys(GENERATORS), ids=lambda generator: generator.__name__)

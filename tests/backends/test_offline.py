@@ -99,6 +99,9 @@ PROBLEMS = {
     "conv general": lambda e: conv(e, u8, impl="general"),
     "transposed": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 8, 8)), stride=6),
     "transposed phases": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 3, 3)), stride=2, padding=1),
+    "transposed depthwise": lambda e: dnn.ConvolutionTranspose(
+        e, image(f16), Desc((64, 1, 3, 3), f16), stride=2, groups=64
+    ),
     "matrix times vector": lambda e: dnn.Matmul(e, Desc((1, 4096), f16), Desc((4096, 1000), f16)),
     "transposed general": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 3, 3)), impl="general"),
     "conv of wide integers": lambda e: dnn.Convolution(e, image(dnn.s32), Desc((64, 64, 3, 3), dnn.s32)),

@@ -124,6 +124,20 @@ def test_all_phases(any_gpu, name):
     PHASES[name](f32).check(any_gpu, "all_phases")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        transposed(f16, "axb", (3, 3), stride=2, padding=1, groups=8),
+        transposed(f32, "abx", (3, 4), 2, (4, 6), 3, stride=2, padding=1),
+        transposed(f32, "abx", (3,), 4, (9,), 2, stride=3, dilation=2, padding=[(5, 0)], groups=2),
+    ],
+    ids=["depthwise", "rows", "dilated"],
+)
+def test_small_groups_are_transposed_in_one_launch(any_gpu, call):
+    assert [x.kernel.body.__name__ for x in call.primitive(any_gpu).plan.launches] == ["few_channels"]
+    call.check(any_gpu)
+
+
 def test_groups_may_cut_through_the_blocks_of_a_transposed_source():
     src, weights = dnn.Desc((1, 12, 9, 9), bf16, "nChw16c"), dnn.Desc((12, 8, 4, 4), bf16)
     dst = dnn.Desc((1, 16, 20, 20), bf16)
@@ -160,3 +174,17 @@ def test_a_strided_transposed_convolution_is_one_launch(target, layout, size, ke
 def test_a_matrix_times_few_vectors(any_gpu, call):
     assert [x.kernel.body.__name__ for x in call.primitive(any_gpu).plan.launches] == ["matrix_vector"]
     call.check(any_gpu)
+
+
+@pytest.mark.parametrize("impl", ["tensor_core_f64", "tiled"])
+@pytest.mark.parametrize("target", [hardware.AMPERE, hardware.HOPPER], ids=["Ampere", "Hopper"])
+def test_large_f64_products_spill_no_register(target, impl):
+    pytest.importorskip("numba_cuda")
+    from gpudnn.backends.cuda import compiler
+
+    matrix, image = dnn.Desc((4096, 4096), f64), dnn.Desc((64, 64, 56, 56), f64)
+    product = dnn.Matmul(target, matrix, matrix, impl=impl)
+    layer = dnn.Convolution(target, image, dnn.Desc((64, 64, 3, 3), f64, "any"), padding=1, impl=impl)
+    for primitive in product, layer:
+        ptx = compiler.compile_ptx(primitive.plan.launches[0].kernel, target.device)
+        assert " 0 bytes spill stores" in compiler.assemble(ptx, target.device).log

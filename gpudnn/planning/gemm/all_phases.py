@@ -24,7 +24,8 @@ from gpudnn.planning.selection import Implementation
 
 _LAUNCH_PRODUCTS = 1 << 20  # that a multiprocessor's f32 units do in the time of a launch
 _STORE_PRODUCTS = 200  # and in the time that a phase of its own takes to store an element between those of others
-_MATRIX_SPEED = 10  # of matrix units, over those
+_COPY_PRODUCTS = 100  # and in the time that rounding the kernel up takes for each weight
+_MATRIX_SPEED = 6  # of matrix units, over those
 _FEWEST_COLUMNS = 32  # that a phase of its own would pay for, however few it had
 
 
@@ -139,8 +140,10 @@ def _drawback(problem: TransposedConv, device: Device) -> str | None:
     has_matrix_units = is_narrow and {"sm_80", "xmx"} & device.features
     strided_stores = 0 if phases.has_channels_last else problem.output.dst.size
     saved = count * _LAUNCH_PRODUCTS * device.units + strided_stores * _STORE_PRODUCTS
+    rounded = groups * count * outputs * inputs * prod(map(_taps, problem.windows))
+    saved -= rounded * _COPY_PRODUCTS * (rounded > problem.weights.size)
     if wasted > saved * (_MATRIX_SPEED if has_matrix_units else 1):
-        return f"it would multiply {wasted} zeros, which takes longer than a launch for each of the {count} phases"
+        return f"the zeros that round the kernel up cost more than a launch for each of the {count} phases"
     return None
 
 

@@ -1,7 +1,8 @@
 """Transposed convolution, which is also the gradient of a convolution's source. No inserted zero is ever multiplied.
 
-Outputs that are a stride apart meet the same taps, so each such phase is a dense forward convolution. With a long
-stride there are too many of those. Then one GEMM computes every source position's whole window, taps and all.
+Outputs that are a stride apart meet the same taps, so each such phase is a dense forward convolution. A GPU takes them
+all in one launch where it can. With a long stride there are too many of them. Then one GEMM computes every source
+position's whole window, taps and all.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from gpudnn.descriptors.tags import Layout
 from gpudnn.descriptors.window import Window, phases
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, StridePhase, TransposedConv
-from gpudnn.kernels.gemm.transposed import gather, overlap_add
+from gpudnn.kernels.gemm.transposed import few_channels, gather, overlap_add
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
@@ -29,6 +30,7 @@ _FEW_PHASES = 16  # that are worth a launch each, which saves a pass through scr
 _MOST_PHASES = 1024
 _PHASE_PRODUCTS = 1 << 21  # that the general kernel does in the time that planning a phase takes
 _FEW_WINDOW_ELEMENTS = 1 << 24  # of scratch memory
+_MOST_TERMS, _FARTHEST = 320, 1 << 29
 _POINTWISE = named(convolution.IMPLEMENTATIONS, "matmul")
 
 
@@ -174,10 +176,42 @@ def _few_phases(problem: TransposedConv, device: Device) -> str | None:
     return None
 
 
+# No GEMM, where the groups are too small for one.
+
+
+def _cannot_unroll(problem: TransposedConv, device: Device) -> str | None:
+    if not device.is_gpu:
+        return "it is for GPUs"
+    if not problem.src.size or problem.output.dst.dtype.bits == 4:
+        return "the source is empty, or the result has 4-bit values"
+    if any(window.before + window.extent > _FARTHEST for window in problem.windows):
+        return "its taps lie too far apart for offsets of 32 bits"
+    terms = few_channels.unrolled_terms(problem, device)
+    return f"it unrolls at most {_MOST_TERMS} terms, and would have {terms}" if terms > _MOST_TERMS else None
+
+
+def _forward_wins(problem: TransposedConv, device: Device) -> str | None:
+    outputs, inputs = problem.weights.shape[OC:TAP]
+    if _phase_count(problem) == 1:
+        return "there is only one phase"
+    return (
+        f"groups that take {inputs} channels to {outputs} are enough for a product" if inputs * outputs > 16 else None
+    )
+
+
+def _plan_few_channels(plan: Plan, problem: TransposedConv) -> None:
+    weights, vectors = problem.weights, few_channels.vectors_of(problem, plan.device)
+    if vectors.axis == 1 < vectors.width and (weights.name in plan.constants or problem.products > _PHASE_PRODUCTS):
+        layout = Layout((*range(TAP, weights.rank), IC, GROUP, OC))
+        weights = elementwise.packed(plan, weights, Desc(weights.shape, weights.dtype, layout))
+    plan.add(few_channels.launch(replace(problem, weights=weights), plan.device))
+
+
 OF_OP: tuple[Implementation[tuple[Conv, int]], ...] = tuple(
     exactly(implementation).after(_prepared)
     for implementation in (
         Implementation("overlap_add", _plan_overlap_add, _no_gemm, _few_phases),
+        Implementation("few_channels", _plan_few_channels, _cannot_unroll, _forward_wins),
         *map(_by_phases, convolution.SPECIALISTS),
         all_phases.IMPLEMENTATION,
         *map(_by_phases, convolution.PRODUCTS[:-1]),

@@ -144,4 +144,5 @@ def launch(gemm: Gemm, device: Device) -> Launch:
         gemm.column_step,
         _LOADS // min(vectors.shape[_OUTER], 2),
     )
-    return grid.launch(matrix_vector, record)
+    # Left to itself, ptxas aims at 32 registers, and has only two of the loads under way.
+    return grid.launch(matrix_vector, record, max(_BUSY // min(vectors.shape[_OUTER], 2) // grid.work_items, 1))
