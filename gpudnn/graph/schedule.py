@@ -14,7 +14,7 @@ from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.graph import memory
 from gpudnn.graph.statements import Assign, Buffer, Graph, Statement, hazards, map_tensors
 from gpudnn.graph.views import View
-from gpudnn.kernels.elementwise import streams
+from gpudnn.kernels.elementwise import stencil, streams
 from gpudnn.kernels.language import Launch, records
 from gpudnn.kernels.plan import Plan
 from gpudnn.ops.chain import Fused, Placed
@@ -106,6 +106,13 @@ class Schedule:
         self.graph.buffers.append(Buffer(bytes_desc(size)))
         return self._data(self.graph.whole(len(self.graph.buffers) - 1))
 
+    def _as_stencil(self, step: Step) -> list[Launch] | None:
+        """Only the graph knows which of an elementwise op's tensors are the same memory."""
+        primitive, addresses = step.primitive, {name: (x.owner, x.address) for name, x in step.arrays.items()}
+        if not isinstance(primitive.op, ops.Elementwise) or primitive.impl != "broadcast" or step.may_overlap:
+            return None
+        return [launch] if (launch := stencil.launch(primitive.op.output, addresses, self.engine.device)) else None
+
     def _link(self, step: Step) -> Iterator[Linked]:
         runner = step.primitive.run
         awkward = runner.awkward(step.arrays, is_fresh=not step.may_overlap)
@@ -118,7 +125,7 @@ class Schedule:
                     return x._replace(name=str(buffer), offset=address - self._base(buffer))
                 return x._replace(name=step.numbers[x.name]) if isinstance(x, Scalar) else x
 
-            for launch in each.plan.launches:
+            for launch in (not awkward and self._as_stencil(step)) or each.plan.launches:
                 arguments = tuple(map(linked, launch.arguments))
                 tensors = [x for x in arguments if isinstance(x, records.Buffer)]
                 reads, writes = (

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpudnn.kernels.elementwise.gather import Repeats, Unrolled, doubled, gpu_walk
+from gpudnn.kernels.elementwise.gather import Unrolled, doubled, gpu_walk
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Launch
@@ -23,7 +23,7 @@ _MOST_UNROLLED_WORK = 8  # tensors and steps
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
-    repeats: Repeats | Unrolled
+    repeats: Any  # `Repeats`, `Unrolled` or a `Stencil`
 
 
 def stream(p: Stream) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from comparing import assert_same, module_of, noise, steps_of
+from gpudnn.kernels.elementwise import stencil
 
 import gpudnn as dnn
 from gpudnn.graph.schedule import Schedule
@@ -69,6 +70,18 @@ def test_compare_knows_joint_reductions(host):
     fused = dnn.fuse(lambda x, y: ((x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True), x.argmax(1) + y[:, 0]))
     report = dnn.compare(fused, *noise(host, (9, 40), (9, 40)), against="reference")
     assert report and [type(call.op).__name__ for call in report.calls] == ["JointReduction"]
+
+
+@pytest.mark.parametrize("shape", [(1031, 1029), (31, 190, 211)])
+def test_a_large_stencil_on_a_gpu_loads_each_neighbour_once(every_engine, shape, monkeypatch):
+    def function(u, v, weights):
+        v[..., 1:-1, 1:-1] += (u[..., 2:, 1:-1] - u[..., :-2, 2:]) * weights[1:-1] + u[::-1, ..., 1:-1][..., 1:-1, :]
+        return u[2:][..., 1:, 1:] - 2 * u[:-2][..., :-1, :-1] + u[1:-1][..., 1:, 1:]
+
+    found, launch = [], stencil.launch
+    monkeypatch.setattr(stencil, "launch", lambda *arguments: found.append(launch(*arguments)) or found[-1])
+    steps_of(function, *noise(every_engine, shape, shape, shape[-1]))
+    assert [x is not None for x in found[:2]] == [every_engine.device.is_gpu] * 2
 
 
 def test_borders_share_the_launch_of_their_interior(every_engine, monkeypatch):
