@@ -17,7 +17,7 @@ from gpudnn.graph.statements import Assign, Call, Graph, Statement, map_tensors
 from gpudnn.graph.views import Box, View, intersection, volume, whole_box, without
 
 _MOST_PIECES = 27  # as a stencil of three axes has at periodic borders
-MOST_STEPS, MOST_TENSORS, MOST_SCALARS = 256, 14, 40  # past any of these, a value is stored
+_LIMITS = 256, 14, 32, 40  # of steps, buffers, views and scalars, past any of which a value is stored
 _LEAST_PEELED = 1 << 11  # elements, below which another pass costs too little to be worth more code
 # Costs for each element, in simple instructions.
 _MEMORY_PASS, _DIVISION, _TRANSCENDENTAL = 12, 4, 12
@@ -32,10 +32,9 @@ def _work(built: Built) -> int:
 
 
 def is_too_large(built: Built, slack: int = 1) -> bool:
-    counts = len(built.expression.steps), len(built.tensors), len(built.scalars)
-    return any(
-        count > slack * most for count, most in zip(counts, (MOST_STEPS, MOST_TENSORS, MOST_SCALARS), strict=True)
-    )
+    buffers = {view.buffer for view in built.tensors if not view.repeats_elements}
+    counts = map(len, (built.expression.steps, buffers, built.tensors, built.scalars))
+    return any(count > slack * most for count, most in zip(counts, _LIMITS, strict=True))
 
 
 def _reads_what_it_overwrites(statement: Assign) -> bool:

@@ -51,9 +51,13 @@ def _gpu_repeats(output: Output, width: int) -> int:
 
 
 def _most_unrolled(output: Output, vectors: Vectors) -> int:
-    """Only a few operations on whole vectors take so little time that the loop's own matters."""
+    """Only a few operations on whole vectors take so little time that the loop's own matters.
+
+    Narrow integers are unrolled so that they can be joined into vectors that fill a register.
+    """
     are_vectors = all(vectors.access(x) in ("vector", "splat") and x.dtype.bits > 4 for x in output.tensors)
-    return 4 if are_vectors and len(output.tensors) + len(output.steps) <= _MOST_UNROLLED_WORK else 1
+    are_narrow = all(not x.dtype.is_float and x.dtype.bits <= 16 for x in (*output.tensors, *output.steps) if x.dtype)
+    return 4 if are_vectors and (are_narrow or len(output.tensors) + len(output.steps) <= _MOST_UNROLLED_WORK) else 1
 
 
 def _in_whole_vectors(output: Output) -> Output:
