@@ -106,12 +106,11 @@ class Schedule:
         self.graph.buffers.append(Buffer(bytes_desc(size)))
         return self._data(self.graph.whole(len(self.graph.buffers) - 1))
 
-    def _as_stencil(self, step: Step) -> list[Launch] | None:
+    def _as_stencil(self, step: Step, launch: Launch) -> Launch | None:
         """Only the graph knows which of an elementwise op's tensors are the same memory."""
-        primitive, addresses = step.primitive, {name: (x.owner, x.address) for name, x in step.arrays.items()}
-        if not isinstance(primitive.op, ops.Elementwise) or primitive.impl != "broadcast" or step.may_overlap:
-            return None
-        return [launch] if (launch := stencil.launch(primitive.op.output, addresses, self.engine.device)) else None
+        op, addresses = step.primitive.op, {name: (x.owner, x.address) for name, x in step.arrays.items()}
+        is_alone = isinstance(op, ops.Elementwise) and not step.may_overlap and len(step.primitive.plan.launches) == 1
+        return stencil.launch(launch, op.output, addresses, self.engine.device) if is_alone else None
 
     def _link(self, step: Step) -> Iterator[Linked]:
         runner = step.primitive.run
@@ -125,7 +124,8 @@ class Schedule:
                     return x._replace(name=str(buffer), offset=address - self._base(buffer))
                 return x._replace(name=step.numbers[x.name]) if isinstance(x, Scalar) else x
 
-            for launch in (not awkward and self._as_stencil(step)) or each.plan.launches:
+            for plain in each.plan.launches:
+                launch = plain if awkward else self._as_stencil(step, plain) or plain
                 arguments = tuple(map(linked, launch.arguments))
                 tensors = [x for x in arguments if isinstance(x, records.Buffer)]
                 reads, writes = (

@@ -1,7 +1,6 @@
-"""A GPU's stream whose inputs are shifted views of the same memory, as the slices of a stencil are.
+"""A stream whose inputs are shifted views of the same memory, as the slices of a stencil are.
 
-A work-item takes a few rows of one column. It loads each element once, however many of its rows and views have it,
-which leaves registers for enough rows to keep the memory busy.
+They share one pointer and one set of strides, and their shifts are compiled in.
 """
 
 from __future__ import annotations
@@ -11,13 +10,15 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from gpudnn.kernels.elementwise.gather import Unrolled
 from gpudnn.kernels.elementwise.stream import Stream, merged, stream
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import Index, Launch, Value, argument, minimum, when
+from gpudnn.kernels.language.records import rebuild
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import schedule, widest
-from gpudnn.kernels.layout.view import Place, Vectors
+from gpudnn.kernels.layout.view import Place, Vectors, View
 
 from gpudnn.descriptors.device import Device
 
@@ -39,7 +40,25 @@ class Tap(NamedTuple):
         return self._replace(shift=(*self.shift[:axis], self.shift[axis] + by, *self.shift[axis + 1 :]))
 
 
-class Stencil(NamedTuple):
+class Shifted(NamedTuple):
+    """A CPU goes along the rows as in any stream. Of the views of one plane, it prefetches only the last."""
+
+    repeats: Unrolled
+    taps: tuple[Tap, ...]
+
+    def store(self, epilogue: Epilogue, first: Place) -> None:
+        def view_of(tap: Tap) -> View:
+            view = epilogue.inputs[tap.source]
+            plane = (x for x in self.taps if (x.source, x.shift[:-2]) == (tap.source, tap.shift[:-2]))
+            data = view.data + sum(map(view.along, range(len(tap.shift)), tap.shift))
+            return view._replace(data=data, is_reread=view.is_reread or tap != max(plane))
+
+        self.repeats.store(epilogue._replace(inputs=tuple(map(view_of, self.taps))), first)
+
+
+class Column(NamedTuple):
+    """A GPU's work-item takes a few rows, and loads each element once. So it has registers for enough of them."""
+
     axis: int  # of the rows
     count: int  # type: ignore[assignment]
     size: Index
@@ -74,18 +93,18 @@ def _shift(operand: Operand, source: Operand, addresses: Addresses) -> Shift | N
     return tuple(shift) if not rest and max(map(abs, shift)) <= _FARTHEST else None
 
 
-def launch(output: Output, addresses: Addresses, device: Device) -> Launch | None:
-    """None unless it is faster than a plain stream."""
-    output = merged(output)
-    along, *others = output.dst.order()
-    are_plain = all(x.is_plain(axis) and x.dtype.bits > 4 for x in output.tensors for axis in range(x.rank))
-    if not (device.is_gpu and others and are_plain and output.dst.size >= _LEAST_ELEMENTS):
-        return None
-    sources, taps, across = list[Operand](), list[Tap](), others[0]
-    for operand in output.inputs:
-        shifts = (_shift(operand, source, addresses) for source in sources)
-        taps.append(next((Tap(n, x) for n, x in enumerate(shifts) if x), Tap(len(sources), (0,) * operand.rank)))
-        sources += [operand] if taps[-1].source == len(sources) else []
+def _taps(output: Output, addresses: Addresses) -> tuple[list[int], tuple[Tap, ...]]:
+    """The positions of the inputs that remain, and a tap for each of them all."""
+    kept, taps = list[int](), list[Tap]()
+    for position, operand in enumerate(output.inputs):
+        shifts = (_shift(operand, output.inputs[n], addresses) for n in kept)
+        taps.append(next((Tap(n, x) for n, x in enumerate(shifts) if x), Tap(len(kept), (0,) * operand.rank)))
+        kept += [position] if taps[-1].source == len(kept) else []
+    return kept, tuple(taps)
+
+
+def _in_columns(output: Output, kept: list[int], taps: tuple[Tap, ...], device: Device) -> Launch | None:
+    (along, across, *_), sources = output.dst.order(), tuple(output.inputs[n] for n in kept)
 
     def fits(count: int) -> bool:
         loads = {tap.moved(across, row) for tap in taps for row in range(count)}
@@ -94,8 +113,25 @@ def launch(output: Output, addresses: Addresses, device: Device) -> Launch | Non
 
     count = next((count for count in (8, 6, 4, 3) if fits(count)), 2)
     is_vectorized = all(widest(device, along, output.tensors).access(x) in ("vector", "splat") for x in output.tensors)
-    if len(sources) == len(taps) or output.dst.shape[across] < 4 * count or is_vectorized:
+    if output.dst.shape[across] < 4 * count or is_vectorized:
         return None
     grid = schedule(output.dst, vectors := Vectors(device, along), steps={across: count})
-    repeats = Stencil(across, count, argument(output.dst.shape[across]), tuple(taps))
-    return grid.launch(stream, Stream(grid.sweep, replace(output, inputs=tuple(sources)).epilogue(vectors), repeats))
+    repeats = Column(across, count, argument(output.dst.shape[across]), taps)
+    return grid.launch(stream, Stream(grid.sweep, replace(output, inputs=sources).epilogue(vectors), repeats))
+
+
+def launch(plain: Launch, output: Output, addresses: Addresses, device: Device) -> Launch | None:
+    """In place of the `plain` launch for `output`, if that has anything to gain."""
+    output = merged(output)
+    are_plain = all(x.is_plain(axis) and x.dtype.bits > 4 for x in output.tensors for axis in range(x.rank))
+    if plain.kernel.body is not stream or not are_plain:
+        return None
+    kept, taps = _taps(output, addresses)
+    if len(kept) == len(taps):
+        return None
+    if device.is_gpu:
+        is_large = output.dst.rank > 1 and output.dst.size >= _LEAST_ELEMENTS
+        return _in_columns(output, kept, taps, device) if is_large else None
+    sweep, epilogue, repeats = rebuild(plain.kernel.structure, iter(plain.arguments))
+    epilogue = epilogue._replace(inputs=tuple(epilogue.inputs[n] for n in kept))
+    return Launch.of(stream, Stream(sweep, epilogue, Shifted(repeats, taps)), plain.groups)

@@ -23,7 +23,7 @@ _MOST_UNROLLED_WORK = 8  # tensors and steps
 class Stream(NamedTuple):
     sweep: Sweep
     epilogue: Epilogue
-    repeats: Any  # `Repeats`, `Unrolled` or a `Stencil`
+    repeats: Any  # `Repeats`, `Unrolled`, or one of those in stencil.py
 
 
 def stream(p: Stream) -> None:

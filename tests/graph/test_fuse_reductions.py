@@ -73,7 +73,7 @@ def test_compare_knows_joint_reductions(host):
 
 
 @pytest.mark.parametrize("shape", [(1031, 1029), (31, 190, 211)])
-def test_a_large_stencil_on_a_gpu_loads_each_neighbour_once(every_engine, shape, monkeypatch):
+def test_the_neighbours_in_a_stencil_share_their_addressing(every_engine, shape, monkeypatch):
     def function(u, v, weights):
         v[..., 1:-1, 1:-1] += (u[..., 2:, 1:-1] - u[..., :-2, 2:]) * weights[1:-1] + u[::-1, ..., 1:-1][..., 1:-1, :]
         return u[2:][..., 1:, 1:] - 2 * u[:-2][..., :-1, :-1] + u[1:-1][..., 1:, 1:]
@@ -81,7 +81,7 @@ def test_a_large_stencil_on_a_gpu_loads_each_neighbour_once(every_engine, shape,
     found, launch = [], stencil.launch
     monkeypatch.setattr(stencil, "launch", lambda *arguments: found.append(launch(*arguments)) or found[-1])
     steps_of(function, *noise(every_engine, shape, shape, shape[-1]))
-    assert [x is not None for x in found[:2]] == [every_engine.device.is_gpu] * 2
+    assert len(found) >= 2 and None not in found
 
 
 def test_borders_share_the_launch_of_their_interior(every_engine, monkeypatch):
