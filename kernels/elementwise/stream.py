@@ -56,7 +56,8 @@ def _most_unrolled(output: Output, vectors: Vectors) -> int:
     Narrow integers are unrolled so that they can be joined into vectors that fill a register.
     """
     are_vectors = all(vectors.access(x) in ("vector", "splat") and x.dtype.bits > 4 for x in output.tensors)
-    are_narrow = all(not x.dtype.is_float and x.dtype.bits <= 16 for x in (*output.tensors, *output.steps) if x.dtype)
+    dtypes = {x.dtype for x in output.tensors} | output.expression.dtypes
+    are_narrow = all(not dtype.is_float and dtype.bits <= 16 for dtype in dtypes if dtype)
     return 4 if are_vectors and (are_narrow or len(output.tensors) + len(output.steps) <= _MOST_UNROLLED_WORK) else 1
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any, Protocol
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace, UnionType
+from typing import Any, Protocol, get_args
 
 from gpudnn.graph.binding.script import Doubt, Script
 from gpudnn.graph.binding.stand_ins import StandIn
@@ -150,8 +150,8 @@ def type_of(world: World, x: Any) -> Any:
 
 def is_instance(world: World, x: Any, kinds: Any) -> bool:
     """Most classes are stand-ins too. An abstract one may gain a subclass at any time."""
-    if type(kinds) is tuple:
-        return any(is_instance(world, x, kind) for kind in kinds)
+    if type(kinds) in (tuple, UnionType):
+        return any(is_instance(world, x, kind) for kind in get_args(kinds) or kinds)
     kind = world.classes.get(id(kinds), kinds)
     if type(kind).__instancecheck__ not in (type.__instancecheck__, ABCMeta.__instancecheck__):
         raise Doubt("it asks whether something is an instance of an unusual class")

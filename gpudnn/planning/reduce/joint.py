@@ -18,7 +18,7 @@ from gpudnn.kernels.reduce.problem import Joint, Reduction
 from gpudnn.kernels.reduce.rows import Pass, Rows, Stores, reduce_rows
 from gpudnn.kernels.reduce.several import Several
 from gpudnn.planning.reduce import cpu, gpu
-from gpudnn.planning.reduce.lines import Groups, Lines, Route
+from gpudnn.planning.reduce.lines import MOST_BUNDLES, Groups, Lines, Route
 from gpudnn.planning.reduce.reduction import numbering, plan_reduction, positions_record
 from gpudnn.planning.selection import Implementation
 
@@ -67,7 +67,8 @@ def _route(problem: Joint, lines: Lines) -> Route:
 def _plan_rows(plan: Plan, problem: Joint) -> None:
     groups, lines = _as_lines(problem, plan.device)
     route = _route(problem, lines)
-    assert route.segments == 1
+    if route.segments > 1:
+        route = lines.route(route.walk.bundle, route.walk.team)
 
     def each_pass(numbers: Sequence[int]) -> Pass:
         reducer = Several.of([problem.reducers[n] for n in numbers]).for_length(route.is_long)
@@ -106,6 +107,7 @@ def _rows_lose(problem: Joint, device: Device) -> bool:
     if device.is_gpu:
         return _route(problem, lines).segments > 1
     is_long = sum(x.dtype.nbytes(x.shape[-1]) for x in lines.streams) > _CACHED_BYTES
+    is_long |= Several.of(problem.reducers).drifts and lines.steps > MOST_BUNDLES * _route(problem, lines).walk.bundle
     work = prod(lines.shape) // lines.vectors.width * lines.cost
     are_few = lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units > 0
     return is_long or are_few or (not lines.is_along and lines.steps > _STRIDED_STEPS)
