@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -171,6 +171,10 @@ class Torch(Library):
     def current_stream(self, engine: Any) -> Stream:
         """torch never destroys its streams. Its public call takes several microseconds."""
         return _stream(torch._C._cuda_getCurrentRawStream(engine.ordinal))
+
+    def stream_handles(self, engine: Any) -> Callable[[], int]:
+        """What returns the handle of `current_stream`."""
+        return partial(torch._C._cuda_getCurrentRawStream, engine.ordinal)
 
     def _empty_strided(self, engine: Any) -> Callable[[Shape, Shape, torch.dtype], Any]:
         return _empty_strided(getattr(engine, "ordinal", None))

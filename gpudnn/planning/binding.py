@@ -193,9 +193,10 @@ class _Call:
         program = runner.program
         addresses, owners = (", ".join(x[name] for name in program.tensors) for x in (self._addresses, self._owners))
         numbers = ", ".join(f"{name!r}: {at}" for name, at in self._numbers.items())
-        event = self.source.assign(
-            f"{constant(program.launch)}([{addresses}], [{owners}], {{{numbers}}}, {constant(library)}, depends)"
-        )
+        event = f"{constant(program.launch)}([{addresses}], [{owners}], {{{numbers}}}, {constant(library)}, depends)"
+        if like and (quick := program.quick_launch(library)):
+            event = f"{constant(quick)}([{addresses}], {{{numbers}}}) or {event}"
+        event = self.source.assign(event)
         for verdict in self._verdicts:
             self._decline_if(f"not {verdict}()")
         self.source.add(f"return {', '.join(self._arrays[name] for name in runner.outputs) if like else event}")

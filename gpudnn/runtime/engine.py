@@ -46,6 +46,9 @@ def leader_of(arrays: Mapping[str, Data]) -> Data:
     return arrays.get("dst") or next(iter(arrays.values()))
 
 
+QuickLaunch = Callable[[list[int], Numbers], bool]  # of addresses. If it returns False, it has launched nothing
+
+
 class Program:
     """A plan's kernels, compiled, with all of their arguments bound but the tensors and the scalars."""
 
@@ -71,6 +74,10 @@ class Program:
     ) -> Event:
         """It takes an address and an owner for each of `tensors`, and may append those of its scratch memory."""
         raise NotImplementedError
+
+    def quick_launch(self, library: Any) -> QuickLaunch | None:
+        """For calls that neither wait for events nor want one, where the engine has a quicker way."""
+        return None
 
 
 class _Opens(type):

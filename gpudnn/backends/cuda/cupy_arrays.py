@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -65,6 +66,10 @@ class Cupy(Library):
     def current_stream(self, engine: Any) -> Stream:
         stream = cupy.cuda.get_current_stream(engine.ordinal)
         return Stream(stream.ptr, stream)
+
+    def stream_handles(self, engine: Any) -> Callable[[], int]:
+        """What returns the handle of `current_stream`."""
+        return lambda: self.current_stream(engine).handle
 
     def _memory(self, engine: Any, size: int) -> Any:
         refuse_after_fork("cuda.bindings")

@@ -31,7 +31,7 @@ from gpudnn.kernels.language.records import ENTRY
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
 from gpudnn.runtime.arguments import packer
-from gpudnn.runtime.engine import Data, Engine, Event, Program, leader_of
+from gpudnn.runtime.engine import Data, Engine, Event, Program, QuickLaunch, leader_of
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
 from gpudnn.runtime.toolchain import Recent, Toolchain
@@ -128,6 +128,19 @@ class _Program(Program):
             if is_apart and not stream.is_capturing():
                 engine.in_flight.hold(event.recorded(), owners)
         return event
+
+    def quick_launch(self, library: Any) -> QuickLaunch | None:
+        engine, launch, pack, handle = self._engine, self._launch, self._pack, library.stream_handles(self._engine)
+
+        def quick(addresses: list[int], numbers: Numbers) -> bool:
+            refuse_after_fork("cuda.bindings")
+            engine.last_library = library
+            addresses.append(handle())
+            if (error := launch(pack(addresses, numbers))) and error != OTHER_CONTEXT:
+                _raise(error)
+            return not error
+
+        return None if engine.stream or self._scratch_starts else quick
 
     def start(self, addresses: list[int], numbers: Numbers, stream: int) -> None:
         """In the engine's context."""
