@@ -10,64 +10,75 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from gpudnn.kernels.plan import Plan
 
 import gpudnn as dnn
-from gpudnn.ops import Op
-from gpudnn.planning.primitive import Primitive
-from gpudnn.runtime.arrays import Tensor, inspect
+from gpudnn import Desc
+from gpudnn.descriptors.numbers import Number
+from gpudnn.planning.planner import IMPLEMENTATIONS
+from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.cores import default_threads
+from gpudnn.runtime.engine import Program
 from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.progress import compile_all
 
 TOOLS = ("memcheck", "racecheck")
 TESTS = Path(__file__).parents[1] / "tests"
-Problem = tuple[Op, str | None]  # and the implementation that it is forced onto
 
 
-def compiled_problems(engine: dnn.Engine) -> list[Problem]:
+class Job(NamedTuple):
+    plan: Plan
+    descs: Mapping[str, Desc]
+    numbers: Mapping[str, Number] = {}
+
+
+def compiled_jobs(engine: dnn.Engine) -> list[Job]:
     sys.path += [str(TESTS), str(TESTS / "backends")]
-    from test_offline import PROBLEMS, kernels_of
+    import test_offline
 
     from gpudnn.tools.cli import acceptance
 
     offline = OfflineEngine(engine.toolchain)
     primitives = [case.primitive(offline) for case in acceptance.cases(engine)]
-    primitives += [problem(offline) for problem in PROBLEMS.values()]
-    kernels = {kernel: None for primitive in primitives for kernel in kernels_of(primitive)}
+    primitives += [problem(offline) for problem in test_offline.PROBLEMS.values()]
+    jobs = [Job(x.plan, dict(x.descs), x.op.numbers) for x in primitives]
+    jobs += [Job(check.plan, dict(x.descs)) for x in primitives for check in x.checks]
+    (borders := Plan(engine.device)).add(test_offline.launch_with_borders(offline))
+    jobs.append(Job(borders, dict.fromkeys(Program(borders).tensors, Desc(test_offline.GRID))))
+
+    kernels = {launch.kernel: None for job in jobs for launch in job.plan.launches}
     compile_all(engine, kernels)
-    reached = {primitive.impl for primitive in primitives}
-    offered = {each.name for primitive in primitives for each in primitive.implementations}
-    print(f"{len(primitives)} problems, {len(kernels)} kernels:", *sorted({x.body.__name__ for x in kernels}))
-    print("implementations that declined them all:", *sorted(offered - reached), flush=True)
-    return [(primitive.op, primitive.forced_impl) for primitive in primitives]
+    offered = {each.name for x in primitives for each in IMPLEMENTATIONS[type(x.op)]}
+    print(f"{len(jobs)} problems with {len(kernels)} kernels. Only those for other hardware should be left out:")
+    print("  implementations:", *sorted(offered - {x.impl for x in primitives}))
+    print("  kernels:", *sorted(test_offline.kernel_bodies() - {x.body.__name__ for x in kernels}), flush=True)
+    return jobs
 
 
-def run(problems: list[Problem]) -> None:
+def run(jobs: list[Job]) -> None:
+    """Indices are random too, and are not checked first: no value may cause a stray access."""
     import cupy
 
     cupy.cuda.set_allocator(None)  # within a pool's blocks, a stray access would pass
     engine, random = dnn.Engine("cuda"), np.random.default_rng(0)
-    for op, impl in problems:
-        primitive = Primitive.of(op, engine, impl)
-        contents = (Tensor(desc, random.integers(0, 256, desc.nbytes, np.uint8)) for desc in primitive.descs.values())
-        uploaded = (inspect(engine.library.upload(engine, content)) for content in contents)
-        arrays = dict(zip(primitive.descs, uploaded, strict=True))
-        for check in primitive.checks:
-            with suppress(IndexError):  # the kernel that follows must be safe all the same
-                check(arrays[check.name])
-        primitive.run(arrays, op.numbers).wait()
+    for plan, descs, numbers in jobs:
+        sizes = {name: desc.nbytes for name, desc in descs.items()} | plan.scratch
+        arrays = {name: inspect(cupy.asarray(random.integers(0, 256, size, np.uint8))) for name, size in sizes.items()}
+        plan.scratch = {}  # so that each part of it is an allocation of its own
+        engine.program(plan)(arrays, numbers, ()).wait()
 
 
 def main() -> int:
-    problems, shares, failures = compiled_problems(dnn.Engine("cuda")), max(default_threads() // 4, 1), 0
+    jobs, shares, failures = compiled_jobs(dnn.Engine("cuda")), max(default_threads() // 4, 1), 0
     with tempfile.TemporaryDirectory() as folder:
         children = []
         for share in range(shares):
-            (path := Path(folder, str(share))).write_bytes(pickle.dumps(problems[share::shares]))
+            (path := Path(folder, str(share))).write_bytes(pickle.dumps(jobs[share::shares]))
             for tool in TOOLS:
                 # Only failed launches count: CuPy probes the driver with calls that are meant to fail.
                 options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]

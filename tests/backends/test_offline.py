@@ -49,7 +49,7 @@ NOT_FOR_INTEL_GPUS = (
     "short_rows",
     "normalize_in_passes",
 )
-SHAPE = (8, 64, 28, 28)
+SHAPE, GRID = (8, 64, 28, 28), (300, 1000)
 
 
 def image(dtype, layout="nhwc", shape=SHAPE):
@@ -84,7 +84,7 @@ def scheduled(target, function, shape):
 
 
 def joint_reduction(target, function):
-    (step,) = scheduled(target, function, (300, 1000)).steps
+    (step,) = scheduled(target, function, GRID).steps
     return step.primitive
 
 
@@ -158,18 +158,25 @@ def tool(*command, folder=None):
     return done.stdout + done.stderr
 
 
+def launch_with_borders(target):
+    (linked,) = scheduled(target, lambda x: np.roll(x, 1, 0) + np.roll(x, 1, 1), GRID).side_by_side()
+    return linked.launch
+
+
 def kernel_with_borders(target):
-    (linked,) = scheduled(target, lambda x: np.roll(x, 1, 0) + np.roll(x, 1, 1), (300, 1000)).side_by_side()
-    return linked.launch.kernel
+    return launch_with_borders(target).kernel
 
 
-def test_the_problems_cover_every_kernel_and_implementation():
+def kernel_bodies():
     modules = [
         importlib.import_module(found.name) for found in pkgutil.walk_packages(kernels.__path__, "gpudnn.kernels.")
     ]
     functions = [x for module in modules for x in vars(module).values() if isinstance(x, FunctionType)]
-    bodies = {x.__name__ for x in functions if x.__code__.co_varnames[: x.__code__.co_argcount] == ("p",)}
-    primitives = [problem(INTEL) for problem in PROBLEMS.values()]
+    return {x.__name__ for x in functions if x.__code__.co_varnames[: x.__code__.co_argcount] == ("p",)}
+
+
+def test_the_problems_cover_every_kernel_and_implementation():
+    bodies, primitives = kernel_bodies(), [problem(INTEL) for problem in PROBLEMS.values()]
     kernels_used = [kernel for primitive in primitives for kernel in kernels_of(primitive)]
     used = {kernel.body.__name__ for kernel in (*kernels_used, kernel_with_borders(INTEL))}
     assert all(name.startswith(NOT_FOR_INTEL_GPUS) for name in bodies - used), bodies - used

@@ -33,6 +33,7 @@ _VARIANTS = (
     "concat --layout axb 2x1x17x19:2x1x17x19:2x1x17x19",
     "softmax --alg softmax,logsoftmax 7x100 4x100000",
     "lnorm --flags CH,CM 7x100 4x100000",
+    "attention --dtype bf16 --flags C 2x4x77x40:2x1x900x40:2x1x900x40 1x16x1024x128:1x16x1024x128:1x16x1024x128",
     "bnorm --flags CH mb2ic35_ih9",
 )
 
