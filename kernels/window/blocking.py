@@ -18,8 +18,6 @@ from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 
 _WORK_ITEMS = 128  # these kernels take many registers, and small work-groups waste fewer of a GPU's
-# Under a long window, a work-item takes a run of outputs along the row. An odd one keeps clear of bank conflicts in L1.
-_LONG_WINDOW, _ROW_RUN = 4, 7
 
 
 class Blocking(NamedTuple):
@@ -64,6 +62,12 @@ def small_groups(device: Device) -> Device:
     return replace(device, group_lanes=min(device.group_lanes, _WORK_ITEMS))
 
 
+def _row_run(window: Window) -> int:
+    """Outputs along a row that a GPU's work-item takes. An odd number keeps clear of bank conflicts in L1."""
+    overlap = window.kernel // window.stride
+    return 15 if overlap >= 64 else 7 if overlap > 9 else 3 if overlap > 1 else 1
+
+
 def choose_blocking(
     tensors: Sequence[Operand], windows: Sequence[Window], device: Device, runs: Sequence[int] = (), limit: int = 16
 ) -> Blocking:
@@ -87,8 +91,8 @@ def choose_blocking(
     free = [number for number in range(len(windows)) if number + FIRST_SPATIAL != axis]
     chosen = [1] * len(windows)
     is_lone_row = device.is_gpu and width == 1 and bool(runs) and all(windows[number].kernel == 1 for number in free)
-    if is_lone_row and axis == src.rank - 1 and windows[-1].extent >= _LONG_WINDOW * windows[-1].stride:
-        return Blocking(axis, 1, (*chosen[1:], _ROW_RUN if windows[-1].dilation == 1 else 1))
+    if is_lone_row and axis == src.rank - 1 and windows[-1].dilation == 1:
+        return Blocking(axis, 1, (*chosen[1:], _row_run(windows[-1])))
     for number, run in zip(reversed(free), reversed(runs), strict=False):
         chosen[number] = run if windows[number].extent > windows[number].stride or not device.is_gpu else 1
     return Blocking(axis, width, tuple(chosen))

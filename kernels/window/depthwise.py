@@ -66,7 +66,10 @@ def passes(conv: Conv, blocking: Blocking) -> Passes | None:
 
 def _gpu_options(conv: Conv) -> list[tuple[tuple[int, ...], int]]:
     shared, wide = [((2, 4), 4), ((4,), 4), ((2, 2), 4), ((2, 2), 8), ((2,), 8), ((4, 4), 2)], [((1,), 8)]
-    # Neighbours share few pixels under a stride, and a vector along the row holds neighbours already.
+    if conv.src.order()[0] > 1 and len(conv.windows) > 1 and conv.windows[-2].dilation == 1:
+        has_vectors = (conv.windows[-1].size | conv.windows[-1].outputs) % 2 == 0  # along the row
+        return [((4,), 4) if has_vectors else ((8,), 1), *wide, *shared]
+    # Neighbours share few pixels under a stride, and a vector along a lone row holds neighbours already.
     shares_pixels = conv.src.order()[0] == 1 and all(window.stride == 1 for window in conv.windows)
     return [*shared, *wide] if shares_pixels else [*wide, *shared]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple, cast
@@ -16,8 +17,9 @@ from gpudnn.kernels.window.blocking import Blocking, small_groups
 from gpudnn.kernels.window.sliding import Sliding
 
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.window import Window
 
-MOST_TAPS = 49
+_MOST_TAPS = 49  # of one launch
 _LONGEST_STRETCH = 128  # blocks; short enough for plain sums to stay accurate, and for a CPU's cache
 
 
@@ -63,6 +65,22 @@ def depthwise_weights(p: DepthwiseWeights) -> None:
         for block in p.stretch(own):
             sums = p.add(sums, p.locate(own, block))
         p.store(own, sums)
+
+
+def _part_of(window: Window, first: int, count: int) -> Window:
+    before, skipped = window.before - first * window.dilation, window.kernel - first - count
+    return replace(window, kernel=count, before=before, after=window.after - skipped * window.dilation)
+
+
+def pieces(windows: tuple[Window, ...]) -> list[tuple[Window, ...]]:
+    """Windows with the same outputs, each of a few neighbouring taps, which together are all the taps in order."""
+    if prod(window.kernel for window in windows) <= _MOST_TAPS:
+        return [windows]
+    window, inner = windows[0], windows[1:]
+    most = max(_MOST_TAPS // prod(x.kernel for x in inner), 1)
+    each = ceil_div(window.kernel, ceil_div(window.kernel, most))
+    parts = [_part_of(window, first, min(each, window.kernel - first)) for first in range(0, window.kernel, each)]
+    return [(part, *rest) for part in parts for rest in pieces(inner)]
 
 
 def candidate_blockings(problem: WeightsGradient, device: Device) -> list[Blocking]:

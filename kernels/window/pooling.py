@@ -130,6 +130,8 @@ def candidate_blockings(problem: Pooling, device: Device) -> list[Blocking]:
         overlaps = all(window.kernel > 2 * window.stride for window in problem.windows) and not problem.indices
         return [blocking_for_passes(tensors, problem.windows, device, 4 if overlaps else 1)]
     options = [((2,), 16), ((1,), 16), ((2,), 4), ((4,), 4)] if shares_loads else [((1,), 16)]
+    if device.is_gpu and not shares_loads and (problem.taps <= 9 or not problem.indices):
+        options.insert(0, ((2,), 8) if problem.indices else ((4,), 4))
     blockings = (
         choose_blocking(tensors, problem.windows, device, *option) for option in options[: 4 if device.is_gpu else 1]
     )

@@ -182,6 +182,12 @@ def gather_by_inputs(p: Gather) -> None:
         p.store(place, total)
 
 
+def _without_divisions(slide: Slide, window: Window) -> Slide:
+    """Steps of 1 are compiled in. A lone window's stride makes no difference."""
+    stride = 1 if 1 in (window.stride, window.outputs) else slide.stride
+    return slide._replace(stride=stride, dilation=1 if window.dilation == 1 else slide.dilation)
+
+
 def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launch:
     dst, windows = problem.output.dst, problem.windows
     axis, limit = dst.order()[0], _MOST_INDICES if problem.indices and device.is_gpu else 16
@@ -196,6 +202,8 @@ def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launc
     if is_unrolled:
         slides = [slide._replace(before=window.before) for slide, window in zip(slides, windows, strict=True)]
         steps = {a: w.stride for a, w in enumerate(windows, FIRST_SPATIAL) if a != axis or vectors.width == 1}
+    else:
+        slides = list(map(_without_divisions, slides, windows))
     grid = schedule(dst, vectors, steps=steps, work=4 * problem.covering, is_size_fixed=axis == 1)
     record = Gather(
         grid.sweep,

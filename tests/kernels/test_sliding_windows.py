@@ -57,6 +57,16 @@ def test_a_channel_feeds_several_outputs(every_engine, channels, copies, layout)
     check(every_engine, make_call("conv", src, weights, groups=channels, padding=1, quant=quant, layout=layout))
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "keywords"),
+    [((20, 23), (9, 6), {"stride": 2, "padding": 3}), ((170,), (50,), {"dilation": 2, "padding": [(9, -3)]})],
+)
+def test_the_gradient_of_many_weights_takes_several_launches(host, image, kernel, keywords):
+    src, shape = data((2, 3, *image)), (3, 1, *kernel)
+    diff_dst = data(make_call("conv", src, data(shape), groups=3, **keywords).out.shape)
+    check(host, make_call("conv_backward_weights", src, diff_dst, shape, groups=3, **keywords))
+
+
 def test_a_window_past_the_limit_of_passes_goes_elsewhere(host):
     call = make_call("conv", data((1, 1, 34, 3, 40)), data((1, 1, 33, 2, 32)))
     assert call.primitive(host).impl != "depthwise"

@@ -25,6 +25,7 @@ from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation, first_of, named
 
 _FEWEST_XMX_OUTPUTS, _MOST_XMX_ELEMENTS = 128, 1 << 27
+_MOST_DEPTHWISE_TAPS = 1024
 
 
 def _channels_last(plan: Plan, operand: Operand, dtype: DataType) -> Operand:
@@ -44,21 +45,22 @@ def _not_depthwise(problem: WeightsGradient, device: Device) -> str | None:
     _, outputs, inputs, *kernel = problem.output.dst.shape
     if (outputs, inputs) != (1, 1):
         return f"it needs groups of one channel, and these take {inputs} to {outputs}"
-    return (
-        f"it unrolls at most {depthwise_backward.MOST_TAPS} taps"
-        if prod(kernel) > depthwise_backward.MOST_TAPS
-        else None
-    )
+    return f"it takes at most {_MOST_DEPTHWISE_TAPS} taps" if prod(kernel) > _MOST_DEPTHWISE_TAPS else None
 
 
 def _plan_depthwise(plan: Plan, problem: WeightsGradient) -> None:
     src, diff_dst = (_channels_last(plan, x, x.dtype) for x in (problem.src, problem.diff_dst))
     problem, output = replace(problem, src=src, diff_dst=diff_dst), problem.output
     output = output.arranged(GROUP, range(TAP, output.dst.rank))
-    blocking = plan.best(depthwise_backward.candidate_blockings(problem, plan.device))
+    pieces = [replace(problem, windows=windows) for windows in depthwise_backward.pieces(problem.windows)]
+    blocking = plan.best(depthwise_backward.candidate_blockings(pieces[0], plan.device))
     stretches = depthwise_backward.stretches(problem, blocking, plan.device)
     parts = plan.temporary(Desc((stretches, *output.dst.shape), problem.dtype, "acb"))
-    plan.add(depthwise_backward.launch(problem, blocking, parts, plan.device))
+    first = 0
+    for piece in pieces:
+        taps = prod(window.kernel for window in piece.windows)
+        plan.add(depthwise_backward.launch(piece, blocking, parts.sliced(2, first, taps), plan.device))
+        first += taps
     plan_sum(plan, parts.arranged(1, 2, 0), output, problem.dtype)
 
 
