@@ -154,7 +154,8 @@ def walk(dst: Operand, src: Operand, moved: Collection[int], device: Device, loa
     device = doubled(device) if axis not in moved and dst.shape[axis] > 8 else device
     widest_vector = min(16, power_of_two_above(dst.shape[axis]))
     if device.is_gpu and axis in moved:  # work-items load element by element, so neighbours should read neighbours
-        widest_vector = min(widest_vector, max(32 // src.dtype.bits, 1))
+        is_stretched = 2 * dst.shape[axis] >= 3 * src.shape[axis]  # so that a vector's lanes share their elements
+        widest_vector = min(widest_vector, max(32 // src.dtype.bits, 4 if is_stretched else 1))
     streams = [dst] if axis in moved else [dst, src]
     vectors = widest(device, axis, streams, widest_vector)._replace(may_bypass_cache=True)
     return repeated_walk(dst, vectors, [src], moved, loads)

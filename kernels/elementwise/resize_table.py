@@ -31,6 +31,7 @@ from gpudnn.kernels.language import (
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, ceil_div, schedule
 from gpudnn.kernels.layout.view import Place, Vectors
+from gpudnn.kernels.math.floats import quotient
 from gpudnn.kernels.plan import Plan
 
 from gpudnn.descriptors.desc import Desc
@@ -99,7 +100,7 @@ class Formula(NamedTuple):
         if self.narrowing is None:
             return minimum(maximum(whole, 0), self.size - 1), None
         shift, dtype = index(tap - (self.taps // 2 - 1)), self.narrowing.dtype
-        distance = abs(shift.cast(dtype) - rest.cast(dtype) / denominator.cast(dtype)) * self.narrowing
+        distance = abs(shift.cast(dtype) - quotient(rest.cast(dtype), denominator.cast(dtype))) * self.narrowing
         is_counted = not self.is_antialiased or within(whole + shift, self.size)
         weight = select(is_counted, _filter(distance, self.mode, self.is_antialiased), 0)
         return minimum(maximum(whole + shift, 0), self.size - 1), weight

@@ -47,7 +47,7 @@ def _gpu_repeats(output: Output, width: int) -> int:
         return 2 if output.dst.dtype.bits == 64 else 4
     is_costly = any(step.op in OPS and OPS[step.op].bound is None for step in output.steps)
     bits = sum(x.dtype.bits for x in output.tensors if not x.is_broadcast)
-    return 1 if not is_costly or bits * width > 3 * 128 else 4 if output.dst.dtype.bits < 32 else 2
+    return 2 if is_costly and bits * width <= 3 * 128 else 1
 
 
 def _most_unrolled(output: Output, vectors: Vectors) -> int:

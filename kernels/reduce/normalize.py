@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
+from gpudnn.kernels.epilogue.evaluation import coarsely
 from gpudnn.kernels.language import Index, Pointer, Span, Value, all_of, fma, loop, private_memory, when
 from gpudnn.kernels.layout.sweep import Sweep
 from gpudnn.kernels.layout.view import Place, View
-from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.math.convert import convert, is_narrow_float
 from gpudnn.kernels.reduce.reducers import Element, Reducer, State
 from gpudnn.kernels.reduce.rules import Coefficients, Rule
 from gpudnn.kernels.reduce.walk import Spot, Walk
@@ -54,14 +55,19 @@ class Normalize(NamedTuple):
         exists = self.walk.is_masked or spot.exists
         when(all_of([exists, self.sweep.is_live()]), partial(self.epilogue.store, spot.place, result))
 
+    def _enough(self, compute: Callable[[], Any]) -> Any:
+        """Its exponentials may be coarse, if the rule's result goes straight into a narrow float."""
+        is_narrowed = is_narrow_float(self.epilogue.dst.dtype) and not self.epilogue.steps
+        return coarsely(compute) if is_narrowed else compute()
+
     def in_registers(self, line: Place) -> None:
         walk, rule, spots = self.walk, self.rule, self.walk.short_spots(line) + self.walk.peeled(line)
         values, centre = list(map(self._load, spots)), None
         walk.prefetch([self.src], line, 0, spots)
         if rule.centre:
             centre = rule.centre.result(walk.merged(rule.centre, self._partial(rule.centre, values, spots)), self.count)
-        terms = [rule.term(x, centre) for x in values]
-        spread = walk.merged(rule.spread, self._partial(rule.spread, terms, spots))
+        terms = self._enough(lambda: [rule.term(x, centre) for x in values])
+        spread = walk.merged(rule.spread, self._enough(partial(self._partial, rule.spread, terms, spots)))
         coefficients = rule.coefficients(spread, self.count, self.eps)
         for spot, term in zip(spots, terms, strict=True):
             self._store(spot, term, coefficients)
@@ -70,7 +76,11 @@ class Normalize(NamedTuple):
 
     def in_one_pass(self, line: Place) -> Statistics:
         reducer = self.rule.one_pass
-        (state,) = self.walk.fold(reducer, lambda _, at: self._partial(reducer, list(map(self._load, at)), at), line)
+
+        def of_bundle(_: int, spots: Sequence[Spot]) -> State:
+            return self._enough(partial(self._partial, reducer, list(map(self._load, spots)), spots))
+
+        (state,) = self.walk.fold(reducer, of_bundle, line)
         centre, spread = self.rule.split(self.walk.merged(reducer, state))
         return Statistics(centre, self.rule.coefficients(spread, self.count, self.eps))
 
@@ -83,7 +93,7 @@ class Normalize(NamedTuple):
         if position is not None:
             spots = walk.spots(line, start + (stop - 1 - position) // step * step, walk.bundle, is_guarded=True)
         for spot, x in zip(spots, list(map(self._load, spots)), strict=True):
-            self._store(spot, self.rule.term(x, found.centre), found.coefficients)
+            self._store(spot, self._enough(partial(self.rule.term, x, found.centre)), found.coefficients)
 
     # In passes, on a CPU. The stash holds the lines side by side: first their elements, and then their terms.
 

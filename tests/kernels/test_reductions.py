@@ -202,3 +202,11 @@ def test_a_gpu_peels_the_ends_of_unaligned_lines(every_engine, function, shape, 
     call = make_call(*head, src, *arguments, dtype=dnn.s64 if function == "argmax" else dnn.f32)
     for impl in {"softmax": ["passes", "general"], "group_norm": ["registers", "passes"]}.get(function, [None]):
         call.check(every_engine, impl)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("gpu", [hardware.HOPPER, hardware.INTEL], ids=["Hopper", "Intel"])
+def test_sixty_sizes_of_group_norm_need_at_most_twelve_kernels(gpu, layout):
+    sizes = np.random.default_rng(0).integers((1, 8, 8), (17, 121, 121), (60, 3)).tolist()
+    norms = (dnn.GroupNorm(gpu, Desc((n, 128, h, w), dnn.bf16, layout), 32, *[Desc((128,))] * 2) for n, h, w in sizes)
+    assert len({launch.kernel for norm in norms for launch in norm.plan.launches}) <= 12

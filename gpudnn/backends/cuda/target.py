@@ -184,6 +184,8 @@ class _CoarseTarget(PtxTarget):
     def exp(self, x: Value) -> Value | None:
         return _each_lane("ex2.approx.f32 $0, $1;", x * LOG2_E) if x.dtype is f32 else None
 
+    exp_of_nonpositive = exp
+
     def gelu_erf(self, x: Value) -> Any:
         """The tail as one power of two takes 14 instructions, not 22, and those bound a short product's epilogue."""
         if x.dtype is not f32:

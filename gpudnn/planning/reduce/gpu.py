@@ -15,6 +15,7 @@ _COSTLY = 7  # operations for each vector, from which on a reducer keeps many va
 _SMALL = 1 << 20  # elements, below which a GPU is short of work-items rather than of bandwidth
 _LIGHT_TEAM = 256  # the largest whose members hold only half of what they can
 _ACROSS_TEAM = 8  # the largest that merges vectors across lines in one round
+_SMALL_TEAMS = (16, 128)  # the only sizes for a small problem, where lines of many lengths are to share kernels
 _PASSES_BUNDLE = 8
 _FEW_STEPS = 1 << 14  # which one work-group walks in less time than more launches take
 _LEAST_ACCESS, _SECTOR = 4, 32  # bytes that are worth a load: of one work-item, and of a team
@@ -91,6 +92,10 @@ def _narrowed(lines: Lines) -> Lines:
 def holding_route(lines: Lines) -> Route | None:
     """One on which each line stays in registers, if there is one. Intel's GPUs have too few for the largest teams."""
     lines, device = _narrowed(lines), lines.device
+    if lines.lengths_vary and lines.is_along and is_small(lines) and lines.steps <= _SMALL_TEAMS[-1] * _held(lines):
+        size = next(size for size in _SMALL_TEAMS if lines.steps <= size * _held(lines))
+        route = lines.route(_held(lines), Team(size, max(_usual_group(lines) // size, 1)))
+        return route._replace(walk=route.walk._replace(bundle=_held(lines), whole=0))
     team = _holding_along(lines) if lines.is_along else _holding_across(lines)
     largest = min(device.group_lanes, 1024 if lines.is_along and device.sub_group_sizes == (32,) else 512)
     return lines.route(_held(lines), team) if team.size * team.count <= largest else None
@@ -98,8 +103,9 @@ def holding_route(lines: Lines) -> Route | None:
 
 def passes_route(lines: Lines) -> Route:
     """A whole work-group goes down each line twice. A large one has fewer lines under way, so more stay in L2."""
-    size = _usual_group(lines) if lines.always_peels else min(2 * GROUP_SIZE, lines.device.group_lanes)
-    return lines.route(min(_held(lines), _PASSES_BUNDLE), Team(size), may_be_short=False)
+    size = _usual_group(lines) if lines.lengths_vary else min(2 * GROUP_SIZE, lines.device.group_lanes)
+    bundle = max(min(_held(lines) * GROUP_SIZE // max(size, GROUP_SIZE), _PASSES_BUNDLE), 1)
+    return lines.route(bundle, Team(size), may_be_short=False)
 
 
 def passes_lose(lines: Lines) -> str | None:
@@ -107,7 +113,7 @@ def passes_lose(lines: Lines) -> str | None:
         return None
     if not lines.is_along or not lines.tensors[0].is_plain(lines.last):
         return "the elements of a line are not neighbours"
-    return f"{lines.places} lines are too few to fill the device" if lines.places < lines.device.units else None
+    return f"{lines.places} lines are too few to fill the device" if lines.places * 3 < lines.device.units else None
 
 
 def is_small(lines: Lines) -> bool:

@@ -48,7 +48,7 @@ class Lines:
     widest: int = 16
     short: int = MOST_INTERLEAVED  # the longest line that a CPU takes across, to fill its lanes
     few: int = 1  # neighbouring lines that are too few to take across
-    always_peels: bool = False  # on a GPU, so that one kernel serves every length
+    lengths_vary: bool = False  # with the image, so that a GPU prefers kernels that serve many of them
 
     @staticmethod
     def of(
@@ -103,7 +103,7 @@ class Lines:
         width = 1 if (width, first.dtype.bits) == (2, 32) else width  # which gains too little to be worth its kernels
         widest = min(widest, power_of_two_above(first.shape[axis] // _PEELED_STEPS + 1) // 2)
         is_dense = axis == self.last and first.is_plain(axis) and first.dtype.bits > 4 and not first.skew
-        if is_dense and widest > 1 and (self.always_peels or (widest >= 4 * width and first.size >= _LEAST_PEELED)):
+        if is_dense and widest > 1 and (self.lengths_vary or (widest >= 4 * width and first.size >= _LEAST_PEELED)):
             return Vectors(self.device, axis, widest, aligned_in=first)
         return Vectors(self.device, axis, width)
 

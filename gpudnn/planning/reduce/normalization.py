@@ -45,10 +45,14 @@ def _as_lines(problem: Normalization, device: Device) -> tuple[Operand, Output, 
     others = [axis for axis in order if axis not in problem.axes]
     *runs, line = merged_axes(tensors, others)
     run = [axis for group in runs for axis in group]
-    groups = [*merged_axes(tensors, problem.axes), *([[], run + line] if device.is_gpu else [run, line])]
+    has_any_batch = has_groups and device.is_gpu  # so a batch of one needs no kernel of its own
+    groups = [
+        *([[0], [1]] if has_any_batch else merged_axes(tensors, problem.axes)),
+        *([[], run + line] if device.is_gpu else [run, line]),
+    ]
     lines = Lines.of([src], groups, order, device, problem.rule.dtype, problem.rule.cost + len(output.steps))
     swept = tuple(axis for axis in lines.order if axis != len(groups) - 2)
-    return src.arranged(*groups), output.arranged(*groups), replace(lines, order=swept, always_peels=has_groups)
+    return src.arranged(*groups), output.arranged(*groups), replace(lines, order=swept, lengths_vary=has_groups)
 
 
 def _launch(
