@@ -16,6 +16,7 @@ from gpudnn.graph.inlining import inline, is_too_large, peel_borders
 from gpudnn.graph.layouts import choose_layouts
 from gpudnn.graph.reindexing import reindexed
 from gpudnn.graph.statements import Assign, Call, Graph, Statement, hazards
+from gpudnn.graph.trimming import trim
 from gpudnn.graph.unflattening import unflatten
 from gpudnn.graph.views import View
 
@@ -26,6 +27,7 @@ def optimize(graph: Graph, device: Device) -> None:
     drop_dead(graph)
     _merge_repeats(graph)
     unflatten(graph)
+    trim(graph)
     peel_borders(graph)
     drop_dead(graph)
     inline(graph)

@@ -402,3 +402,12 @@ def test_what_it_cannot_make_lazy_passes_through(host):
 )
 def test_an_epilogue_may_read_its_result_through_a_view(host, function, count):
     assert len(steps_of(function, *noise(host, (6, 4), (4, 8), (2, 3, 8)))) == count
+
+
+def test_only_the_rows_that_are_read_are_computed(host):
+    def function(x, w):
+        y = dnn.layer_norm(np.tanh(x @ w) + x)
+        return y[:, 1] * y[:, 2], dnn.layer_norm(x, axis=1)[:, 0] + 0
+
+    steps = steps_of(function, *noise(host, (2, 6, 8), (8, 8)), tolerance=1e-4)
+    assert [x.descs["dst"].shape for x in steps if x.op.name in ("matmul", "layer_norm")][:2] == [(2, 2, 8)] * 2
