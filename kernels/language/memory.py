@@ -144,7 +144,7 @@ class Pointer:
         return either(lanes.is_whole(), whole, partly)
 
     def _words_and_ends(self, lanes: Lanes) -> tuple[Lanes, list[tuple[Value, Truth]]]:
-        """AVX2 masks only whole words. These are they, and the lanes that may be left at their ends."""
+        """AVX2 masks only 32-bit words. Returns the whole words among the lanes, and the lanes left at their ends."""
         count = 32 // self.dtype.bits
         stop, start = (x if x is None else index(minimum(maximum(x, 0), lanes.width)) for x in lanes[1:3])
         ends = [] if stop is None else [stop - back for back in range(1, count)]

@@ -143,7 +143,7 @@ class Kernel:
 
     body: Callable[[Any], None]
     structure: Structure
-    lanes: int
+    lanes: int  # work-items in a work-group
     index_bits: int
     residents: int = 0  # work-groups that should fit a multiprocessor at once, which caps registers; 0 for no cap
     is_split: bool = False  # whether it runs as several launches, whose last argument is their first work-group

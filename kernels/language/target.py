@@ -70,12 +70,16 @@ class Target:
         function = declared or ir.Function(module, ir.FunctionType(returns, [x.type for x in operands]), name)
         return builder().call(function, operands)
 
+    def register_bits(self, dtype: DataType) -> int:
+        """4-bit values are held one to a byte."""
+        return self.index_bits if dtype is INDEX else 8 if dtype.bits == 4 else dtype.bits
+
     def llvm_type(self, dtype: DataType, width: int = 1) -> ir.Type:
-        """Floats narrower than f32 are held as their bits, and 4-bit values one to a byte."""
+        """Floats narrower than f32 are held as their bits."""
         if dtype in (f32, f64):
             scalar = ir.FloatType() if dtype is f32 else ir.DoubleType()
         else:
-            scalar = ir.IntType(self.index_bits if dtype is INDEX else 8 if dtype.bits == 4 else dtype.bits)
+            scalar = ir.IntType(self.register_bits(dtype))
         return scalar if width == 1 else ir.VectorType(scalar, width)
 
 

@@ -186,7 +186,7 @@ Truth = bool | Value
 
 
 def register_bits(dtype: DataType) -> int:
-    return current_target().index_bits if dtype is INDEX else 8 if dtype.bits == 4 else dtype.bits
+    return current_target().register_bits(dtype)
 
 
 def constant(number: Any, dtype: DataType, width: int = 1) -> Value:

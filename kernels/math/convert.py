@@ -11,6 +11,7 @@ from functools import reduce
 from typing import Any
 
 from gpudnn.kernels.language import Value, constant, maximum, minimum, rint, select, shortcut
+from gpudnn.kernels.math import floats
 from gpudnn.kernels.math.wide import Wide
 
 from gpudnn.descriptors.types import MASK, UNSIGNED, DataType, bf16, boolean, e8m0, f32, f64, s32, s64, u8, u32, u64
@@ -136,7 +137,7 @@ def _format(dtype: DataType) -> tuple[int, int, int]:
     """The exponent's bias, the mask of all but the sign, and the code of infinity or else of the largest number."""
     ones = (1 << dtype.bits - 1) - 1
     top = {"ieee": ones >> dtype.mantissa << dtype.mantissa, "nan": ones - 1, "none": ones}[dtype.specials]
-    return (1 << dtype.exponent - 1) - 1, ones, top
+    return floats.bias(dtype), ones, top
 
 
 @shortcut

@@ -13,7 +13,7 @@ _LONG = 8  # from this many terms on, two interleaved chains of multiply-adds hi
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Any:
-    """Horner's rule. The constant term comes first."""
+    """The constant term comes first."""
     if len(coefficients) < _LONG:
         return horner(x, coefficients)
     square = x * x

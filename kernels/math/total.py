@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from gpudnn.kernels.language import Value, constant, select
+from gpudnn.kernels.math.floats import is_finite
 
 from gpudnn.descriptors.types import DataType
 
@@ -26,4 +26,4 @@ class Total(NamedTuple):
             return Total(self.value + term, None)
         term = term - self.excess
         value = self.value + term
-        return Total(value, select(abs(value) < math.inf, (value - self.value) - term, 0))
+        return Total(value, select(is_finite(value), (value - self.value) - term, 0))
