@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpudnn.descriptors.desc import Desc, Shape
-from gpudnn.descriptors.types import DataType, as_type
+from gpudnn.descriptors.types import DataType, as_type, u8
 from gpudnn.runtime.arrays import Allocator, Guard, Library, refuse_masks, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
 from gpudnn.runtime.pool import Allocation, Lease, Pool
@@ -117,7 +117,10 @@ class Numpy(Library):
             return array, address, array
 
         if size < POOLED_BYTES:
-            return small if desc.is_dense else aligned
+            is_raw = (
+                desc.rank == 1 and desc.dtype is u8 and size >= 2048
+            )  # as packed weights are, which want whole lines
+            return small if desc.is_dense and not is_raw else aligned
         return pooled if like else aligned
 
 

@@ -1,19 +1,19 @@
-"""A host engine, and its compiler, on which only AMX's instructions are emulated."""
+"""CPU engines, and their compilers, on which only AMX's instructions are emulated."""
 
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
-from gpudnn.host_fallback import compiler
 from gpudnn.host_fallback.engine import HostEngine
-from gpudnn.host_fallback.target import HostTarget
 from gpudnn.kernels.language import Pointer, Span, constant, fma, loop, select
 from gpudnn.kernels.language.target import builder
 from gpudnn.kernels.math.dot import dot_bytes
 from llvmlite import ir
 
 from gpudnn import bf16, f32, s8, s32
+from gpudnn.backends.sycl import engine as sycl
 
 FEATURES = frozenset({"amx-tile", "amx-bf16", "amx-int8", "avx512bf16"})
 
@@ -27,7 +27,7 @@ def each_row(action):
     return True  # None would ask for the real instruction
 
 
-class EmulatingTarget(HostTarget):
+class Emulating:
     def configure_tiles(self):
         return True
 
@@ -35,11 +35,11 @@ class EmulatingTarget(HostTarget):
         return True
 
     def _row(self, tile, row):
-        module = builder().module
-        if "tiles" not in module.globals:
-            tiles = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(32), 8 * 256), "tiles")
-            tiles.linkage, tiles.initializer = "linkonce_odr", tiles.value_type(None)
-        return Pointer(module.globals["tiles"], s32).view(s32) + (row * 16 + tile * 256)
+        emit = builder()
+        if not hasattr(emit.function, "tiles"):
+            with emit.goto_entry_block():
+                emit.function.tiles = emit.alloca(ir.ArrayType(ir.IntType(32), 8 * 256))
+        return Pointer(emit.function.tiles, s32, "private").view(s32) + (row * 16 + tile * 256)
 
     def zero_tile(self, tile):
         return each_row(lambda row: self._row(tile, row).store(0, constant(0, s32, 16)))
@@ -66,15 +66,18 @@ class EmulatingTarget(HostTarget):
 
 
 def compile_kernel(kernel, device):
-    with mock.patch.object(compiler, "HostTarget", EmulatingTarget):
+    is_sycl = bool(device.group_lanes)
+    compiler = import_module("gpudnn.backends.sycl.compiler" if is_sycl else "gpudnn.host_fallback.compiler")
+    name = "SpirvCpuTarget" if is_sycl else "HostTarget"
+    with mock.patch.object(compiler, name, type(name, (Emulating, getattr(compiler, name)), {})):
         return compiler.compile_kernel(kernel, device)
 
 
 @cache
-def engine():
+def emulating(real):
     """Its kernels are built for this processor, but planned for one with AMX."""
-    host = HostEngine(1)  # the emulated registers are a global variable
-    host.device = replace(host.device, units=2, features=host.device.features | FEATURES)
-    source = host.toolchain.processor + Path(__file__).read_text()
-    host.toolchain = replace(host.toolchain, compiler=__name__, processor=source)
-    return host
+    made = HostEngine(2) if real.name == "host" else sycl.engine_of(type(real.queue)(real.queue.sycl_device))
+    made.device = replace(made.device, features=made.device.features | FEATURES)
+    source = made.toolchain.processor + Path(__file__).read_text()
+    made.toolchain = replace(made.toolchain, compiler=__name__, processor=source)
+    return made

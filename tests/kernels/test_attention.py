@@ -8,7 +8,7 @@ from gpudnn.kernels.attention.tensor_core import setup as tensor_core
 from gpudnn.kernels.attention.tensor_core.tuning import Tile
 from harness import make_call, stored
 from random_attention import attention_call
-from test_amx import amx  # noqa: F401
+from test_amx import amx, with_amx  # noqa: F401
 from test_tensor_core import interpret  # noqa: F401
 
 import gpudnn as dnn
@@ -121,6 +121,10 @@ def narrow(*shape, dtype=dnn.bf16, result=None, layout=None, **options):
     return lambda: make_call(
         "attention", *tensors(*shape, dtype, layout), dtype=result or dtype, layout=layout, **options
     )
+
+
+def test_amx_on_the_sycl_cpu_device(sycl):
+    awkward(dnn.bf16).check(with_amx(sycl), "amx")
 
 
 def test_amx(amx):  # noqa: F811

@@ -35,6 +35,7 @@ _INSTALL = "install gpudnn with its [sycl] extra"
 ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
 # What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
 _DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
+_DRIVER_CAPS |= dict.fromkeys(("cascadelake", "icelake-client", "icelake-server"), ("avx512bf16", "amx"))
 _DRIVER_CAPS |= dict.fromkeys(("corei7", "corei7-avx"), ("avx", "f16c", "amx"))
 
 
@@ -75,7 +76,6 @@ def _describe(device: Any) -> Device:
             **reported,
         )
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
-    left_out += ("amx",)  # the driver has never been seen to run it
     processor = cpu.describe(device.max_compute_units, cpu.usable_features(left_out))
     return replace(processor, group_lanes=limits[0], group_memory=limits[1], **reported)
 

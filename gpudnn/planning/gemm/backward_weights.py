@@ -18,14 +18,14 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.window import depthwise_backward
 from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
-from gpudnn.planning.gemm import cpu, tensor_core, tensor_core_f64, xmx
+from gpudnn.planning.gemm import amx, cpu, tensor_core, tensor_core_f64, xmx
 from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
 from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation, first_of, named
 
-_FEWEST_XMX_OUTPUTS, _MOST_XMX_ELEMENTS = 128, 1 << 27
 _MOST_DEPTHWISE_TAPS = 1024
+_FEWEST_XMX_OUTPUTS, _FEWEST_AMX_OUTPUTS, _MOST_ELEMENTS = 128, 64, 1 << 27
 
 
 def _channels_last(plan: Plan, operand: Operand, dtype: DataType) -> Operand:
@@ -81,9 +81,13 @@ def _unfolded(plan: Plan, problem: WeightsGradient) -> Gemm:
     return _with_padding(plan, problem, problem.src.dtype).as_gemm()
 
 
+def _plan_amx(plan: Plan, problem: WeightsGradient) -> None:
+    cpu.plan_split(plan, _unfolded(plan, problem), first_of("amx", amx.IMPLEMENTATIONS).plan)
+
+
 def _costly_copy(gemm: Gemm, device: Device) -> str | None:
-    """XMX reads the positions as neighbours, so it copies the whole im2col matrix."""
-    if gemm.columns < _FEWEST_XMX_OUTPUTS or gemm.src.size > _MOST_XMX_ELEMENTS:
+    """XMX and AMX read the positions as neighbours, so they copy the whole im2col matrix."""
+    if gemm.columns < (_FEWEST_XMX_OUTPUTS if device.is_gpu else _FEWEST_AMX_OUTPUTS) or gemm.src.size > _MOST_ELEMENTS:
         return f"{gemm.columns} output channels would not pay for a copy of {gemm.src.size} source elements"
     return None
 
@@ -102,6 +106,7 @@ IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
     first_of("tensor_core_f64", tensor_core_f64.IMPLEMENTATIONS).after(_unfolded),
     replace(first_of("xmx", xmx.IMPLEMENTATIONS).after(_unfolded), drawback=_asks(_costly_copy)),
+    Implementation("amx", _plan_amx, _asks(amx.objection), _asks(_costly_copy)),
     Implementation("register_tile", _plan_register_tile, _asks(cpu.objection), _asks(tiny)),
     *(named(gemm.IMPLEMENTATIONS, name).after(_unfolded) for name in ("tiled", "general")),
 )

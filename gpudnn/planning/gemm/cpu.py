@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
@@ -62,7 +63,7 @@ def misfit(gemm: Gemm, dtype: DataType, pack: int) -> str | None:
     return None if has_plain_windows(gemm) else "the source has a blocked spatial axis"
 
 
-def _is_packed_once(plan: Plan, weights: Operand) -> bool:
+def is_packed_once(plan: Plan, weights: Operand) -> bool:
     return weights.name in plan.free or weights.name in plan.constants
 
 
@@ -79,11 +80,11 @@ def _transposed(gemm: Gemm, device: Device) -> Gemm | None:
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    if not _is_packed_once(plan, gemm.weights):
+    if not is_packed_once(plan, gemm.weights):
         gemm = _transposed(gemm, plan.device) or gemm
     unit = choose_unit(gemm, plan.device)
     tile, kind = choose_tile(gemm, unit, plan.device), None
-    if not _is_packed_once(plan, gemm.weights):
+    if not is_packed_once(plan, gemm.weights):
         tile = following_taps(gemm, tile)
         kind = panel_kind(gemm, tile)
     if kind is None:
@@ -91,7 +92,7 @@ def _plan(plan: Plan, gemm: Gemm) -> None:
     plan.add(setup.launch(gemm, unit, tile, kind or PackedPanel, plan.device))
 
 
-def plan_split(plan: Plan, gemm: Gemm) -> None:
+def plan_split(plan: Plan, gemm: Gemm, plan_whole: Callable[[Plan, Gemm], None] = _plan) -> None:
     """Split-K, for a long reduction into few outputs. Its parts become groups, so that every thread has work."""
     jobs = gemm.groups * ceil_div(gemm.rows, 96) * ceil_div(gemm.columns, 64)
     wanted = cpu_groups(plan.device, gemm.rows * gemm.columns * gemm.depth // 64) // (2 * jobs)
@@ -99,7 +100,7 @@ def plan_split(plan: Plan, gemm: Gemm) -> None:
     extents = [x.axes[axis][-1].extent for x, axis in zip((gemm.src, gemm.weights), axes, strict=True)]
     splits = max(count for count in range(1, max(wanted, 1) + 1) if not any(extent % count for extent in extents))
     if splits == 1:
-        _plan(plan, gemm)
+        plan_whole(plan, gemm)
         return
     src, weights = (x.split(axis, splits) for x, axis in zip((gemm.src, gemm.weights), axes, strict=True))
     src, weights = (
@@ -108,7 +109,7 @@ def plan_split(plan: Plan, gemm: Gemm) -> None:
     )
     parts = plan.temporary(Desc((gemm.groups, splits, gemm.rows, gemm.columns), gemm.dtype))
     windows = tuple(Window(w.size // splits, w.size // splits) for w in gemm.windows)
-    _plan(
+    plan_whole(
         plan, replace(gemm, src=src, weights=weights, windows=windows, output=Output(parts.arranged((0, 1), (), 2, 3)))
     )
     plan.add(partial_sums.launch(parts, gemm, plan.device))

@@ -77,7 +77,7 @@ class StripOnTiles(Strip):
 
         def on_tiles() -> None:
             unit.clear()
-            each(Span(0, words, SIDE), lambda word: unit.multiply(left, word, right + word * BLOCK))
+            each(Span(0, words, SIDE), lambda word: unit.multiply(unit.halves(left + word), right + word * BLOCK))
             unit.save(to)
 
         either(is_exact, partial(unit.multiply_exactly, left, right, words, to), on_tiles)

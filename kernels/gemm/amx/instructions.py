@@ -5,7 +5,7 @@ They are inline assembly, because LLVM's intrinsics for them change from version
 
 from __future__ import annotations
 
-from gpudnn.kernels.language import Pointer, Value, constant, index, private_memory, shortcut
+from gpudnn.kernels.language import Index, Pointer, Value, constant, index, private_memory, shortcut
 from gpudnn.kernels.language.target import builder
 from llvmlite import ir
 
@@ -41,7 +41,7 @@ def zero_tile(tile: int) -> None:
 
 
 @shortcut
-def load_tile(tile: int, words: Pointer, pitch: int, is_streamed: bool) -> None:
+def load_tile(tile: int, words: Pointer, pitch: Index, is_streamed: bool) -> None:
     """Streamed words are the first to leave the L1 cache."""
     _emit(f"tileloadd{'t1' * is_streamed} ($0,$1), %tmm{tile}", words, index(4 * pitch))
 

@@ -1,7 +1,7 @@
-"""AMX's pipeline: a block of the source stays in the L1 cache, while packed weights stream past it from L2.
+"""AMX's pipeline: a block of the source stays in the L1 cache, while the weights stream past it from L2.
 
-A job takes the reduction one part at a time. Between parts, its sums wait in a buffer. The unit is so fast that all
-else must arrive while it multiplies, so each step prefetches a little of the next source, weights and output.
+A job takes the reduction one part at a time. Between parts, its sums wait in a buffer. The vector units would idle
+while the tiles multiply, so each step also settles a few rows of the block before: it adds them up, or stores them.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from gpudnn.kernels.gemm.amx.loader import BlockLoader, Part
 from gpudnn.kernels.gemm.amx.tuning import JOB_COLUMNS, JOB_SUMS
 from gpudnn.kernels.gemm.amx.units import BLOCK, TileUnit
 from gpudnn.kernels.gemm.cpu.origins import Job, Origins
+from gpudnn.kernels.gemm.cpu.panel import CopiedPanel, PackedPanel, Slice
 from gpudnn.kernels.gemm.cpu.store import AlongColumns, Batch
 from gpudnn.kernels.gemm.cpu.tuning import Grid
 from gpudnn.kernels.language import (
@@ -29,17 +30,13 @@ from gpudnn.kernels.language import (
     loop,
     maximum,
     minimum,
-    prefetch,
     private_memory,
     select,
     when,
 )
 from gpudnn.kernels.layout.sweep import ceil_div
-from gpudnn.kernels.layout.view import View
 
-from gpudnn.descriptors.types import s32
-
-_WEIGHT_LINES = 4  # of the next part, that a step prefetches. So eight blocks of rows bring them all
+from gpudnn.descriptors.types import INDEX, s32
 
 
 class Workspace(NamedTuple):
@@ -47,26 +44,30 @@ class Workspace(NamedTuple):
     origins: Origins
     padding: Pointer
     source: Pointer  # a block of rows, for one part
+    distances: Pointer  # of the part's steps, in a source that is read in place
+    panels: Pointer  # a part of each of the job's blocks of weights, unless they came packed
     last_step: Pointer  # of a block of weights, if the part does not fill it
     block: Pointer  # of sums, for one part
     kept: Pointer  # the job's sums over the earlier parts, block by block
     offsets: Pointer  # what the zero point adds to each of the job's columns
+    square: Pointer  # that a transposing store works in
 
 
-class Shares(NamedTuple):
-    """The rows that each step prefetches."""
+class Unsettled(NamedTuple):
+    """The block that was multiplied last, whose sums have yet to be kept or stored."""
 
-    source: Index
-    output: Index
+    number: Value  # of its part
+    row: Value
+    column: Value
+    rows: Value  # none, before the first block
 
 
 class MatrixTiles(NamedTuple):
     loader: BlockLoader
-    weights: View
+    weights: PackedPanel
     unit: TileUnit
     store: AlongColumns
     grid: Grid
-    columns: Index
     taps: Index
     part_taps: Index
     run: Index  # channels
@@ -74,18 +75,25 @@ class MatrixTiles(NamedTuple):
 
     def workspace(self) -> Workspace:
         rows, dtype = self.loader.rows, self.store.dtype
-        job = Job.of(self.grid, rows.matrix.rows, self.columns, rows.has_offset)
+        job = Job.of(self.grid, rows.matrix.rows, self.weights.columns, rows.has_offset)
         has_one_part = isinstance(self.parts, int) and self.parts == 1
         return Workspace(
             job,
             rows.new_origins(job),
             rows.new_padding(self.unit.vectors.padding()),
             private_memory(s32, BLOCK * self.loader.pitch),
+            private_memory(INDEX, self.loader.pitch // SIDE),
+            private_memory(s32, 0 if self._is_packed else self.loader.pitch * JOB_COLUMNS),
             private_memory(s32, SIDE * BLOCK),
             private_memory(dtype, (BLOCK + SIDE) * BLOCK),  # a transposing store reads past the last row
             private_memory(dtype, 0 if has_one_part else JOB_SUMS),
             private_memory(dtype, JOB_COLUMNS),
+            self.store.new_square(),
         )
+
+    @property
+    def _is_packed(self) -> bool:
+        return type(self.weights) is PackedPanel
 
     @property
     def _runs(self) -> Index:
@@ -116,16 +124,35 @@ class MatrixTiles(NamedTuple):
     def _count_blocks(self, job: Job) -> Index:
         return ceil_div(job.column_stop - job.column, BLOCK)
 
-    def panel(self, job: Job, column: Index, part: Part) -> Pointer:
-        """For each word of the part, that word of every column in the block."""
-        return (self.weights.data + self.weights.offset((job.group, column, part.channel, part.tap))).view(s32)
+    def _slice(self, space: Workspace, column: Index, part: Part) -> Slice:
+        copy = space.panels + (column - space.job.column) * self.loader.pitch
+        return Slice((space.job.group, column, part.channel, part.tap), part.words, copy)
 
-    def weights_need_exact(self, job: Job, column: Index, part: Part) -> Truth:
-        return self.unit.vectors.needs_exact([self.panel(job, column, part)], part.words * BLOCK)
+    def panel(self, space: Workspace, column: Index, part: Part) -> Pointer:
+        """For each word of the part, that word of every column in the block."""
+        return self.weights.words(self._slice(space, column, part))
+
+    def fill_panels(self, space: Workspace, part: Part) -> None:
+        """Packs a part of the job's weights, reading them in the order of memory."""
+        weights, blocks = self.weights, self.column_blocks(space.job)
+
+        def fill(column: Index, strip: Index, word: Index) -> None:
+            weights.fill(self._slice(space, column, part), strip, word)
+
+        def down(column: Index, strip: Index) -> None:
+            loop(Span(0, part.words, SIDE), None, lambda _, word: fill(column, strip, word))
+
+        if type(weights) is CopiedPanel:
+            loop(Span(0, part.words), None, lambda _, word: loop(blocks, None, lambda _, x: fill(x, 0, word)))
+        elif not self._is_packed:
+            loop(blocks, None, lambda _, column: loop(weights.strips(), None, lambda _, strip: down(column, strip)))
 
     def source_is_cheaper_to_check(self, job: Job, part: Part) -> Truth:
         """Than the sums are."""
-        return part.words <= SIDE * self._count_blocks(job)
+        return self.unit.vectors.exact() is not None and part.words <= SIDE * self._count_blocks(job)
+
+    def places(self, space: Workspace, row: Index, needs_copy: Truth) -> tuple[Value, ...]:
+        return self.loader.places(space.origins, row, select(needs_copy, index(0), self._count_blocks(space.job)))
 
     def steps(self, part: Part) -> Span:
         return Span(0, part.words, SIDE)
@@ -141,88 +168,89 @@ class MatrixTiles(NamedTuple):
         either(is_whole, lambda: None, lambda: loop(Span(0, SIDE * BLOCK, SIDE), None, move))
         return select(is_whole, start, space.last_step)
 
-    def shares(self, job: Job, part: Part, number: Index) -> Shares:
-        output = select(number == self.parts - 1, ceil_div(BLOCK, ceil_div(part.words, SIDE)), 0)
-        return Shares(ceil_div(BLOCK, self._count_blocks(job)), output)
+    def share(self, part: Part) -> Index:
+        """The rows of the last block that each step settles."""
+        multiple = self.store.batch_rows
+        return ceil_div(BLOCK // multiple, ceil_div(part.words, SIDE)) * multiple
 
-    def prefetch(self, space: Workspace, shares: Shares, part: Part, row: Index, column: Index, word: Index) -> None:
-        job = space.job
-        first = row + BLOCK + (column - job.column) // BLOCK * shares.source
-        self.loader.prefetch(space.origins, Span(first, first + shares.source), part, word)
-
-        if not (isinstance(self.parts, int) and self.parts == 1):
-            share = row // BLOCK * _WEIGHT_LINES % BLOCK * SIDE
-            for line in range(_WEIGHT_LINES):
-                prefetch(self.panel(job, column, part) + ((part.words + word) * BLOCK + share + line * SIDE), 2)
-
-        wraps = column + BLOCK >= job.column_stop
-        following = self.batch(space, row + select(wraps, BLOCK, 0), select(wraps, job.column, column + BLOCK))
-        first = following.first + word // SIDE * shares.output
-        rows = Span(first, minimum(first + shares.output, following.stop))
-        loop(rows, None, lambda _, each: self.store.prefetch(following, each, 1))
-
-    def batch(self, space: Workspace, row: Index, column: Index) -> Batch:
+    def _batch(self, space: Workspace, row: Index, column: Index, first: Index, stop: Index) -> Batch:
         job, has_offset = space.job, self.loader.rows.has_offset
-        first, stop = job.row + maximum(row, int(has_offset)), job.row + minimum(row + BLOCK, job.rows)
+        first, stop = job.row + maximum(row + first, int(has_offset)), job.row + minimum(row + stop, job.rows)
         offsets = space.offsets + (column - job.column) if has_offset else None
         sums = space.block + -(job.row + row) * BLOCK
         return Batch(sums, offsets, job.group, first, stop, column, job.column_stop - column)
 
-    def keep(self, space: Workspace, number: Index, row: Index, column: Index) -> None:
-        """After the last part, the block holds the whole sums. Adding part to part keeps long ones accurate."""
-        job, block = space.job, space.block
-        kept = space.kept + (row * self._count_blocks(job) + column - job.column) * BLOCK
+    def unsettled(self, number: Index, row: Index, column: Index, rows: Index = BLOCK) -> Unsettled:
+        return Unsettled(*map(index, (number, row, column, rows)))
 
-        def fill(target: Pointer, vector: Callable[[Index], Value], words: int = BLOCK * BLOCK) -> None:
-            def line(_: None, first: Index) -> None:
-                for i in (first, first + SIDE):
+    def settle(self, space: Workspace, last: Unsettled, first: Index, count: Index) -> None:
+        """Adds some rows to the earlier parts' sums, which keeps long ones accurate. The last part's are stored."""
+        job, block, (number, row, column, rows) = space.job, space.block, last
+        kept = space.kept + (row * self._count_blocks(job) + column - job.column) * BLOCK
+        stop, is_last = minimum(first + count, rows), number == self.parts - 1
+
+        def fill(target: Pointer, vector: Callable[[Index], Value], stop: Index = stop) -> None:
+            def line(_: None, at: Index) -> None:
+                for i in (at, at + SIDE):
                     target.store(i, vector(i))
 
-            loop(Span(0, words, BLOCK), None, line)
+            loop(Span(first * BLOCK, stop * BLOCK, BLOCK), None, line)
 
         def own(i: Index) -> Value:
             return block.load(i, SIDE)
 
         def add() -> None:
-            fill(select(number == self.parts - 1, block, kept), lambda i: own(i) + kept.load(i, SIDE))
+            fill(select(is_last, block, kept), lambda i: own(i) + kept.load(i, SIDE))
+
+        def store() -> None:
+            is_padding_row = all_of([self.loader.rows.has_offset, row == 0])
+            when(is_padding_row, lambda: fill(space.offsets + (column - job.column), own, 1))
+            self.store.finish(self._batch(space, row, column, first, stop), space.square)
 
         when(self.parts > 1, lambda: either(number == 0, lambda: fill(kept, own), add))
-        is_padding_row = all_of([self.loader.rows.has_offset, row == 0])
-        when(is_padding_row, lambda: fill(space.offsets + (column - job.column), own, BLOCK))
+        when(is_last & (first < stop), store)
 
 
 def matrix_tiles(p: MatrixTiles) -> None:
-    space, square, unit = p.workspace(), p.store.new_square(), p.unit
-    job, origins, filled = space.job, space.origins, index(0)
+    space, unit = p.workspace(), p.unit
+    job, origins, filled, last = space.job, space.origins, index(0), p.unsettled(0, 0, 0, 0)
     while filled < origins.rows:
         filled += origins.fill(filled)
     configure_tiles()
 
     for number in range(p.parts):
         part = p.part(number)
-        shares = p.shares(job, part, number)
-        # A flushed subnormal cannot change large sums. After a block with small ones, each source is checked.
-        checks_source = p.source_is_cheaper_to_check(job, part)
+        p.fill_panels(space, part)
+        p.loader.list_steps(part, space.distances)
+        # A flushed subnormal cannot change large sums. A block with small ones starts again, and from then on each
+        # source is copied and checked. The first block of rows checks the weights as it meets them.
+        checks_source, share = p.source_is_cheaper_to_check(job, part), p.share(part)
         has_extreme_weights: Truth = False
-        for column in p.column_blocks(job):
-            has_extreme_weights = has_extreme_weights or p.weights_need_exact(job, column, part)
 
         for row in p.row_blocks(job):
-            p.loader.copy(origins, space.padding, row, part, space.source)
-            needs_exact = has_extreme_weights or (checks_source and unit.source_needs_exact(space.source, part.words))
-            for column in p.column_blocks(job):
-                panel = p.panel(job, column, part)
-                if not needs_exact:
-                    unit.clear()
-                    for word in p.steps(part):
-                        unit.multiply(space.source, word, p.step_weights(space, panel, part, word))
-                        p.prefetch(space, shares, part, row, column, word)
-                    unit.save(space.block)
-                    if not checks_source and unit.is_doubtful(space.block):
-                        checks_source, needs_exact = True, unit.source_needs_exact(space.source, part.words)
+            column, places, is_loaded = job.column, p.places(space, row, True), False
+            needs_exact: Truth = False
+            while column < job.column_stop:
+                if not is_loaded:
+                    places, is_loaded = p.places(space, row, checks_source), True
+                    p.loader.copy(origins, space.padding, row, part, places, space.source)
+                    needs_exact = has_extreme_weights or (
+                        checks_source and unit.source_needs_exact(space.source, part.words)
+                    )
+                tiles, panel = p.loader.tiles(origins, row, places, space.source), p.panel(space, column, part)
+                unit.clear()
+                for word in p.steps(part):
+                    weights = p.step_weights(space, panel, part, word)
+                    has_extreme_weights = has_extreme_weights or (row == 0 and unit.weights_need_exact(weights))
+                    unit.multiply(p.loader.step(tiles, space.distances, word), weights)
+                    p.settle(space, last, word // SIDE * share, share)
+                unit.save(space.block)
                 if needs_exact:
                     unit.multiply_exactly(space.source, panel, part.words, space.block)
-                p.keep(space, number, row, column)
-                if number == p.parts - 1:
-                    p.store.finish(p.batch(space, row, column), square)
+                elif has_extreme_weights or (not checks_source and unit.is_doubtful(space.block)):
+                    checks_source, is_loaded, last = True, False, p.unsettled(0, 0, 0, 0)
+                    continue
+                last = p.unsettled(number, row, column)
+                column += BLOCK
     release_tiles()
+    p.settle(space, last, 0, BLOCK)

@@ -14,7 +14,8 @@ from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
 
-PART_WORDS = 288  # of each row of a block: 36 KiB in all, of an L1 cache of 48
+_PART_WORDS = 288  # of each row of a block: 36 KiB in all, of an L1 cache of 48
+LONGEST_PART = 384  # if that is the whole sum. It overflows L1 a little, but no sums have to wait
 JOB_ROWS, JOB_COLUMNS, JOB_SUMS = 768, 512, 1 << 17  # at most
 # Rough cycles for one step: to multiply a block, to copy a block of the source, and to fetch a block of weights.
 _MULTIPLY, _COPY, _FETCH = 90, 150, 150
@@ -30,7 +31,7 @@ class Parts(NamedTuple):
 
 def is_dense(gemm: Gemm, pack: int) -> bool:
     """Whether a tap's channels follow the last's within a word, as suits an image's three. There is then one part."""
-    return gemm.has_fixed_channels and gemm.channels % pack != 0 and gemm.depth <= PART_WORDS * pack
+    return gemm.has_fixed_channels and gemm.channels % pack != 0 and gemm.depth <= _PART_WORDS * pack
 
 
 def choose_parts(gemm: Gemm, pack: int) -> Parts:
@@ -38,10 +39,11 @@ def choose_parts(gemm: Gemm, pack: int) -> Parts:
     if is_dense(gemm, pack):
         return Parts(gemm.taps, gemm.channels, joinable_taps(gemm, gemm.channels, 1, gemm.depth))
     words = ceil_div(gemm.channels, pack)
-    if words > PART_WORDS:
-        return Parts(1, _even_share(words, PART_WORDS, SIDE) * pack, 1)
-    joined = joinable_taps(gemm, words, pack, PART_WORDS)
-    return Parts(_even_share(gemm.taps, PART_WORDS // words, joined), gemm.channels, joined)
+    most = LONGEST_PART if gemm.taps * words <= LONGEST_PART else _PART_WORDS
+    if words > most:
+        return Parts(1, _even_share(words, most, SIDE) * pack, 1)
+    joined = joinable_taps(gemm, words, pack, most)
+    return Parts(_even_share(gemm.taps, most // words, joined), gemm.channels, joined)
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -20,17 +21,24 @@ class TileUnit(NamedTuple):
     """`vectors` is the vector unit for the same types. It is wrong on the same values, and knows what to do then."""
 
     vectors: MultiplyUnit
-    pitch: int  # of the source's rows, in words
+    pitch: int  # of the rows of the source's copy, in words
 
     def clear(self) -> None:
         for tile in range(4):
             zero_tile(tile)
 
-    def multiply(self, source: Pointer, word: Index, weights: Pointer) -> None:
-        """Tile registers are not renamed, so each load comes just before its first use, and long after its last."""
+    def halves(self, source: Pointer) -> list[tuple[Pointer, Index]]:
+        """The two tiles of a block whose rows are all `pitch` apart."""
+        return [(source + row * self.pitch, self.pitch) for row in (0, SIDE)]
+
+    def multiply(self, source: Sequence[tuple[Pointer, Index]], weights: Pointer) -> None:
+        """Tile registers are not renamed, so each load comes just before its first use, and long after its last.
+
+        `source` has a start and a pitch for each of its two tiles.
+        """
         for i, j in product(range(2), repeat=2):
             if j == 0:
-                load_tile(_LEFT + i, source + (word + i * SIDE * self.pitch), self.pitch, False)
+                load_tile(_LEFT + i, *source[i], False)
             if i == 0:
                 load_tile(_RIGHT + j, weights + j * SIDE, BLOCK, True)
             multiply_tiles(2 * i + j, _LEFT + i, _RIGHT + j, (self.vectors.src_type, self.vectors.weights_type))
@@ -38,6 +46,11 @@ class TileUnit(NamedTuple):
     def save(self, block: Pointer) -> None:
         for i, j in product(range(2), repeat=2):
             store_tile(2 * i + j, block + (i * BLOCK + j) * SIDE, BLOCK)
+
+    def weights_need_exact(self, weights: Pointer) -> Truth:
+        """Those of one step."""
+        quarter = SIDE * BLOCK // 4
+        return self.vectors.needs_exact([weights + i * quarter for i in range(4)], quarter)
 
     def source_needs_exact(self, source: Pointer, words: Index) -> Truth:
         def check(found: Value, first: Index) -> Value:

@@ -21,6 +21,8 @@ from gpudnn.kernels.language import (
     Truth,
     Value,
     all_of,
+    constant,
+    either,
     group_id,
     index,
     iota,
@@ -30,8 +32,9 @@ from gpudnn.kernels.language import (
     select,
 )
 from gpudnn.kernels.layout.sweep import ceil_div
+from gpudnn.kernels.math.branches import any_lane
 
-from gpudnn.descriptors.types import INDEX
+from gpudnn.descriptors.types import INDEX, MASK
 
 _ORDER, _KIND, _CUTS, _OFFSET, _POSITIONS = range(5)  # the table's fields
 _LANES = 8  # rows that one vector fills in
@@ -153,6 +156,15 @@ class Origins(NamedTuple):
     def cuts(self, first_slot: Index) -> Index:
         """A bit for each spatial axis, from the last on, whose border cuts one of this tile's windows."""
         return reduce(or_, self._read(_CUTS, first_slot)) if self.matrix.is_padded or self.has_offset else 0
+
+    def lie_evenly(self, first_row: Index, count: int, spacing: Index) -> Truth:
+        """Whether the job has these rows, and their windows are whole and this far apart. They must not be sorted."""
+
+        def check() -> Value:
+            cuts, offsets = (self.table.load(self._start(field) + first_row, count) for field in (_CUTS, _OFFSET))
+            return ~any_lane(cuts | offsets - offsets[0] - iota(count) * spacing != 0)
+
+        return either(first_row + count <= self.job.rows, check, lambda: constant(0, MASK))
 
 
 def _kinds(matrix: Im2col, tile: Tile) -> Any:
