@@ -27,6 +27,7 @@ class Usage(NamedTuple):
     # Variables, and attributes as ".name", that it does more with than to call them and use their attributes.
     escaping: frozenset[str]
     callees: frozenset[str]  # those with which the expression for a called function begins
+    compares_identities: bool  # by `is`, with anything but a constant such as None
 
     def cannot_tell(self, name: str, value: object) -> bool:
         """Whether it would do the same with something that only passes on calls and attribute access."""
@@ -56,6 +57,8 @@ def usage(code: CodeType) -> Usage:
         frozenset(assigned.union(*(x.assigned_cells for x in inner))),
         frozenset(escaping.union(*(x.escaping for x in inner))),
         frozenset(callees.union(*(x.callees for x in inner))),
+        any(a.opname != "LOAD_CONST" and b.opname == "IS_OP" for a, b in pairwise(instructions))
+        or any(x.compares_identities for x in inner),
     )
 
 

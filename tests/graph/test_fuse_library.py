@@ -61,6 +61,11 @@ def test_a_selection_has_the_values_of_its_moment(engine, body):
     steps_of(*program(engine, body))
 
 
+def test_a_norm_of_integers_is_a_float(host):
+    x = np.int8([[-128, 100], [1, 2]])
+    assert dnn.fuse(lambda x: np.linalg.norm(x, 1, axis=1))(x).tolist() == [228.0, 3.0]
+
+
 def test_a_keyword_that_the_library_lacks_is_its_error(sycl):
     function, *arrays = program(sycl, "return xp.clip(x, a_min=0, a_max=1)")
     for each in (function, dnn.fuse(function)):

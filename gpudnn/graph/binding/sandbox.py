@@ -65,6 +65,8 @@ class Sandbox:
         self._spellings: dict[int, tuple[Any, str]] = {}  # each value in the sandbox that the bound call has
         self._namespaces: dict[int, _Globals] = {}
         self._escaping: set[str] = set()  # the names that its functions do more with than to call them
+        self._compares_identities = False  # whether any of its functions does
+        self._immutables: dict[int, list[str]] = defaultdict(list)  # the variables of each number, string and tuple
         self._attribute_dicts: list[str] = []  # of modules and objects
         self.instances: dict[int, Instance] = {}  # by the identity of their stand-ins
         self.classes: dict[int, type] = {}
@@ -84,6 +86,8 @@ class Sandbox:
         if id(value) in self._first_seen:
             script.require(f"{at} is {self._first_seen[id(value)][1]}")
             return self._mirrors[self._first_seen[id(value)][1]]
+        if kind in _VALUES or (_is_tuple(kind) and at != "arguments"):
+            self._immutables[id(value)].append(at)
         if is_harmless(value) or value is self.trace.library.array_class:
             script.require_same(at, value)
         elif kind in FIXED_NUMBERS and self._varies(value):
@@ -218,6 +222,7 @@ class Sandbox:
         if reason := way_out(function.__code__):
             raise Doubt(f"{function.__name__} {reason}")
         self._escaping |= usage(function.__code__).escaping
+        self._compares_identities |= usage(function.__code__).compares_identities
         self.script.require_same(f"{at}.__globals__", names := function.__globals__)
         cells = tuple(self.read(f"{at}.__closure__[{n}]", x) for n, x in enumerate(function.__closure__ or ()))
         twin = FunctionType(function.__code__, self._namespace(names), closure=cells)
@@ -252,6 +257,8 @@ class Sandbox:
         changes = {place: value for changed in self.changes for place, value in changed().items()}
         if changes:  # a dict that also holds attributes would have two mirrors, which could disagree
             self._alike[dict] += self._attribute_dicts
+        if self._compares_identities:
+            self._require_same_identities()
         self.trace.finish()
         for kind, alike in self._alike.items():
             if len(alike) > 1 and (changes or kind is not CellType):
@@ -259,6 +266,15 @@ class Sandbox:
         for place, value in changes.items():
             self.script.act(f"{place} = {self._spelt(value)}")
         return self._spelt(result)
+
+    def _require_same_identities(self) -> None:
+        """Immutable values are checked by value or by type, which says nothing of `t is np.nan`."""
+        for first, *others in self._immutables.values():
+            self._alike[object].append(first)
+            for at in others:
+                if self._mirrors[at] is not self._mirrors[first]:
+                    raise Doubt("it uses `is`, and finds one number or tuple in two places")
+                self.script.require(f"{at} is {first}")
 
     def close(self) -> None:
         """Break its cycles, which would keep the caller's arrays alive until the garbage collector came."""

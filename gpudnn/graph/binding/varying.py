@@ -14,7 +14,7 @@ from gpudnn.graph.binding.script import Doubt, Script
 PYTHON_NUMBERS = frozenset([int, float, bool])
 FIXED_NUMBERS = PYTHON_NUMBERS | {np.dtype(code).type for code in "?efd" + np.typecodes["AllInteger"]}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
-_OTHER_OPERATORS = ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne", "getitem")
+_OTHER_OPERATORS = ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "getitem")
 _CONVERSIONS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "index": operator.index}
 _ROUNDINGS: dict[str, Any] = {"round": round, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
 
@@ -49,7 +49,7 @@ def derived(function: Callable[..., Any], *operands: Any) -> Any:
     at = script.read(f"{script.constant(function)}({listed})")
     if type(value) not in FIXED_NUMBERS:
         raise Doubt(f"it makes a {type(value).__name__} of a number that changes")
-    if type(value) is not bool:
+    if type(value) not in (bool, np.bool_):
         return Varying(script, at, value)
     script.require_same(at, value)
     return value
@@ -63,6 +63,19 @@ def _method(function: Callable[..., Any], order: int = 1) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         takes = function is operator.getitem or all(map(is_number, operands))
         return derived(function, *operands[::order]) if takes else NotImplemented
+
+    return method
+
+
+def _equality(name: str) -> Callable[..., Any]:
+    """Where neither side answers, Python would compare identities, and find `np.arange(4) == 2` false."""
+    of_numbers = _method(getattr(operator, name))
+
+    def method(self: Varying, other: Any) -> Any:
+        if is_number(other) or other is None or type(other) is str:
+            return of_numbers(self, other)
+        answer = getattr(type(other), name)(other, self)
+        return self._refuse() if answer is NotImplemented else answer
 
     return method
 
@@ -81,6 +94,7 @@ def _add_methods() -> None:
     methods |= {f"r{name}": _method(getattr(operator, f"__{name}__"), order=-1) for name in _ARITHMETIC}
     methods |= {name: _method(function) for name, function in _ROUNDINGS.items()}
     methods |= {name: _conversion(function) for name, function in _CONVERSIONS.items()}
+    methods |= {name: _equality(f"__{name}__") for name in ("eq", "ne")}
     for name, method in methods.items():
         setattr(Varying, f"__{name}__", method)
 

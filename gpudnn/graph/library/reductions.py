@@ -107,7 +107,8 @@ def norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any 
     if (ord is None and (axis is None or 0 < count <= 2)) or (ord, count) in ((2, 1), ("fro", 2)):
         return calls.reduce(trace, "l2", x, axis, bool(keepdims))
     require(count == 1 and ord in (1, np.inf, -np.inf))
-    return calls.reduce(trace, "sum" if ord == 1 else "max" if ord > 0 else "min", abs(x), axis, bool(keepdims))
+    sizes = abs(floats(trace, x))
+    return calls.reduce(trace, "sum" if ord == 1 else "max" if ord > 0 else "min", sizes, axis, bool(keepdims))
 
 
 # Products.
@@ -116,9 +117,8 @@ def norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any 
 @records()
 def matmul(trace: Trace, a: Any, b: Any, /) -> Any:
     if getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 1 and a.shape == b.shape and a.dtype.char in "fd":
-        return calls.reduce(
-            trace, "sum", trace.own(a) * floats(trace, trace.own(b)), None, False
-        )  # which joins other reductions
+        products = trace.own(a) * floats(trace, trace.own(b))
+        return calls.reduce(trace, "sum", products, None, False)  # which joins other reductions
     return calls.matmul(trace, (a, b))
 
 
