@@ -16,7 +16,7 @@ import numpy as np
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.errors import CannotCompile
 from gpudnn.graph import namespaces
-from gpudnn.graph.binding.bound_calls import BoundCalls, Call, rehearse
+from gpudnn.graph.binding.bound_calls import BoundCalls, Invocation, rehearse
 from gpudnn.graph.binding.rehearsal import numpy_raises
 from gpudnn.graph.binding.sandbox import FUSED
 from gpudnn.graph.containers import PLAIN, Copy, is_record, map_tree, replace_within
@@ -124,7 +124,7 @@ def _copied(x: Any) -> Any:
     return x.copy("K") if _is_lazy_class(kind) else x
 
 
-def _trace(call: Call, log: list[str] | None = None) -> Any:
+def _trace(call: Invocation, log: list[str] | None = None) -> Any:
     """Run the function's Python on lazy arrays."""
     function, arguments, keywords, example, leader, tree = call
     trace = Fusing(example, leader, tree)
@@ -152,7 +152,7 @@ class _Function:
         self._function, self._trees, self.bound_calls = function, dict[Any, Tree](), BoundCalls()
         self._runs_later = any(x(function) for x in (isgeneratorfunction, iscoroutinefunction, isasyncgenfunction))
 
-    def _call(self, arguments: Any, keywords: Any) -> Call | None:
+    def _call(self, arguments: Any, keywords: Any) -> Invocation | None:
         """None if it must run unfused."""
         if self._runs_later or (example := _example(self._function, (*arguments, *keywords.values()))) is None:
             return None
@@ -161,7 +161,7 @@ class _Function:
             return None
         key = leader.engine, leader.library
         tree = self._trees.get(key) or self._trees.setdefault(key, Tree())
-        return Call(self._function, arguments, keywords, example, leader, tree)
+        return Invocation(self._function, arguments, keywords, example, leader, tree)
 
     def run(self, arguments: Any, keywords: Any) -> Any:
         if RECORDER.get() is not None and not self._runs_later:  # it becomes part of the function that called it

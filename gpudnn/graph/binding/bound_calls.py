@@ -25,7 +25,7 @@ _MAY_VARY = (
 _LONGEST_PAUSE = 4096  # in calls that no bound call takes
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any]
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
     log: list[str]  # the kernels; or else what stood in the way
 
 
-def rehearse(call: Call, varies: Callable[[Any], bool] = lambda number: False) -> Outcome:
+def rehearse(call: Invocation, varies: Callable[[Any], bool] = lambda number: False) -> Outcome:
     """It has no effect. An error may be the sandbox's own, so it is left to the real call to raise one."""
     script = Script()
     trace = Rehearsal(call.example, call.leader, call.tree, script)
@@ -66,7 +66,7 @@ class BoundCalls:
         self._first: dict[int, str] = {}  # each number that a rehearsal has read, by its position among them
         self._varying: set[int] = set()
 
-    def learn(self, call: Call) -> tuple[Any] | None:
+    def learn(self, call: Invocation) -> tuple[Any] | None:
         """For a call that none has taken. If a rehearsal is due and succeeds, its bound call takes this one.
 
         Rehearsals grow rare while they do not help, since each costs as much as several traces.
@@ -84,7 +84,7 @@ class BoundCalls:
         self.known[:] = bound, *self.known[: _MOST_BOUND - 1]
         return result
 
-    def _varies(self, call: Call, positions: Iterator[int], kinds: tuple[type, ...], number: Any) -> bool:
+    def _varies(self, call: Invocation, positions: Iterator[int], kinds: tuple[type, ...], number: Any) -> bool:
         """A float that is an argument is expected to change, and so is any number that has changed once."""
         is_argument = type(number) is float and any(x is number for x in call.arguments)
         if self._first.setdefault(position := next(positions), repr(number)) != repr(number) or is_argument:

@@ -37,13 +37,13 @@ _TUPLE_MEMBERS = {*vars(namedtuple("Empty", "")), "__annotations__", "__orig_bas
 _TUPLE_MEMBERS |= {"__firstlineno__", "__static_attributes__", "__annotations_cache__"}
 
 
-def _is_tuple(kind: Any) -> bool:
+def _is_plain_tuple(kind: Any) -> bool:
     """A named tuple's own methods would run outside the sandbox."""
     is_named = kind.__bases__ == (tuple,) and hasattr(kind, "_make")
     return kind in (tuple, PostOp) or (is_named and vars(kind).keys() <= {*_TUPLE_MEMBERS, *kind._fields})
 
 
-class _Globals(dict[str, Any]):
+class _MirroredGlobals(dict[str, Any]):
     """It holds what the function assigns, and mirrors the rest."""
 
     def __init__(self, read: Callable[[str], Any]) -> None:
@@ -63,7 +63,7 @@ class Sandbox:
         self._first_seen: dict[int, tuple[Any, str]] = {}  # each mutable object, and its variable
         self._alike: dict[Any, list[str]] = defaultdict(list)  # those that could pass each other's checks
         self._spellings: dict[int, tuple[Any, str]] = {}  # each value in the sandbox that the bound call has
-        self._namespaces: dict[int, _Globals] = {}
+        self._namespaces: dict[int, _MirroredGlobals] = {}
         self._escaping: set[str] = set()  # the names that its functions do more with than to call them
         self._compares_identities = False  # whether any of its functions does
         self._immutables: dict[int, list[str]] = defaultdict(list)  # the variables of each number, string and tuple
@@ -86,7 +86,7 @@ class Sandbox:
         if id(value) in self._first_seen:
             script.require(f"{at} is {self._first_seen[id(value)][1]}")
             return self._mirrors[self._first_seen[id(value)][1]]
-        if kind in _VALUES or (_is_tuple(kind) and at != "arguments"):
+        if kind in _VALUES or (_is_plain_tuple(kind) and at != "arguments"):
             self._immutables[id(value)].append(at)
         if is_harmless(value) or value is self.trace.library.array_class:
             script.require_same(at, value)
@@ -97,7 +97,7 @@ class Sandbox:
         elif kind is slice:
             script.require_type(at, slice)
             return slice(*(self.read(f"{at}.{name}", getattr(value, name)) for name in ("start", "stop", "step")))
-        elif _is_tuple(kind):
+        elif _is_plain_tuple(kind):
             return tuple.__new__(kind, self._items(at, value))
         else:
             self._first_seen[id(value)] = value, at  # one that holds itself ends the rehearsal, with a KeyError
@@ -133,7 +133,7 @@ class Sandbox:
         if id(value) in REFLECTIONS:
             return StandIn(kind, partial(REFLECTIONS[id(value)], self))
         if issubclass(kind, type):
-            return class_stand_in(self, value, value if _is_tuple(value) else None)
+            return class_stand_in(self, value, value if _is_plain_tuple(value) else None)
         if kind is FunctionType and value in FUSED:
             return StandIn(kind, self.read(f"{at}.__wrapped__.__wrapped__", value.__wrapped__.__wrapped__))
         return None
@@ -231,7 +231,7 @@ class Sandbox:
                 setattr(twin, name, self.read(f"{at}.{name}", getattr(function, name)))
         return twin
 
-    def _namespace(self, names: dict[str, Any]) -> _Globals:
+    def _namespace(self, names: dict[str, Any]) -> _MirroredGlobals:
         if id(names) in self._namespaces:
             return self._namespaces[id(names)]
         self._attribute_dicts.append(at := self.script.constant(names))
@@ -243,7 +243,7 @@ class Sandbox:
             found = self.read(f"{self.script.constant(vars(builtins))}[{name!r}]", vars(builtins)[name])
             return StandIn(type, as_float) if found is float and name not in self._escaping else found
 
-        mirror = self._namespaces[id(names)] = _Globals(read)
+        mirror = self._namespaces[id(names)] = _MirroredGlobals(read)
         self.changes.append(lambda: {f"{at}[{name!r}]": x for name, x in mirror.items() if name != "__builtins__"})
         return mirror
 
@@ -296,7 +296,7 @@ class Sandbox:
             return str(object.__getattribute__(x, "at"))
         if issubclass(kind, Traced):
             return self.trace.spelt(x, self._spelt)
-        if kind is list or _is_tuple(kind):
+        if kind is list or _is_plain_tuple(kind):
             items = "".join(f"{self._spelt(item)}, " for item in x)
             named = f"tuple.__new__({self.script.constant(kind)}, ({items}))"
             return f"[{items}]" if kind is list else f"({items})" if kind is tuple else named
