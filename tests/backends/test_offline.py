@@ -25,6 +25,7 @@ from gpudnn.graph.capturing import Capturing
 from gpudnn.graph.fusion import optimize
 from gpudnn.graph.schedule import Schedule
 from gpudnn.graph.states import State
+from gpudnn.planning.planner import IMPLEMENTATIONS
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.toolchain import Toolchain
@@ -180,7 +181,7 @@ def test_the_problems_cover_every_kernel_and_implementation():
     kernels_used = [kernel for primitive in primitives for kernel in kernels_of(primitive)]
     used = {kernel.body.__name__ for kernel in (*kernels_used, kernel_with_borders(INTEL))}
     assert all(name.startswith(NOT_FOR_INTEL_GPUS) for name in bodies - used), bodies - used
-    offered = {implementation.name for primitive in primitives for implementation in primitive.implementations}
+    offered = {each.name for primitive in primitives for each in IMPLEMENTATIONS[type(primitive.op)]}
     unused = offered - {primitive.impl for primitive in primitives} - {"via_reorder"}  # which has no kernel of its own
     assert all(name.startswith(NOT_FOR_INTEL_GPUS) for name in unused), unused
 
