@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
@@ -40,6 +40,15 @@ def reshaped(shadow: Any, shape: Any) -> Any:
         if shadow.size and cut not in cuts and outer != size * inner:
             raise NotLazy("it needs a copy")
     return shadow.reshape(wanted)
+
+
+def common_factors(shape: Sequence[int], other: Sequence[int]) -> list[Shape]:
+    """Each axis in factors, such that the axes of another shape of that size are products of them too."""
+    cuts = sorted({1, *accumulate(shape, mul), *accumulate(other, mul)})
+    if not cuts[0] or any(high % low for low, high in pairwise(cuts)) or len(cuts) > MAX_RANK + 1:
+        raise NotLazy("the shapes have no factors in common")
+    bounds = pairwise(accumulate(shape, mul, initial=1))
+    return [tuple(high // low for low, high in pairwise(cuts) if first <= low < last) for first, last in bounds]
 
 
 def _as_map(shape: Shape, change: Callable[[Any], Any]) -> View | None:

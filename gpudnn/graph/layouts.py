@@ -12,13 +12,13 @@ from gpudnn.graph.statements import Call, Graph
 from gpudnn.graph.views import View
 
 CONVOLUTIONS = (ops.Convolution, ops.ConvolutionTranspose, ops.ConvolutionBackwardData)
-_LEAST_CHANNELS = 8  # fewer would leave most of a vector empty
+LEAST_CHANNELS = 8  # fewer would leave most of a vector empty
 
 
 def is_image(view: View, graph: Graph) -> bool:
     """Whether it sees a buffer of images, with the channels before the pixels. Any of their axes may be split."""
     shape = graph.buffers[view.buffer].desc.shape
-    if view.is_flat or not 3 <= len(shape) <= 5 or len(view.shape) < 3 or shape[1] < _LEAST_CHANNELS:
+    if view.is_flat or not 3 <= len(shape) <= 5 or len(view.shape) < 3 or shape[1] < LEAST_CHANNELS:
         return False
     channels = [axis for axis, step in enumerate(view.steps) if step[1]]
     return bool(channels) and not any(any(step[2:]) for step in view.steps[: channels[-1] + 1])

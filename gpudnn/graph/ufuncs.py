@@ -85,7 +85,7 @@ def result_desc(trace: Trace, shape: Shape, dtype: DataType, like: Sequence[Desc
     return Desc(shape, dtype, Layout(tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))))
 
 
-def _computing_type(dtype: DataType) -> DataType:
+def computing_type(dtype: DataType) -> DataType:
     return MASK if dtype is boolean else f32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
@@ -179,8 +179,8 @@ class Ufunc:
         if self.has_moderate_divisor and dtype in (f32, f64) and isinstance(divisor := operands[-1], Given):
             return reciprocals.quotient(builder, nodes[0], divisor.name, dtype), result
         nodes += [] if self.exponent is None else [builder.constant(self.exponent)]
-        node = builder.apply(op, _computing_type(dtype), *nodes)
-        return builder.apply("convert", result, node) if _computing_type(result) not in (result, MASK) else node, result
+        node = builder.apply(op, computing_type(dtype), *nodes)
+        return builder.apply("convert", result, node) if computing_type(result) not in (result, MASK) else node, result
 
     def describe(self, trace: Trace, state: State, *operands: Operand) -> None:
         builder, shape = Builder(), _shape(operands)

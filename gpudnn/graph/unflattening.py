@@ -8,17 +8,15 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 from math import prod
-from operator import mul
 
 import numpy as np
 
 from gpudnn import ops
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.expression import COPY, Built
-from gpudnn.descriptors.limits import MAX_RANK
-from gpudnn.graph.forms import NotLazy, reshaped
+from gpudnn.graph.forms import NotLazy, common_factors, reshaped
 from gpudnn.graph.layouts import CONVOLUTIONS, is_image
 from gpudnn.graph.reindexing import changed_view
 from gpudnn.graph.statements import Assign, Buffer, Call, Graph, Statement
@@ -58,19 +56,10 @@ def _image_shape(graph: Graph, view: View) -> Shape | None:
     )
 
 
-def _factors(shape: Shape, other: Shape) -> list[Shape]:
-    """Each axis in factors, so that the axes of both shapes are products of them."""
-    cuts = sorted({1, *accumulate(shape, mul), *accumulate(other, mul)})
-    if any(high % low for low, high in pairwise(cuts)) or len(cuts) > MAX_RANK + 1:
-        raise NotLazy("the shapes have no factors in common")
-    bounds = pairwise(accumulate(shape, mul, initial=1))
-    return [tuple(high // low for low, high in pairwise(cuts) if first <= low < last) for first, last in bounds]
-
-
 def _over_image(graph: Graph, call: Call, image: Shape) -> Call:
     """A reduction."""
     src, axes = call.views["src"], call.op.problem.axes
-    factors = [(size, axis in axes) for axis, sizes in enumerate(_factors(src.shape, image)) for size in sizes]
+    factors = [(size, axis in axes) for axis, sizes in enumerate(common_factors(src.shape, image)) for size in sizes]
     shapes = {"src": tuple(n for n, _ in factors), "dst": tuple(1 if is_reduced else n for n, is_reduced in factors)}
     views = {name: _reshaped(graph, call.views[name], shape) for name, shape in shapes.items()}
     reduced = tuple(axis for axis, (_, is_reduced) in enumerate(factors) if is_reduced)
@@ -83,7 +72,7 @@ def _in_image(graph: Graph, view: View, image: Shape, copies: list[Statement]) -
     try:
         return _reshaped(graph, view, image)
     except NotLazy:
-        groups = _factors(image, view.shape)
+        groups = common_factors(image, view.shape)
     split = _reshaped(graph, view, sum(groups, ()))
     steps = iter(split.steps)
     moves = [any(map(any, [*islice(steps, len(sizes))])) for sizes in groups]

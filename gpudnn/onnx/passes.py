@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from gpudnn.onnx import patterns, qdq, weights
 from gpudnn.onnx.reading import Network
 from gpudnn.onnx.rewriting import Rewriter
@@ -38,6 +40,12 @@ def _fold_constants(network: Network, but: str = "") -> None:
     network.nodes[:] = nodes
 
 
+def _spelt(attributes: Any) -> str:
+    """With every digit of a tensor among them, which NumPy would otherwise round."""
+    with np.printoptions(floatmode="unique"):
+        return repr(attributes)
+
+
 def _merge_repeats(network: Network) -> None:
     """Nodes read the first of equal values. A branch names its inputs itself, so it keeps them."""
     first: dict[Any, Any] = {}
@@ -46,7 +54,7 @@ def _merge_repeats(network: Network) -> None:
     for number, node in enumerate(network.nodes):
         if node.op != "If":
             network.nodes[number] = node = node._replace(inputs=tuple(same.get(x, x) for x in node.inputs))
-            key = node.op, node.inputs, repr(node.attributes), tuple(map(bool, node.outputs))
+            key = node.op, node.inputs, _spelt(node.attributes), tuple(map(bool, node.outputs))
             outputs = node.inputs if node.op == "Identity" else first.setdefault(key, node.outputs)
             same.update(zip(node.outputs, outputs, strict=True))
     _drop_unused(network)

@@ -9,6 +9,7 @@ import numpy as np
 from gpudnn.api.reductions import reduce
 from gpudnn.descriptors.attributes import Quant
 from gpudnn.descriptors.types import DataType, f32, s8, s16, s32, u8
+from gpudnn.graph.library.table import checked_axis
 from gpudnn.onnx.elementwise import clip
 from gpudnn.onnx.products import matmul
 from gpudnn.onnx.shapes import gather
@@ -18,7 +19,6 @@ from gpudnn.onnx.values import (
     Value,
     apply,
     cast,
-    checked_axis,
     is_known,
     lazy,
     per_axis,
@@ -32,7 +32,7 @@ from gpudnn.onnx.windows import conv
 def _spread(parameter: Value, like: Value, axis: int, block_size: int) -> Value:
     """A scale or a zero point, so that it broadcasts to the tensor."""
     if not block_size:
-        return per_axis(parameter, axis, like.ndim) if parameter.size != 1 else reshape(parameter, ())
+        return per_axis(parameter, axis, like.ndim)
     return gather(parameter, np.arange(like.shape[checked_axis(axis, like.ndim)]) // block_size, axis=axis)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpudnn.api import reductions
 from gpudnn.descriptors.types import boolean, f32, f64
+from gpudnn.graph.library.table import checked_axis
 from gpudnn.onnx.elementwise import widest_float
 from gpudnn.onnx.shapes import gather, pad
 from gpudnn.onnx.table import operator
@@ -18,7 +19,6 @@ from gpudnn.onnx.values import (
     along,
     apply,
     cast,
-    checked_axis,
     concatenate,
     is_known,
     lazy,

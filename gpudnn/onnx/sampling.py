@@ -11,6 +11,7 @@ import numpy as np
 
 from gpudnn.api import shaping
 from gpudnn.descriptors.types import f32, f64
+from gpudnn.graph.library.table import checked_axis
 from gpudnn.onnx.elementwise import clip
 from gpudnn.onnx.shapes import Ints, gather, gather_points
 from gpudnn.onnx.shapes import positions as indices_along
@@ -20,7 +21,6 @@ from gpudnn.onnx.values import (
     along,
     apply,
     cast,
-    checked_axis,
     checked_shape,
     lazy,
     per_axis,

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gpudnn.graph.library.table import checked_axis
 from gpudnn.onnx.shapes import positions
 from gpudnn.onnx.table import operator
-from gpudnn.onnx.values import Value, checked_axis, checked_shape
+from gpudnn.onnx.values import Value, checked_shape
 
 _MOST_SAMPLES = 4096  # along one axis of a bin, so that an absurd region cannot exhaust the memory
 _COMBINE: Any = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import ceil, prod
-from operator import mul
 from typing import Any
 
 import numpy as np
 
 from gpudnn.api import shaping
-from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.descriptors.types import DataType, s64
+from gpudnn.graph.forms import NotLazy, common_factors
+from gpudnn.graph.library.table import checked_axis
 from gpudnn.onnx.table import Node, operator
 from gpudnn.onnx.values import (
     Value,
@@ -20,7 +20,6 @@ from gpudnn.onnx.values import (
     apply,
     broadcast,
     cast,
-    checked_axis,
     checked_shape,
     concatenate,
     is_known,
@@ -89,12 +88,12 @@ def reshape_to(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
 
 def _transpose_groups(x: Value, shape: Ints, perm: Ints) -> Value:
     """The elements of `x.reshape(shape).transpose(perm)`, in its order. Axes are split for that, but not merged."""
-    ends = [*accumulate(shape, mul, initial=1)]
-    cuts = sorted({*ends, *accumulate(x.shape, mul)})
-    if not x.size or len(cuts) > MAX_RANK + 1 or any(b % a for a, b in pairwise(cuts)):
+    try:
+        factors = common_factors(shape, x.shape)
+    except NotLazy:
         return transpose(reshape(x, shape), perm)
-    order = [n for axis in perm for n in range(cuts.index(ends[axis]), cuts.index(ends[axis + 1]))]
-    return transpose(reshape(x, [b // a for a, b in pairwise(cuts)]), order)
+    firsts = [*accumulate(map(len, factors), initial=0)]
+    return transpose(reshape(x, sum(factors, ())), [n for axis in perm for n in range(firsts[axis], firsts[axis + 1])])
 
 
 @operator("recognized.Rearrange", "fold", "shapes")

@@ -20,13 +20,14 @@ from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.limits import MAX_RANK
 from gpudnn.descriptors.numbers import Scalar
 from gpudnn.descriptors.tags import Layout
-from gpudnn.descriptors.types import MASK, DataType, as_type, boolean, f32, f64
+from gpudnn.descriptors.types import DataType, as_type, boolean, f32, f64
 from gpudnn.graph.forms import NotLazy, reshaped
+from gpudnn.graph.library.table import checked_axis
 from gpudnn.graph.library.viewing import view
 from gpudnn.graph.statements import Assign
 from gpudnn.graph.states import Given, State
 from gpudnn.graph.trace import Trace, Traced
-from gpudnn.graph.ufuncs import cast_node
+from gpudnn.graph.ufuncs import cast_node, computing_type
 from gpudnn.kernels.math.ops import OPS
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.engine import Data
@@ -68,12 +69,6 @@ def checked_shape(shape: Sequence[int]) -> Shape:
     if len(shape) > MAX_RANK:
         raise ValueError(f"the shape {tuple(shape)} has more than {MAX_RANK} axes")
     return tuple(shape)
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"axis {axis} is out of range for {rank} axes")
-    return axis % rank
 
 
 def lazy(x: Value, dtype: DataType | None = None) -> Value:
@@ -258,7 +253,7 @@ def apply(op: str, *operands: Value) -> Value:
 
     dtype = common_type(values)
     result = boolean if OPS[op].is_predicate else dtype
-    computing = MASK if dtype is boolean else f32 if dtype.is_float and dtype.bits < 32 else dtype
+    computing = computing_type(dtype)
     is_fixed = op == "power" and type(values[1]) in (int, float) and values[1] in OPS[op].constants
     fixed, values = (values[1:], values[:1]) if is_fixed else ((), values)
     inputs = [*map(lazy, conditions), *(_operand(x, dtype) for x in values)]

@@ -11,11 +11,10 @@ import numpy as np
 from gpudnn.api import functions
 from gpudnn.api.reductions import reduce
 from gpudnn.descriptors.types import f32, f64
+from gpudnn.graph.layouts import LEAST_CHANNELS
 from gpudnn.onnx.shapes import Ints
 from gpudnn.onnx.table import operator
 from gpudnn.onnx.values import SETTINGS, Value, along, apply, broadcast, cast, concatenate, lazy, reshape, type_of
-
-_LEAST_CHANNELS = 8  # for which channels-last is faster
 
 
 def _halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -34,7 +33,7 @@ def _geometry(x: Value, kernel: Ints, auto_pad: str, pads: Ints, strides: Ints, 
 
 
 def _layout(rank: int, channels: int) -> str | None:
-    return ("nwc", "nhwc", "ndhwc")[rank - 3] if channels >= _LEAST_CHANNELS and 3 <= rank <= 5 else None
+    return ("nwc", "nhwc", "ndhwc")[rank - 3] if channels >= LEAST_CHANNELS and 3 <= rank <= 5 else None
 
 
 @operator("Conv")

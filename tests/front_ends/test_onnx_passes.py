@@ -136,3 +136,11 @@ def test_a_shortcut_joins_the_last_convolution(host, size):
     body = "a = Conv(x, w, bias)  b = Conv<strides = [2]>(z, v, bias)  y = Add(a, b)"
     weights = {"w": normal(8, 2, 1), "v": normal(8, 3, 1), "bias": normal(8)}
     assert kernels(body, {"x": normal(2, 2, 3), "z": normal(2, 3, size)}, 3, **weights).count("conv") == 1
+
+
+def test_nodes_whose_attributes_print_alike_stay_apart(host):
+    fills = [f"{name} = ConstantOfShape<value=float[1]{{{x}}}>(s)" for name, x in (("a", 1.001), ("b", 1.002))]
+    with np.printoptions(precision=2):
+        kernels(
+            f"s = Shape(x)  {'  '.join(fills)}  d = Sub(b, a)  q = Div(x, d)  y = Add(q, x)", {"x": normal(2, 3)}, 2
+        )

@@ -44,5 +44,6 @@ def floats(trace: Trace, x: Any) -> Any:
 
 
 def checked_axis(axis: Any, rank: int) -> int:
-    require(-rank <= operator.index(axis) < rank, f"axis {axis} is out of range")
+    if not -rank <= operator.index(axis) < rank:
+        raise ValueError(f"axis {axis} is out of range for {rank} axes")
     return operator.index(axis) % rank
