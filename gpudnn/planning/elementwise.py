@@ -11,7 +11,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.expression import Builder
 from gpudnn.descriptors.numbers import Known
 from gpudnn.descriptors.tags import Layout
-from gpudnn.descriptors.types import DataType, s32
+from gpudnn.descriptors.types import DataType, e8m0, s32
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import pad, short_rows, stream, transpose, zero_pad
 from gpudnn.kernels.epilogue.output import Output
@@ -118,7 +118,12 @@ def with_padding(
     """A copy of (batch, channel, *spatial) that holds all that the windows read, and the windows over that copy."""
     inside = tuple(map(pad.over_copy, windows))
     desc = Desc((*src.shape[:2], *(window.size for window in inside)), dtype, layout)
-    return padded(plan, src, desc, (0, 0, *windows), mode), inside
+    is_whole = all(x == window.on_padded() for x, window in zip(inside, windows, strict=True))
+    if plan.device.is_gpu or not (is_whole and src.size and desc.size) or src.dtype is e8m0:  # which has no zero
+        return padded(plan, src, desc, (0, 0, *windows), mode), inside
+    copy, before = plan.temporary(desc), (0, 0, *(window.before for window in windows))
+    plan.add(pad.launch_padding(pad.Padding(src, before, mode, Known(0, s32), Output(copy)), plan.device))
+    return copy, inside
 
 
 def _has_ragged_words(desc: Desc) -> bool:

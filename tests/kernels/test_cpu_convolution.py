@@ -102,6 +102,22 @@ def test_depthwise_tiles_overhang_the_image(cpu, src, kernel, keywords):
     call.check(cpu)
 
 
+@pytest.mark.parametrize(
+    ("src", "weights", "layout", "keywords", "impl"),
+    [
+        ((2, 6, 40, 61), (6, 3, 3, 5), "axb", {"padding": 1, "groups": 2}, "direct"),
+        ((2, 2, 4500), (3, 2, 7), "abx", {"padding": [(9, 2)], "stride": 2}, "direct"),
+        ((2, 24, 5, 4), (40, 24, 3, 3), "abx", {"padding": 1}, "register_tile"),
+    ],
+    ids=["small groups", "a row in several stretches", "transposed afterwards"],
+)
+def test_the_weights_gradient_of_few_channels_or_pixels(cpu, src, weights, layout, keywords, impl):
+    diff_dst = data(make_call("conv", data(src), data(weights), **keywords).out.shape, layout=layout)
+    call = make_call("conv_backward_weights", data(src, layout=layout), diff_dst, weights, **keywords)
+    assert call.primitive(cpu).impl == impl
+    call.check(cpu)
+
+
 def test_a_channel_multiplier_repeats_lanes(cpu):
     call = conv((2, 11, 7, 9), (44, 1, 3, 3), "axb", out_layout="axb", groups=11, padding=1)
     assert call.primitive(cpu).impl == "depthwise"

@@ -8,10 +8,10 @@ from math import prod
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
-from gpudnn.descriptors.tags import channels_last
+from gpudnn.descriptors.tags import Layout, channels_last
 from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.epilogue.output import Output
-from gpudnn.kernels.gemm.problem import GROUP, IC, TAP, Factor, Gemm
+from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Factor, Gemm
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
@@ -20,11 +20,13 @@ from gpudnn.planning import elementwise, gemm
 from gpudnn.planning.elementwise import staged, unblocked, with_padding
 from gpudnn.planning.gemm import amx, cpu, tensor_core, tensor_core_f64, xmx
 from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
+from gpudnn.planning.gemm.direct_gradient import DIRECT_GRADIENT
 from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation, first_of, named
 
 _MOST_DEPTHWISE_TAPS = 1024
+_FEWEST_TRANSPOSED = 4096  # weights
 _FEWEST_XMX_OUTPUTS, _FEWEST_AMX_OUTPUTS, _MOST_ELEMENTS = 128, 64, 1 << 27
 
 
@@ -65,12 +67,19 @@ def _plan_depthwise(plan: Plan, problem: WeightsGradient) -> None:
 
 
 def _plan_register_tile(plan: Plan, problem: WeightsGradient) -> None:
+    """Its tiles run along the output channels or the input's. A result that does neither is transposed afterwards."""
+    output = problem.output
+    if output.dst.size >= _FEWEST_TRANSPOSED and output.dst.order()[0] >= TAP and output.dst.shape[OC] > 1:
+        layout = Layout((GROUP, *range(TAP, output.dst.rank), IC, OC))
+        sums = plan.temporary(Desc(output.dst.shape, problem.dtype, layout))
+        _plan_register_tile(plan, replace(problem, output=Output(sums)))
+        return elementwise.apply(plan, output.reading(sums))
     problem = _with_padding(plan, problem, problem.dtype)
     src, diff_dst = (_channels_last(plan, x, problem.dtype) for x in (problem.src, problem.diff_dst))
     problem = replace(problem, src=src, diff_dst=diff_dst)
     # The innermost loop runs over as many of the positions' axes as lie evenly in both tensors.
     options = map(problem.as_gemm, range(len(problem.positions)))
-    cpu.plan_split(plan, next(x for x in options if x.src.is_plain(1) and x.weights.is_plain(IC)))
+    return cpu.plan_split(plan, next(x for x in options if x.src.is_plain(1) and x.weights.is_plain(IC)))
 
 
 def _unfolded(plan: Plan, problem: WeightsGradient) -> Gemm:
@@ -102,6 +111,7 @@ def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
 
 
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
+    DIRECT_GRADIENT,
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
     Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
     first_of("tensor_core_f64", tensor_core_f64.IMPLEMENTATIONS).after(_unfolded),

@@ -93,13 +93,13 @@ def _choose_tile(conv: Conv, device: Device) -> Tile:
     return min((tile._replace(axis=axis) for axis in axes), key=partial(_tiles_cost, conv))
 
 
-def _copy_cost(x: Operand, width: int, is_transposed: bool) -> float:
+def copy_cost(x: Operand, width: int, is_transposed: bool) -> float:
     return x.size / width * (20 if is_transposed else 10)
 
 
 def _direct_cost(conv: Conv, device: Device) -> float:
     tile = _choose_tile(conv, device)
-    copying = 0 if _reads_in_place(conv) else _copy_cost(conv.src, tile.width, conv.src.order()[0] == 1)
+    copying = 0 if _reads_in_place(conv) else copy_cost(conv.src, tile.width, conv.src.order()[0] == 1)
     has_vectors = tile.interleaves or conv.output.dst.stride(conv.src.rank - 1) == 1
     storing = 0 if has_vectors else 4 * conv.output.dst.size
     return _tiles_cost(conv, tile) * (1 if conv.dtype.is_float else 2.5) + copying + storing
@@ -115,7 +115,7 @@ def _product_cost(conv: Conv, device: Device) -> float:
         steps * (vectors + 0.3 / vectors) / (_AMX_GAIN if has_amx else 1) + 24 + vectors * (16 if is_planar else 6)
     )
     is_copied = is_planar or conv.src.dtype is not unit.src_type or gemm.channels % unit.pack
-    return conv.groups * gemm.rows * row + (_copy_cost(conv.src, width, is_planar) if is_copied else 0)
+    return conv.groups * gemm.rows * row + (copy_cost(conv.src, width, is_planar) if is_copied else 0)
 
 
 def _is_a_planar_product(conv: Conv, device: Device) -> bool:
