@@ -162,10 +162,11 @@ def launch(problem: WeightsGradient, tile: Tile, parts: Operand, device: Device)
     work = _STRETCH_VECTORS * tile.outputs * tile.taps // 4
     grid = schedule(parts, scalars, steps={1: tile.outputs, 2: tile.taps}, work=work, order=(2, 1, 3, 0))
     sizes = diff_dst.shape[1], src.shape[1], *diff_dst.shape[_ROW:]
+    stretch: Any = Stretch.of(sizes[_PIXEL], tile.width)
     record = DirectGradient(
         grid.sweep,
         tile,
-        Stretch(*map(argument, Stretch.of(sizes[_PIXEL], tile.width))),
+        Stretch(*map(argument, stretch)),
         vectors.view(src),
         vectors.view(diff_dst),
         scalars.target(parts),

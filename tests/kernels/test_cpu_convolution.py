@@ -118,6 +118,11 @@ def test_the_weights_gradient_of_few_channels_or_pixels(cpu, src, weights, layou
     call.check(cpu)
 
 
+def test_the_weights_gradient_in_pairs_of_bf16(cpu):
+    src, diff_dst = (data((3, channels, 5, 7), dnn.bf16, "axb") for channels in (18, 130))
+    make_call("conv_backward_weights", src, diff_dst, (130, 18, 3, 3), padding=1).check(cpu)
+
+
 def test_a_channel_multiplier_repeats_lanes(cpu):
     call = conv((2, 11, 7, 9), (44, 1, 3, 3), "axb", out_layout="axb", groups=11, padding=1)
     assert call.primitive(cpu).impl == "depthwise"

@@ -11,6 +11,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout, channels_last
 from gpudnn.descriptors.types import DataType
 from gpudnn.kernels.epilogue.output import Output
+from gpudnn.kernels.gemm.cpu.units import choose_unit
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Factor, Gemm
 from gpudnn.kernels.gemm.weights_gradient import WeightsGradient
 from gpudnn.kernels.layout.operand import Operand
@@ -74,6 +75,10 @@ def _plan_register_tile(plan: Plan, problem: WeightsGradient) -> None:
         sums = plan.temporary(Desc(output.dst.shape, problem.dtype, layout))
         _plan_register_tile(plan, replace(problem, output=Output(sums)))
         return elementwise.apply(plan, output.reading(sums))
+    gemm = problem.as_gemm()
+    has_pairs = gemm.src.dtype.is_float and choose_unit(gemm, plan.device).pack > 1
+    if has_pairs and gemm.columns >= _FEWEST_XMX_OUTPUTS and not _costly_copy(gemm, plan.device):
+        return cpu.plan_split(plan, _unfolded(plan, problem), first_of("pairs", cpu.IMPLEMENTATIONS).plan)
     problem = _with_padding(plan, problem, problem.dtype)
     src, diff_dst = (_channels_last(plan, x, problem.dtype) for x in (problem.src, problem.diff_dst))
     problem = replace(problem, src=src, diff_dst=diff_dst)
@@ -95,7 +100,7 @@ def _plan_amx(plan: Plan, problem: WeightsGradient) -> None:
 
 
 def _costly_copy(gemm: Gemm, device: Device) -> str | None:
-    """XMX and AMX read the positions as neighbours, so they copy the whole im2col matrix."""
+    """XMX, AMX and bf16 pairs read the positions as neighbours, so they copy the whole im2col matrix."""
     if gemm.columns < (_FEWEST_XMX_OUTPUTS if device.is_gpu else _FEWEST_AMX_OUTPUTS) or gemm.src.size > _MOST_ELEMENTS:
         return f"{gemm.columns} output channels would not pay for a copy of {gemm.src.size} source elements"
     return None
