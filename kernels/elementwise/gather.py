@@ -19,8 +19,8 @@ from gpudnn.kernels.language import (
     index,
     loop,
     minimum,
+    permute_lanes,
     select,
-    shortcut,
     vector,
     when,
 )
@@ -48,12 +48,6 @@ def streamed(view: View, place: Place) -> Value:
     """A load from a source that is read in order. AMD's prefetchers ignore the masked loads of short rows."""
     view.prefetch(place, BYTES_AHEAD)
     return view.load(place)
-
-
-@shortcut
-def permute_lanes(x: Value, picks: Value) -> Value:
-    """The lanes `picks` of a vector, modulo its width."""
-    return vector(list(map(x.at, (picks & x.width - 1).lanes())))
 
 
 def permute(window: Sequence[Value], picks: Value) -> Value:

@@ -234,6 +234,12 @@ def shuffle(sources: Sequence[Value], picks: Iterable[int]) -> Value:
     return Value(builder().shuffle_vector(a.ir, b.ir, order), a.dtype, len(picks))
 
 
+@shortcut
+def permute_lanes(x: Value, picks: Value) -> Value:
+    """The lanes `picks` of a vector, modulo its width."""
+    return vector(list(map(x.at, (picks & x.width - 1).lanes())))
+
+
 def alike(*operands: Any) -> list[Value]:
     """The operands as values of one type and width. A mask that meets a number counts as 0 or 1."""
     values = [x for x in operands if isinstance(x, Value)]

@@ -8,14 +8,16 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from gpudnn.kernels.language import Value, fma, minimum, select
+from gpudnn.kernels.language import Value, constant, current_target, fma, minimum, permute_lanes, select, shuffle
 from gpudnn.kernels.math.elementary import exponent_limit, split_exp, times_exp
-from gpudnn.kernels.math.floats import quotient, times_power_of_two, times_sign, two_product
+from gpudnn.kernels.math.floats import bits, quotient, rounder, times_power_of_two, times_sign, two_product
 from gpudnn.kernels.math.series import Series, polynomial
 
 from gpudnn.descriptors.types import f32, f64
 
 _SLOPE = 2 / math.sqrt(math.pi)
+_PIECES, _PIECE, _PIECE_DEGREE = 16, 23 / 64, 6
+TABULATED = 5.5  # beyond which the tail is too small to change a positive GELU
 
 
 @cache
@@ -86,6 +88,33 @@ def log_tail_coefficients(degree: int, end: float) -> list[float]:
     chebyshev: Any = np.polynomial.Chebyshev
     series = chebyshev.interpolate(target, degree, (0, end))
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+@cache
+def _tail_pieces() -> Any:
+    """For each power of the distance from a piece's centre, its coefficient in each piece."""
+    nodes, pieces = np.cos(np.linspace(0, math.pi, 200)) * _PIECE / 2, []
+    fit: Any = np.polynomial.polynomial.polyfit
+    for centre in _PIECE * np.arange(_PIECES):
+        tails = np.array([math.erfc((centre + t) / math.sqrt(2)) / 2 for t in nodes])
+        pieces.append(fit(nodes, tails, _PIECE_DEGREE, w=1 / tails))
+    return np.transpose(pieces).tolist()
+
+
+def has_tables(x: Value) -> bool:
+    """Whether one instruction looks each lane up in a register that holds a coefficient of every piece."""
+    return x.dtype is f32 and x.width <= _PIECES and "avx512f" in current_target().device.features
+
+
+def tabulated_tail(size: Value) -> Any:
+    """The normal distribution's, up to `TABULATED`. It takes neither a division nor an exponential."""
+    shifted = fma(size, 1 / _PIECE, rounder(f32))
+    distance, picks = (
+        fma(shifted - rounder(f32), -_PIECE, size),
+        shuffle([bits(shifted)], [*range(size.width)] * (_PIECES // size.width)),
+    )
+    looked_up: Any = [shuffle([permute_lanes(constant(row, f32), picks)], range(size.width)) for row in _tail_pieces()]
+    return polynomial(distance, looked_up)
 
 
 def erfc(x: Value) -> Value:

@@ -9,11 +9,13 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.language import Value, alike, fma, maximum, minimum, rint, select, shortcut
 from gpudnn.kernels.language import sqrt as square_root
 from gpudnn.kernels.math import division, elementary, floats, gaussian, hyperbolic, trigonometry, ufuncs
+from gpudnn.kernels.math.branches import rarely
 
 from gpudnn.descriptors.types import MASK, s32
 
@@ -202,8 +204,14 @@ def normal_distribution(x: Value) -> Any:
 @_op()
 @shortcut
 def gelu_erf(x: Value) -> Any:
-    size = minimum(abs(x), 64)  # the tail is zero from there on, and must not meet an infinity
-    return fma(-size, normal_tail(size), maximum(x, 0))
+    def from_tail(tail: Callable[[Value], Value], most: float) -> Any:
+        size = minimum(abs(x), most)
+        return [fma(-size, tail(size), maximum(x, 0))]
+
+    computed = partial(from_tail, normal_tail, 64)  # the tail is zero from there on, and must not meet an infinity
+    if not gaussian.has_tables(x):
+        return computed()[0]
+    return rarely(x < -gaussian.TABULATED, computed, from_tail(gaussian.tabulated_tail, gaussian.TABULATED))[0]
 
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
