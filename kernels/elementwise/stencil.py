@@ -41,7 +41,7 @@ class Tap(NamedTuple):
 
 
 class Shifted(NamedTuple):
-    """A CPU goes along the rows as in any stream. Of the views of one plane, it prefetches only the last."""
+    """A CPU goes along the rows as in any stream. Of the views of one row, it prefetches only the last."""
 
     repeats: Unrolled
     taps: tuple[Tap, ...]
@@ -49,9 +49,9 @@ class Shifted(NamedTuple):
     def store(self, epilogue: Epilogue, first: Place) -> None:
         def view_of(tap: Tap) -> View:
             view = epilogue.inputs[tap.source]
-            plane = (x for x in self.taps if (x.source, x.shift[:-2]) == (tap.source, tap.shift[:-2]))
+            row = (x for x in self.taps if (x.source, x.shift[:-1]) == (tap.source, tap.shift[:-1]))
             data = view.data + sum(map(view.along, range(len(tap.shift)), tap.shift))
-            return view._replace(data=data, is_reread=view.is_reread or tap != max(plane))
+            return view._replace(data=data, is_reread=view.is_reread or tap != max(row))
 
         self.repeats.store(epilogue._replace(inputs=tuple(map(view_of, self.taps))), first)
 
