@@ -147,7 +147,7 @@ def time_first_calls(names: list[str], engine: str, elements: int) -> None:
         for name in names:
             own, theirs = (pool.apply(first_call, (name, engine, who, elements)) for who in ("fuse", "torch"))
             ratios.append(theirs / own)
-            print(f"{name:<18}{own:>7.2f} s, torch.compile {theirs:.2f} s", flush=True)
+            print(f"{name:<21}{own:>7.2f} s, torch.compile {theirs:.2f} s", flush=True)
     print(f"first call: geometric mean {geometric_mean(ratios):.1f} x torch.compile")
 
 
@@ -179,7 +179,7 @@ def main() -> None:
         times = clocks.wall_times(runs, partial(wait, engine), options.seconds, is_queued=True, has_threads=not is_cuda)
         own, compiled = times.pop("fuse"), [times[peer] for peer in COMPILERS if peer in times]
         shown = "".join(f"{peer:>7}{seconds / own:>7.2f}" for peer, seconds in times.items())
-        print(f"{name:<18}{dtype} {size}{own * 1e6:>10.1f} us{shown}", flush=True)
+        print(f"{name:<21}{dtype} {size}{own * 1e6:>10.1f} us{shown}", flush=True)
         for peer, seconds in (times | ({"the fastest compiler": min(compiled)} if compiled else {})).items():
             ratios[size, peer].append(seconds / own)
         if options.explain:
