@@ -112,6 +112,8 @@ def test_nothing_that_it_reads_is_stale(host, traces, source, changes):
 EFFECTS = [
     "global n; n += 1",
     "log.append(1)",
+    "log.append(len(log))",
+    "log.append(log[-1] + 1 if log else 0)",
     "log.insert(0, len(log)); del log[1:]",
     "box.n += 1",
     "box.last = x * box.n; box.n = -box.n",
@@ -215,7 +217,7 @@ def test_a_solver_keeps_its_state_in_an_object_and_runs_no_python(engine, traces
     class Solver:
         def __init__(self):
             self.u, self.old = noise(engine, 9, 9)
-            self.t, self.steps, self.parameters = 0.0, 0, Parameters(0.125, 1)
+            self.t, self.steps, self.parameters, self.history = 0.0, 0, Parameters(0.125, 1), []
 
         @property
         def inside(self):
@@ -230,6 +232,7 @@ def test_a_solver_keeps_its_state_in_an_object_and_runs_no_python(engine, traces
             self.u, self.old = self.old, self.u
             self.t += self.parameters.dt
             self.steps += 1
+            self.history.append((self.t, self.u.sum()))
             return Report(xp.max(self.u), self.t)
 
     plain, solver, step = Solver(), Solver(), dnn.fuse(Solver.step)

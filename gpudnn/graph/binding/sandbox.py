@@ -56,7 +56,7 @@ class _MirroredGlobals(dict[str, Any]):
 
 class Sandbox:
     def __init__(self, trace: Rehearsal, script: Script, varies: Callable[[Any], bool]) -> None:
-        """`varies` is asked of each number in turn."""
+        """`varies` is asked of each number in turn, and of each list's length."""
         self.trace, self.script, self._varies = trace, script, varies
         trace.stand_in_for = lambda module: self.read(script.constant(module), module)
         self._mirrors: dict[str, Any] = {}  # by variable
@@ -156,7 +156,15 @@ class Sandbox:
         self.script.require(f"len({at}) == {len(sequence)}")
         return [self.read(f"{at}[{position}]", x) for position, x in enumerate(sequence)]
 
-    def _list(self, at: str, value: list[Any]) -> list[Any]:
+    def _history(self, at: str) -> StandIn:
+        """A list whose length changes can only be appended to."""
+        added: list[Any] = []
+        self.changes.append(lambda: {f"{at}[len({at}):]": tuple(added)} if added else {})
+        return StandIn(list, get={"append": StandIn(MethodType, added.append)}.__getitem__)
+
+    def _list(self, at: str, value: list[Any]) -> Any:
+        if self._varies(len(value)):
+            return self._history(at)
         mirror = list(items := self._items(at, value))
 
         def changes() -> dict[str, Any]:
