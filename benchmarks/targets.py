@@ -274,16 +274,17 @@ def amx() -> dict[str, Row]:
 
 
 def attention(tokens: int, longest: int, words: str, target: float) -> dict[str, Row]:
-    """The batch makes up this many tokens. The models are ViT, MiniLM and Whisper."""
+    """The batch makes up this many tokens. The models are ViT, MiniLM and Whisper.
+
+    The others have 512 channels, with their heads counted into the batch, which the reference only samples.
+    """
     lengths = [length for length in (128, 512, 2048, 8192) if length <= longest]
+    models = (197, 12, 64), (128, 12, 32), (1500, 6, 64)
     shapes = {
-        "attention": [(length, 512 // depth, depth) for length in lengths for depth in (32, 64, 128)],
-        "attention-models": [(197, 12, 64), (128, 12, 32), (1500, 6, 64)],
+        "attention": [f"{tokens * 512 // (n * depth)}x1x{n}x{depth}" for n in lengths for depth in (32, 64, 128)],
+        "attention-models": [f"{max(tokens // n, 1)}x{heads}x{n}x{depth}" for n, heads, depth in models],
     }
-    problems = {
-        name: " ".join(":".join([f"{max(tokens // n, 1)}x{heads}x{n}x{depth}"] * 3) for n, heads, depth in sizes)
-        for name, sizes in shapes.items()
-    }
+    problems = {name: " ".join(f"{x}:{x}:{x}" for x in each) for name, each in shapes.items()}
     problems["attention-causal"] = f"{problems['attention']} --flags C"
     caches = (f"1x{shared}x{keys}x128" for shared in (8, 32) for keys in (longest // 2, 2 * longest))
     problems["attention-one-query"] = " ".join(f"1x32x1x128:{cache}:{cache}" for cache in caches)

@@ -28,7 +28,7 @@ from gpudnn.planning.gemm.xmx import unavailable
 from gpudnn.planning.selection import Implementation
 
 _DEPTH = 3
-_FEWEST_ROWS = 12  # for Intel's matrix units
+_FEWEST_ROWS, _FEWEST_SCORES = 12, 512  # for Intel's matrix units
 
 
 def _add(plan: Plan, tiles: Mapping[Any, Groups], launch: Callable[[Groups, Any, Device], Launch]) -> None:
@@ -65,7 +65,8 @@ def _not_narrow(problem: Attending) -> str | None:
 
 def _too_few_rows(problem: Attending, device: Device) -> str | None:
     rows = problem.q.shape[1] // max(problem.k.shape[1], 1) * problem.q.shape[2]
-    return f"{rows} rows for each head of k do not pay for packing it" if rows < _FEWEST_ROWS else None
+    is_small = rows < _FEWEST_ROWS or rows * problem.k.shape[2] < _FEWEST_SCORES
+    return f"{rows} rows for each head of k do not pay for packing it" if is_small else None
 
 
 def _tensor_core_objection(problem: Attending, device: Device) -> str | None:
