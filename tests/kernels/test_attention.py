@@ -1,3 +1,5 @@
+from itertools import product
+
 import hardware
 import numpy as np
 import pytest
@@ -55,14 +57,11 @@ def test_it_matches_the_reference(request, every_engine, name):
     CALLS[name]().check(every_engine)
 
 
-@pytest.mark.parametrize("key", range(2))
-def test_random_calls_match_the_reference(request, every_engine, key):
+def test_random_calls_match_the_reference(request, every_engine):
     """A soak draws more kernels, and more sizes for each."""
-    keys = range(key, 80 if request.config.getoption("--soak") else 2, 2)
-    for call in (
-        attention_call(x, seed, every_engine.device.has_f64) for x in keys for seed in range(min(len(keys), 4))
-    ):
-        call.check(every_engine)
+    keys, seeds = (80, 4) if request.config.getoption("--soak") else (1, 2)
+    for key, seed in product(range(keys), range(seeds)):
+        attention_call(key, seed, every_engine.device.has_f64).check(every_engine)
 
 
 def awkward(dtype, heads=1, queries=20, keys=150, result=None):
