@@ -16,6 +16,13 @@ from gpudnn.descriptors.device import Device
 Tuning = TypeVar("Tuning")
 
 
+class Direction(int):
+    """An argument that is 1 if the kernel should go through its tensors backwards.
+
+    A plan sets it against the launch before, so that the kernel starts on what that one has left in the cache.
+    """
+
+
 class Plan:
     """`constants` names the tensors whose values never change. A copy of one is made only once, so packing is free."""
 
@@ -44,6 +51,9 @@ class Plan:
         for launch in launches:
             for parity in range(2 if any(isinstance(x, EachParity) for x in launch.arguments) else 1):
                 arguments = tuple(parity if isinstance(x, EachParity) else x for x in launch.arguments)
+                if self.launches:
+                    turned = Direction(not any(x for x in self.launches[-1].arguments if isinstance(x, Direction)))
+                    arguments = tuple(turned if isinstance(x, Direction) else x for x in arguments)
                 self.launches.append(launch._replace(arguments=arguments))
 
     def temporary(self, desc: Desc) -> Operand:

@@ -94,6 +94,7 @@ PROBLEMS = {
     "conv f32": lambda e: conv(e, f32),
     "conv f16 channels-first": lambda e: conv(e, f16, "nchw"),
     "conv bf16 pointwise": lambda e: conv(e, bf16, kernel=1),
+    "conv bf16 large": lambda e: conv(e, bf16, shape=(32, 64, 56, 56), post=[post.sum(), post.relu()]),
     "conv int8": lambda e: conv(e, u8),
     "conv depthwise, reflected": lambda e: conv(e, f16, groups=64, padding_mode="reflect"),
     "conv depthwise, large": lambda e: conv(e, f32, kernel=11, groups=64),

@@ -53,6 +53,7 @@ CALLS = {
     "f16 dilated": conv(dnn.f16, stride=2, dilation=2, padding=((3, 0), (1, 2))),
     "tf32": conv(dnn.f32, padding=1, math="fast"),
     "fp8": conv(dnn.f8_e4m3, out=dnn.f32),
+    "fp8 fast": conv(dnn.f8_e5m2, 80, out=dnn.f32, math="fast"),
     "int8": conv(dnn.u8, 80, padding=1, quant=dnn.Quant(0.5, SCALES)),
     "int8 zero point": conv(dnn.s8, padding=1, groups=2, quant=dnn.Quant(0.5, SCALES, 2, -2, 3)),
     "int8 stem": conv(dnn.u8, 3, kernel=(7, 7), stride=2, padding=3, quant=dnn.Quant(0.5, SCALES, 1, 2)),

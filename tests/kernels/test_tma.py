@@ -40,6 +40,10 @@ PRODUCTS = {
     "cropped": conv(outputs=8, stride=2, padding=((1, -2), (0, -1))),
     "dilated": conv(outputs=8, kernel=(2, 3), stride=(2, 1), dilation=(1, 2), padding=((1, 0), (3, 1))),
     "zero point": conv(dnn.u8, 80, 48, padding=1, quant=dnn.Quant(0.5, data((48,), f32), 2, 3)),
+    "short lines": conv(inputs=24, outputs=40, padding=1),
+    "short transposed lines": gradient("data", 72, 16, padding=1),
+    "short product": make_call("matmul", data((72, 24), f16, "ba"), data((24, 136), f16), dtype=f16),
+    "fp8": conv(dnn.f8_e4m3, 144, 48, padding=1, out=f32, math="fast"),
     "bytes": conv(dnn.s8, 48, 144, padding=1, quant=dnn.Quant(0.5, 0.25, 8)),
     "grouped gradient": gradient("weights", 128, 48, groups=2, padding=1),
     "operands of every kind": linear(((80,), f16), ((72, 1), f32), ((2, 72, 80), f32), ((72, 80), bf16)),
@@ -74,7 +78,9 @@ def test_operands_of_every_kind(hopper, name, tile, monkeypatch):
 
 
 @pytest.mark.parametrize("tile", [HALO, TmaTile(128, 256, 1, has_halo=True)], ids=tile_id)
-@pytest.mark.parametrize("name", ["bf16", "tf32", "bytes", "1-D", "3-D", "dilated", "backward data", "NaN weight"])
+@pytest.mark.parametrize(
+    "name", ["bf16", "tf32", "bytes", "1-D", "3-D", "dilated", "short lines", "backward data", "NaN weight"]
+)
 def test_a_source_with_a_halo(hopper, name, tile, monkeypatch):
     check(PRODUCTS[name], hopper, tile, monkeypatch)
 

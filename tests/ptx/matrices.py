@@ -56,16 +56,17 @@ def warp_multiply(words, a, b, sums):
 
 
 def described_bytes(descriptor, size, is_transposed):
-    """The addresses of `size` lines by 32 bytes of depth, in the 128-byte swizzle."""
+    """The addresses of `size` lines by 32 bytes of depth."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    assert descriptor >> 46 == 1 << 16, "only the 128-byte swizzle is known"
+    swizzle = {1 << 16: 128, 2 << 16: 64, 3 << 16: 32}[descriptor >> 46]
+    assert swizzle == 128 or not is_transposed, "only one swizzle is known for those"
     line, byte = np.arange(size)[:, None], np.arange(32)
     if is_transposed:
         depth = byte // 2
         plain = line % 64 * 2 + byte % 2 + line // 64 * leading + depth % 8 * 128 + depth // 8 * stride
     else:
-        plain = line % 8 * 128 + line // 8 * stride + byte
-    return start + plain ^ (start + plain >> 7 & 7) << 4
+        plain = line % 8 * swizzle + line // 8 * stride + byte
+    return start + plain ^ (start + plain >> 7) % (swizzle // 16) << 4
 
 
 def group_multiply(words, operands, transposes, sums, shared):

@@ -21,7 +21,7 @@ _ALIGNED_LOADS = 8  # with which the gathering kernel would be as fast as the ot
 def _objection(gemm: Gemm, device: Device) -> str | None:
     if "sm_80" not in device.features:
         return "it needs an NVIDIA GPU from Ampere on"
-    types = matrix_types(gemm)
+    types = matrix_types(gemm, device)
     if types is None or types[0].bits != 16:
         return f"it multiplies 16-bit floats, and these are {gemm.src.dtype} and {gemm.weights.dtype}"
     return degenerate(gemm) or wants_copy(gemm, device)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.expression import Builder
-from gpudnn.descriptors.types import DataType, bf16, f16, f32, holds, s32
+from gpudnn.descriptors.types import DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, holds, s32
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Gemm, byte_type
 from gpudnn.kernels.layout.operand import Operand
@@ -15,16 +16,18 @@ from gpudnn.planning import elementwise
 from gpudnn.planning.reduce.reduction import plan_sum
 
 
-def matrix_types(gemm: Gemm, has_tf32: bool = False) -> tuple[DataType, DataType] | None:
-    """What they would multiply. NVIDIA's fp8 sums lose precision, so fp8 is widened."""
+def matrix_types(gemm: Gemm, nvidia: Device | None = None) -> tuple[DataType, DataType] | None:
+    """What they would multiply. Only on an `nvidia` device does fast math allow TF32, and fp8 that is not widened."""
     stored = gemm.src.dtype, gemm.weights.dtype
     if gemm.multiplies_bytes:
         return byte_type(stored[0]), byte_type(stored[1])
     if gemm.dtype is not f32 or gemm.zero_point is not None:
         return None
+    if nvidia and gemm.is_fast and "sm_90a" in nvidia.features and {*stored} <= {f8_e4m3, f8_e5m2}:
+        return stored
     common = next(
         (dtype for dtype in (f16, bf16) if all(holds(dtype, x) for x in stored)),
-        f32 if has_tf32 and gemm.is_fast else None,
+        f32 if nvidia and gemm.is_fast else None,
     )
     return (common, common) if common else None
 

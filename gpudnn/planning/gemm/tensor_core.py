@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from gpudnn.descriptors.desc import Desc
@@ -18,6 +17,7 @@ from gpudnn.kernels.gemm.im2col import has_plain_windows
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
 from gpudnn.kernels.gemm.tensor_core import setup
 from gpudnn.kernels.gemm.tensor_core.setup import Operands
+from gpudnn.kernels.gemm.tensor_core.units import sums_by_steps
 from gpudnn.kernels.gemm.tma import setup as tma
 from gpudnn.kernels.gemm.tma import tuning as tma_tuning
 from gpudnn.kernels.gemm.tma.operands import Product
@@ -32,19 +32,17 @@ from gpudnn.planning.gemm.matrix_units import matrix_types, without_zero_point
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, stage_source
 from gpudnn.planning.selection import Implementation
 
-_types = partial(matrix_types, has_tf32=True)
-
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
     if "sm_80" not in device.features:
         return "it needs an NVIDIA GPU from Ampere on"
-    if _types(gemm) is None:
+    if matrix_types(gemm, device) is None:
         return f"tensor cores cannot multiply {gemm.src.dtype} by {gemm.weights.dtype} exactly, or with this zero point"
     return degenerate(gemm)
 
 
 def _source_format(gemm: Gemm, device: Device) -> SourceFormat:
-    dtype = _types(gemm)[0]  # type: ignore[index]
+    dtype = matrix_types(gemm, device)[0]  # type: ignore[index]
     return SourceFormat(dtype, 128 // dtype.bits)
 
 
@@ -132,9 +130,13 @@ class _Pipelines(NamedTuple):
 
     copying: Model
     tma: tma_tuning.CostModel | None
+    doubles_accumulators: bool
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[Any, float]:
         copying, by_tma = self.copying(sizes, device), self.tma(sizes, device) if self.tma else {}
+        if self.doubles_accumulators:
+            copying = {tile: cycles for tile, cycles in copying.items() if tile.accumulators <= 32}
+            by_tma = {tile: cycles for tile, cycles in by_tma.items() if tile.slabs * tile.columns <= 192}
         if by_tma and sizes.is_channels_first and sizes.row_elements:  # only splits share kernels with ragged planes
             copying = {tile: cycles for tile, cycles in copying.items() if tile.splits > 1}
         return {**copying, **by_tma}
@@ -142,7 +144,9 @@ class _Pipelines(NamedTuple):
 
 def _add_launches(plan: Plan, operands: Operands) -> None:
     device, product = plan.device, Product.of(*operands)
-    model = _Pipelines(operands.cost_model(device), tma.cost_model(product, device))
+    model = _Pipelines(
+        operands.cost_model(device), tma.cost_model(product, device), sums_by_steps(operands.gemm.src.dtype)
+    )
     tile = choose_tile(plan, model, Sizes.of(*operands), device, model._replace(tma=model.tma and model.tma.typical()))
 
     def launch(part: Gemm) -> Launch:
@@ -154,7 +158,7 @@ def _add_launches(plan: Plan, operands: Operands) -> None:
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:
-    dtype, weights = _types(gemm)[1], gemm.weights  # type: ignore[index]
+    dtype, weights = matrix_types(gemm, plan.device)[1], gemm.weights  # type: ignore[index]
     chunk, last = 128 // dtype.bits, weights.rank - 1
     if _reads_planes(gemm, plan.device):
         gemm = _aligned_planes(plan, gemm)

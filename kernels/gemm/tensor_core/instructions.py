@@ -13,12 +13,13 @@ from gpudnn.kernels.language.ptx import ptx
 from gpudnn.kernels.language.target import builder, current_target
 from llvmlite import ir
 
-from gpudnn.descriptors.types import DataType, bf16, f16, f32, s8, u8, u32
+from gpudnn.descriptors.types import DataType, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, u8, u32
 
 LINE_BYTES, CHUNK_BYTES = 128, 16
 SLAB_BYTES = 64 * LINE_BYTES
 SWIZZLE_BYTES = 8 * LINE_BYTES  # the pattern repeats after this many, and must start at a multiple of them
-_TYPES = {bf16: "bf16", f16: "f16", f32: "tf32", s8: "s8", u8: "u8"}
+_SWIZZLES = {128: 1, 64: 2, 32: 3}
+_TYPES = {bf16: "bf16", f16: "f16", f32: "tf32", s8: "s8", u8: "u8", f8_e4m3: "e4m3", f8_e5m2: "e5m2"}
 
 
 def word(x: Index) -> Value:
@@ -124,21 +125,23 @@ def group_multiply(
     transposes: Sequence[bool],
     slab_bytes: int = SLAB_BYTES,
     overwrites: bool = False,
+    line_bytes: int = LINE_BYTES,
 ) -> list[Value]:
     """64 rows by `2 * len(sums)` columns, over 32 bytes of depth. A transposed operand's lines run across the depth.
 
-    `a` is an address, or registers as `warp_multiply` takes them.
+    `a` is an address, or registers as `warp_multiply` takes them. Lines along the depth have `line_bytes`.
     """
     count, total, (left, right) = len(sums), sums[0].dtype, (_TYPES[dtype] for dtype in types)
     addresses, words = ([b], a) if isinstance(a, Sequence) else ([a, b], ())
     # A descriptor holds an address, the distance between slabs, that between groups of 8 lines, and the swizzle's code.
-    low, high = slab_bytes // 16 << 16, SWIZZLE_BYTES // 16 | 1 << 30
+    low, lines = slab_bytes // 16 << 16, (LINE_BYTES if x else line_bytes for x in transposes[-len(addresses) :])
+    highs = (8 * line // 16 | _SWIZZLES[line] << 30 for line in lines)
     describe = "".join(
         f"bfe.u32 at, ${count + i}, 4, 14; or.b32 at, at, {low}; mov.b64 d{i}, {{at, {high}}}; "
-        for i in range(len(addresses))
+        for i, high in enumerate(highs)
     )
     flags = "".join(f", {int(x)}" for x in transposes[-len(addresses) :])
-    options = {8: "", 32: ", 1, 1", 16: f", 1, 1{flags}"}[types[0].bits]
+    options = ", 1, 1" * total.is_float + flags * (types[0].bits == 16)
     shape = f"m64n{2 * count}k{256 // types[0].bits}.{total}.{left}.{right}"
     factors = f"{registers(count + 1, 4)}, d0" if words else "d0, d1"
     multiply = f"wgmma.mma_async.sync.aligned.{shape} {registers(0, count)}, {factors}, {int(not overwrites)}{options};"

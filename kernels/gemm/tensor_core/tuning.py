@@ -63,7 +63,7 @@ class Costs(NamedTuple):
     line: float = 2.9  # for each line that a step copies
     issue: float = 200  # of a step, which only other work-groups can hide
     latency: float = 1200  # of a copy
-    launch: float = 1000
+    launch: float = 1600
     start: float = 920  # of a work-group
     store: float = 0.031  # for each byte of the epilogue
     memory: float = 0.062  # for each byte that must come from or go to device memory

@@ -7,6 +7,7 @@ tile. For each slab, a thread holds four values of every 8 columns: two neighbou
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import add
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
@@ -15,6 +16,11 @@ from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SLAB_BYTES
 from gpudnn.kernels.language import Index, Truth, Value, constant, exchange, select, vector, work_item_id
 
 from gpudnn.descriptors.types import DataType
+
+
+def sums_by_steps(dtype: DataType) -> bool:
+    """The tensor cores keep about 14 bits of a sum of fp8 products. So each step has registers of its own."""
+    return dtype.is_float and dtype.bits == 8
 
 
 class _Fragments(NamedTuple):
@@ -30,6 +36,7 @@ class _Fragments(NamedTuple):
     is_swapped: bool  # whether the weights are on the left, as they are for a channels-first result
     is_async: bool = False
     first_slab: Index = 0
+    step_bytes: int = LINE_BYTES  # of depth. Only `Wgmma` takes fewer
 
     @property
     def vectors(self) -> int:
@@ -116,24 +123,25 @@ class Wgmma(_Fragments):
         ptx.publish_copies()
 
     def multiply(
-        self, sums: Accumulators, left: Index, right: Index, meanwhile: Callable[[], None], quarters: int = 4
+        self, sums: Accumulators, left: Index, right: Index, meanwhile: Callable[[], None], quarters: int | None = None
     ) -> Accumulators:
-        """Only the first `quarters` of the step, if the others are known to hold zeros."""
-        stages, sums = (left + self.first_slab * SLAB_BYTES, right), list(map(ptx.pinned, sums))
+        """Only the first `quarters` of a line, if the others are known to hold zeros."""
+        slab_bytes, is_fresh = 64 * self.step_bytes, sums_by_steps(self.types[0])
+        stages, parts = (left + self.first_slab * slab_bytes, right), sums if is_fresh else list(map(ptx.pinned, sums))
         ptx.begin_multiplies()
-        for quarter in range(quarters):
+        for quarter in range(quarters or self.step_bytes // 32):
             a, b = (
                 stage + quarter * (16 * LINE_BYTES if is_transposed else 32)
                 for stage, is_transposed in zip(stages, self.transposes, strict=True)
             )
-            sums = [
-                ptx.group_multiply(slab, a + i * SLAB_BYTES, b, self.types, self.transposes)
-                for i, slab in enumerate(sums)
-            ]
+            how = self.types, self.transposes, slab_bytes, is_fresh and quarter == 0, self.step_bytes
+            parts = [ptx.group_multiply(slab, a + i * slab_bytes, b, *how) for i, slab in enumerate(parts)]
         ptx.commit_multiplies()
         meanwhile()
-        ptx.await_multiplies(int(self.is_async))
-        return sums
+        ptx.await_multiplies(int(self.is_async and not is_fresh))
+        if not is_fresh:
+            return parts
+        return [list(map(add, slab, ptx.pinned(part))) for slab, part in zip(sums, parts, strict=True)]
 
     def finish(self, sums: Accumulators) -> Accumulators:
         ptx.await_multiplies(0)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES
 from gpudnn.kernels.gemm.tma.matrix import Matrix
-from gpudnn.kernels.language import Index, Truth, argument, divisor, minimum
+from gpudnn.kernels.language import Index, Truth, Value, argument, divisor, minimum, select
 from gpudnn.kernels.language.divisor import Divisor
 from gpudnn.kernels.layout.sweep import ceil_div
 
@@ -40,6 +39,17 @@ class Planes(NamedTuple):
         return position if self.pitch is None else plane * self.length + minimum(within, self.length - 1)
 
 
+class Edge(NamedTuple):
+    """A smaller box for the last tile, since TMA fills a line with zeros several times slower than it copies one.
+
+    The rest of the stage keeps what it held, which only reaches results that are dropped.
+    """
+
+    map: Value
+    origin: Index
+    nbytes: Index
+
+
 class BoxLoader(NamedTuple):
     """The operand's outer index runs along the tile. A transposed one is contiguous that way."""
 
@@ -49,22 +59,33 @@ class BoxLoader(NamedTuple):
     size: int  # of the tile
     box: int  # outer indices that one copy takes
     span: int  # of a step, in elements
+    step_bytes: int
     is_transposed: bool
     shifts: Index = 1  # of weights: the taps in each plane of `summed`, where the source comes with a halo
+    edge: Edge | None = None
+
+    @property
+    def maps(self) -> list[Value]:
+        return [self.matrix.map, *([self.edge.map] if self.edge else [])]
+
+    def copied_bytes(self, origin: Index) -> Index:
+        return select(origin == self.edge.origin, self.edge.nbytes, self.nbytes) if self.edge else self.nbytes
 
     @property
     def nbytes(self) -> int:
-        return self.size * LINE_BYTES
+        return self.size * self.step_bytes
 
     def ends_tap(self, step: Index) -> Truth:
         return self.summed.locate(step * self.span)[1] + self.span >= self.summed.length
 
     def fetch(self, stage: Index, barrier: Index, group: Index, origin: Index, step: Index, shift: Index = 0) -> None:
         tap, channel = self.summed.locate(step * self.span)
-        tap = tap * self.shifts + shift
+        tap, matrix = tap * self.shifts + shift, self.matrix
+        if self.edge:
+            matrix = matrix._replace(map=select(origin == self.edge.origin, self.edge.map, matrix.map))
         for first in range(0, self.size, self.box):
             if self.is_transposed:
                 (plane, element), line = self.outer.locate(origin + first), channel
             else:
                 plane, element, line = 0, channel, self.outer.without_gaps(origin + first)
-            self.matrix.load(stage + first * LINE_BYTES, barrier, element, line, (group, plane + tap))
+            matrix.load(stage + first * self.step_bytes, barrier, element, line, (group, plane + tap))

@@ -46,9 +46,9 @@ class Matrix(NamedTuple):
 
     @property
     def misalignment(self) -> int:
-        """For a plan: 0 if its lines start on the L2 cache's, 1 if on that one's 32-byte sectors, and otherwise 2."""
-        stride = self.map.ir.tensor_map.strides[0]
-        return bool(stride % 128) + bool(stride % 32)
+        """For a plan: 0 if its lines are aligned, 1 if they straddle the L2 cache's, and 2 if its sectors too."""
+        _, element_bytes, _, (stride, *_), (elements, _), *_ = self.map.ir.tensor_map
+        return 2 if stride % 32 else int(stride % (elements * element_bytes) != 0)
 
     def _coordinates(self, element: Index, line: Index, planes: Sequence[Index]) -> list[Index]:
         if self.im2col:

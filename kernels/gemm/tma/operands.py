@@ -7,16 +7,16 @@ The other can then have any multiple of 16 indices in a tile, which lets the til
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, GROUP, IC, IMAGE, OC, POSITION, TAP, Gemm
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES
 from gpudnn.kernels.gemm.tensor_core.setup import source_axis, weights_axis
-from gpudnn.kernels.gemm.tma.loader import SLAB, BoxLoader, Planes
+from gpudnn.kernels.gemm.tma.loader import SLAB, BoxLoader, Edge, Planes
 from gpudnn.kernels.gemm.tma.matrix import Lines
 from gpudnn.kernels.language import argument
 from gpudnn.kernels.layout.operand import Digit, Operand
-from gpudnn.kernels.layout.sweep import ceil_div
+from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.window import Window
@@ -32,10 +32,8 @@ def _in_planes(tensor: Operand, axis: int, count: int, length: int) -> Operand |
     if extent != length and (outer or not isinstance(stride, int)):
         return None
     planes = tuple(outer) or (Digit(count, length * stride),)
-    shape = (*tensor.shape[:axis], count, length, *tensor.shape[axis + 1 :])
-    return replace(
-        tensor, shape=shape, axes=(*tensor.axes[:axis], planes, (Digit(length, stride),), *tensor.axes[axis + 1 :])
-    )
+    axes = (*tensor.axes[:axis], planes, (Digit(length, stride),), *tensor.axes[axis + 1 :])
+    return replace(tensor, shape=(*tensor.shape[:axis], count, length, *tensor.shape[axis + 1 :]), axes=axes)
 
 
 class Product(NamedTuple):
@@ -58,9 +56,14 @@ class Product(NamedTuple):
         return not self.gemm.stores_along_rows
 
     @property
+    def step_bytes(self) -> int:
+        """Few channels get short lines, since TMA is slow to fill the rest with zeros."""
+        return min(max(power_of_two_above(self.gemm.src.dtype.nbytes(self.gemm.channels)), 32), LINE_BYTES)
+
+    @property
     def span(self) -> int:
         """The elements of a step."""
-        return LINE_BYTES // self.gemm.src.dtype.nbytes(1)
+        return self.step_bytes // self.gemm.src.dtype.nbytes(1)
 
     @property
     def steps(self) -> int:
@@ -117,17 +120,15 @@ class Product(NamedTuple):
 
     def loaders(self, rows: int, columns: int, device: Device) -> tuple[BoxLoader, ...] | None:
         """Left and right, for a tile of this size."""
-        gemm, source = self.gemm, self.forward or self.gemm
         if self.planes and self.is_swapped:
             return None
-        taps = Planes.of(gemm.taps // self.shifts, gemm.channels, self.span) if gemm.taps > 1 else Planes()
+        source = self._source_loader(columns if self.is_swapped else rows, device)
+        weights = self._weights_loader(rows if self.is_swapped else columns, device)
+        return source and weights and ((weights, source) if self.is_swapped else (source, weights))
 
-        def loader(lines: Lines, outer: Planes, size: int, is_transposed: bool) -> BoxLoader | None:
-            box = SLAB if is_transposed or outer.pitch else size
-            matrix = lines.matrix(self.span, box)
-            return matrix and BoxLoader(matrix, taps, outer, size, box, self.span, is_transposed)
-
-        has_contiguous_rows, src = source_axis(source, device) == IMAGE, source.src
+    def _source_loader(self, size: int, device: Device) -> BoxLoader | None:
+        conv = self.forward or self.gemm
+        src, windows, has_contiguous_rows = conv.src, conv.windows, source_axis(conv, device) == IMAGE
         if not has_contiguous_rows:
             src = src.arranged(GROUP, (), *range(CHANNEL, src.rank))
         elif not self.planes:
@@ -136,22 +137,29 @@ class Product(NamedTuple):
             src = images.arranged(GROUP, IMAGE, IMAGE + 1, CHANNEL)
         else:
             return None
-        is_transposed, sizes = weights_axis(gemm, device) == OC, (columns, rows) if self.is_swapped else (rows, columns)
-        weights = gemm.flat_weights().arranged(GROUP, TAP, *((OC, IC) if is_transposed else (IC, OC)))
-        windows = source.windows
         if self.has_halo:
-            last = windows[-1]
-            windows = (
-                *windows[:-1],
-                Window(last.size, 1, before=last.before, after=self.pitch - last.before - last.size),
-            )
-        first = loader(
-            Lines(src, windows), self.left_planes(), sizes[0] + self.halo, has_contiguous_rows or bool(self.forward)
-        )
-        second = loader(Lines(weights), Planes(), sizes[1], is_transposed)
-        if second and self.has_halo:
-            second = second._replace(shifts=argument(self.shifts))
-        return first and second and ((second, first) if self.is_swapped else (first, second))
+            *outer, last = windows
+            windows = (*outer, Window(last.size, 1, before=last.before, after=self.pitch - last.before - last.size))
+        is_transposed = has_contiguous_rows or self.forward is not None
+        return self._loader(Lines(src, windows), self.left_planes(), size + self.halo, is_transposed)
+
+    def _weights_loader(self, size: int, device: Device) -> BoxLoader | None:
+        is_transposed = weights_axis(self.gemm, device) == OC
+        weights = self.gemm.flat_weights().arranged(GROUP, TAP, *((OC, IC) if is_transposed else (IC, OC)))
+        loader = self._loader(Lines(weights), Planes(), size, is_transposed)
+        return loader._replace(shifts=argument(self.shifts)) if loader and self.has_halo else loader
+
+    def _loader(self, lines: Lines, outer: Planes, size: int, is_transposed: bool) -> BoxLoader | None:
+        gemm, span, box, edge = self.gemm, self.span, SLAB if is_transposed or outer.pitch else size, None
+        if not (matrix := lines.matrix(box, span) if is_transposed else lines.matrix(span, box)):
+            return None
+        # An edge leaves stale lines, in which a NaN would set the recheck of a transposed convolution off.
+        if not (matrix.im2col or is_transposed or outer.pitch or gemm.phase):
+            whole_tiles, rest = divmod(lines.operand.shape[-1] - 1, size)
+            last: Any = lines.matrix(span, rest + 1)
+            edge = Edge(last.map, argument(whole_tiles * size), argument((rest + 1) * self.step_bytes))
+        taps = Planes.of(gemm.taps // self.shifts, gemm.channels, span) if gemm.taps > 1 else Planes()
+        return BoxLoader(matrix, taps, outer, size, box, span, self.step_bytes, is_transposed, edge=edge)
 
     def result_lines(self, tensor: Operand, splits: int) -> Lines | None:
         """Of one of the output's tensors. With splits, that is the partial sums, and each split has its own planes."""

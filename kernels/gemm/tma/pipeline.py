@@ -53,8 +53,8 @@ class Pipeline(NamedTuple):
         warp, memory = warp_number(32), dynamic_shared_memory()
 
         def for_producer() -> None:
-            for loader in self.loaders:
-                ptx.prefetch_map(loader.matrix.map)
+            for tensor_map in (x for loader in self.loaders for x in loader.maps):
+                ptx.prefetch_map(tensor_map)
             self.stages().ring.init_barriers(8 // self.turns)
 
         def for_porter() -> None:
@@ -135,7 +135,7 @@ class Consumer(NamedTuple):
     def multiply(self, sums: Accumulators, step: Index, shift: Index) -> Accumulators:
         loader, quarters = self.pipeline.loaders[0], self.pipeline.last_quarters
         multiply = partial(self.unit.multiply, sums, *self.stages.addresses(shift), lambda: None)
-        is_short = quarters < 4 and loader.ends_tap(step)
+        is_short = 32 * quarters < loader.step_bytes and loader.ends_tap(step)
         self.stages.ring.await_filled()
         return either(is_short, partial(multiply, quarters), multiply)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.tiling import Corner
-from gpudnn.kernels.language import Index, Span, group_id, index, minimum, select
+from gpudnn.kernels.language import Index, Span, group_id, index, maximum, minimum, select
 from gpudnn.kernels.language.divisor import Divisor
 
 
@@ -25,12 +25,14 @@ class Schedule(NamedTuple):
     steps_each: Index  # split
     tiles: Index
     work_groups: Index
+    is_backward: Index
 
     def numbers(self, turn: Index = 0, turns: int = 1) -> Span:
         """This work-group's tiles, or those that fall to one of several warp groups that take turns."""
         return Span(group_id() + turn * self.work_groups, self.tiles, turns * self.work_groups)
 
     def corner(self, number: Index) -> Corner:
+        number = select(self.is_backward != 0, maximum(self.tiles - 1 - number, 0), number)
         product, number = divmod(number, self.product_tiles)
         group, split = (product, 0) if self.splits is None else divmod(product, self.splits)
         band, number = divmod(number, self.band_tiles)

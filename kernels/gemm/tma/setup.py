@@ -20,22 +20,26 @@ from gpudnn.kernels.gemm.transposed.recheck import Recheck
 from gpudnn.kernels.language import Launch, argument, divisor
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
+from gpudnn.kernels.layout.view import View
 from gpudnn.kernels.math.ops import OPS
+from gpudnn.kernels.plan import Direction
 
 from gpudnn.descriptors.device import Device
 
-_BAND_ROWS = 2048
+_BAND_ROWS = 1024
 _MOST_STREAMED = 3  # of the epilogue's inputs
 _COSTLY_OP = 14  # instructions of an op that only floats have, such as GELU
 
 
+def _type_of(view: View) -> View:
+    """All that the epilogue needs of a streamed tensor. Its size then never forces the kernel to 64-bit indices."""
+    return View(None, view.dtype, 0, (), "vector")  # type: ignore[arg-type]
+
+
 def _store(product: Product, tile: TmaTile, device: Device) -> BoxStore | None:
     """None if TMA cannot address the destination, or an input that is as large."""
-    gemm, output, box_columns = (
-        product.gemm,
-        product.gemm.output,
-        gcd(tile.columns, CHUNK, product.has_halo and product.pitch),
-    )
+    gemm, output = product.gemm, product.gemm.output
+    box_columns = gcd(tile.columns, CHUNK, product.pitch if product.has_halo else 0)
 
     def streamed(tensor: Operand, offset: int, is_written: bool = False) -> Streamed | None:
         lines = product.result_lines(tensor, tile.splits)
@@ -55,8 +59,10 @@ def _store(product: Product, tile: TmaTile, device: Device) -> BoxStore | None:
             nbytes += tensor.dtype.nbytes(SLAB * CHUNK)
         if not (inputs[-1] or is_early[-1] or tensor.is_broadcast):
             return None
+    epilogue = gemm.epilogue(gemm.vectors(device, COLUMN, 1))
+    views = tuple(_type_of(view) if tensor else view for view, tensor in zip(epilogue.inputs, inputs, strict=True))
     return BoxStore(
-        gemm.epilogue(gemm.vectors(device, COLUMN, 1)),
+        epilogue._replace(dst=_type_of(epilogue.dst), inputs=views),
         dst,
         tuple(inputs),
         tuple(is_early),
@@ -90,6 +96,7 @@ def _schedule(product: Product, tile: TmaTile, device: Device) -> tuple[Schedule
         0 if tile.splits == 1 else argument(ceil_div(product.steps, tile.splits)),
         argument(tiles),
         argument(work_groups),
+        argument(Direction()),
     )
     return schedule, work_groups
 
@@ -109,8 +116,10 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
         product.is_swapped,
         loaders[1].is_transposed,
         product.steps,
-        1 - (4 - _last_quarters(product)) / (4 * blocks),
-        tuple(loader.matrix.misalignment for loader in loaders),
+        product.step_bytes,
+        (4 * (blocks - 1) + _last_quarters(product)) / (4 * blocks),
+        tuple(loader.edge is not None for loader in loaders),
+        (*(loader.matrix.misalignment for loader in loaders), store.dst.matrix.misalignment if store else 0),
         gemm.src.dtype.nbytes(1),
         sum(x.dtype.nbytes(1) for x in gemm.output.tensors if not x.is_broadcast),
         sum(_COSTLY_OP if x.op in OPS and not OPS[x.op].bound else 1 for x in gemm.output.steps),
@@ -124,8 +133,8 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
 
 def _last_quarters(product: Product) -> int:
     """Of each tap's last step, that are multiplied. A single tap is not worth a kernel of its own."""
-    gemm, span = product.gemm, product.span
-    return ceil_div((gemm.channels - 1) % span + 1, span // 4) if gemm.taps > 1 else 4
+    gemm, nbytes = product.gemm, product.gemm.src.dtype.nbytes((product.gemm.channels - 1) % product.span + 1)
+    return ceil_div(nbytes, 32) if gemm.taps > 1 else product.step_bytes // 32
 
 
 def launch(product: Product, tile: TmaTile, rings: Rings, device: Device) -> Launch:
@@ -135,20 +144,12 @@ def launch(product: Product, tile: TmaTile, rings: Rings, device: Device) -> Lau
     assert loaders and store
     types = (gemm.weights.dtype, gemm.src.dtype) if product.is_swapped else (gemm.src.dtype, gemm.weights.dtype)
     transposes = tuple(loader.is_transposed for loader in loaders)
-    unit = Wgmma(gemm.dtype, types, transposes, tile.slabs, tile.columns, 2, True, product.is_swapped, is_async=True)
+    fragments = gemm.dtype, types, transposes, tile.slabs, tile.columns, 2, True, product.is_swapped
+    unit = Wgmma(*fragments, is_async=True, step_bytes=product.step_bytes)
     schedule, work_groups = _schedule(product, tile, device)
     halo = None
     if tile.has_halo:
-        halo = Halo(*map(argument, (rings.sources, rings.source_bytes, gemm.windows[-1].dilation * LINE_BYTES)))
-    record = Pipeline(
-        schedule,
-        loaders,
-        unit,
-        store,
-        argument(rings.stages),
-        argument(rings.buffers),
-        tile.turns,
-        _last_quarters(product),
-        halo,
-    )
+        halo = Halo(*map(argument, (rings.sources, rings.source_bytes, gemm.windows[-1].dilation * product.step_bytes)))
+    counts = argument(rings.stages), argument(rings.buffers)
+    record = Pipeline(schedule, loaders, unit, store, *counts, tile.turns, _last_quarters(product), halo)
     return Launch.of(tensor_core_tma, record, work_groups, WORK_ITEMS, 1, rings.nbytes)

@@ -62,7 +62,9 @@ class Stages(NamedTuple):
         (left, right), (to_left, to_right), filled = self.loaders, self.addresses(0), self.ring.filled
         is_first = self.sources is None or shift == 0
         self.ring.await_drained(laps_ago=1)
-        ptx.arrive_expecting(filled, left.nbytes + select(is_first, right.nbytes, 0))
+        ptx.arrive_expecting(
+            filled, left.copied_bytes(corner.row) + select(is_first, right.copied_bytes(corner.column), 0)
+        )
         when(is_first, lambda: right.fetch(to_right, filled, corner.group, corner.column, step))
         left.fetch(to_left, filled, corner.group, corner.row, step, shift)
         return self.advanced(shift)

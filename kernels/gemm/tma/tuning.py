@@ -7,7 +7,7 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.sizes import Sizes
-from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SWIZZLE_BYTES
+from gpudnn.kernels.gemm.tensor_core.instructions import SWIZZLE_BYTES
 from gpudnn.kernels.gemm.tma.loader import SLAB
 from gpudnn.kernels.gemm.tma.pipeline import RESERVED_BYTES
 from gpudnn.kernels.gemm.tma.ring import MOST_SLOTS
@@ -44,16 +44,14 @@ class Rings(NamedTuple):
 
 
 @lru_cache(4096)
-def _rings(
-    shape: tuple[int, int], slabs: int, most: int, buffer_bytes: int, shifts: int, halo: int, memory: int
-) -> Rings:
+def _rings(tile: TmaTile, step_bytes: int, most: int, buffer_bytes: int, shifts: int, halo: int, memory: int) -> Rings:
     """The buffers get room for a few chunks, but not at the cost of the fourth stage."""
-    rows, columns = shape
+    rows, columns, slabs = tile.rows, tile.columns, tile.slabs
     wanted = max(min(slabs * ceil_div(columns, CHUNK), _BUFFERED_BYTES // buffer_bytes), 2)
-    source_bytes = ceil_div(columns + halo, 8) * SWIZZLE_BYTES
+    source_bytes = ceil_div((columns + halo) * step_bytes, SWIZZLE_BYTES) * SWIZZLE_BYTES
     for stages in range(most, 2, -1):
         sources = halo_slots(stages, shifts)
-        taken = RESERVED_BYTES + stages * rows * LINE_BYTES + sources * source_bytes
+        taken = RESERVED_BYTES + stages * rows * step_bytes + sources * source_bytes
         buffers = min((memory - taken) // (2 * buffer_bytes), MOST_SLOTS)
         if buffers >= (wanted if stages > 4 else 2):
             break
@@ -64,39 +62,33 @@ TILES = (
     *(TmaTile(64, columns, 2) for columns in (32, 64, 128, 192, 256)),
     *(TmaTile(128, columns, 2) for columns in (64, 96, 128, 160, 192, 208)),
     *(TmaTile(128, columns, 1) for columns in (32, 64, 96, 128, 160, 192, 224, 256)),
-    TmaTile(192, 64, 2),
-    TmaTile(192, 128, 2),
+    *(TmaTile(192, columns, 2) for columns in (64, 80, 96, 128)),
     *(TmaTile(256, columns, 1) for columns in (96, 128, 144, 192)),
 )
-
-
 _CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2)
 
 
 class Costs(NamedTuple):
     """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H200."""
 
-    product: float = 0.0299  # for each accumulator of a tile, in a step
-    operand: float = 0.108  # for each line that a step moves through shared memory
-    line: float = 0.0354  # for each line that TMA copies
-    cache: float = 1.37  # for each line that the L2 cache supplies, when no other work-group wants it too
-    sharers: float = 1.24  # the most work-groups that one such read serves
-    outside: float = 3.83  # for each line that TMA fills with zeros
-    straddle: float = 2.71  # the factor on those two, where lines are not aligned
-    split_sector: float = 3.92
-    spread: float = 1.11
-    latency: float = 924  # of a copy
-    issue: float = 186  # of a step
-    start: float = 4510
-    tile: float = 29.7
-    chunk: float = 208  # for each chunk of a consumer's epilogue
-    store: float = 0.00245  # for each byte of the epilogue
-    operation: float = 0.005  # for each instruction of the epilogue, and each result
-    memory: float = 0.0541  # for each byte that must come from or go to device memory
-    merge: float = 2100  # of the kernel that adds up a split
-    merge_byte: float = 0.0451
-    merge_part: float = 334
-    overlap: float = 2.43  # the higher, the better two costs hide each other
+    product: float = 0.0321  # for each accumulator of a tile, in a step
+    issue: float = 226  # of a step
+    latency: float = 1170  # of a copy
+    outside: float = 3.2  # for each line that TMA fills with zeros
+    line: float = 1.0  # for each line that the L2 cache supplies
+    unshared_line: float = 1.5  # and more, shared among the tiles that read the same line
+    straddle: float = 2.1  # the factor on those two where a line straddles the cache's
+    split_sector: float = 3.84  # and where it straddles its sectors
+    start: float = 4720
+    chunk: float = 191  # for each chunk of a consumer's epilogue
+    store: float = 0.0036  # for each byte of the epilogue
+    operation: float = 0.00864  # for each of its instructions, and each result
+    memory: float = 0.0576  # for each byte that must come from or go to device memory
+    ragged_store: float = 0.316  # more of that, for each degree of the destination's misalignment
+    merge: float = 211  # of the kernel that adds up a split
+    merge_byte: float = 0.0553
+    merge_part: float = 46.1
+    overlap: float = 3.11  # the higher, the better two costs hide each other
 
 
 class CostModel(NamedTuple):
@@ -105,8 +97,10 @@ class CostModel(NamedTuple):
     is_swapped: bool  # the product's columns are a tile's rows
     has_transposed_columns: bool
     steps: int
-    fill: float  # the share of them that is multiplied
-    misalignments: tuple[int, ...]  # of the left and the right `Matrix`
+    step_bytes: int
+    fill: float  # the share of a whole line that a step multiplies
+    has_edges: tuple[bool, ...]  # the left and the right loader
+    misalignments: tuple[int, ...]  # of the left and the right `Matrix`, and the destination's
     input_bytes: int  # of an element
     output_bytes: int  # that the epilogue moves for each result
     instructions: int  # that it takes for each, roughly
@@ -121,22 +115,20 @@ class CostModel(NamedTuple):
         buffer_bytes = 4 * SLAB * CHUNK if tile.splits > 1 else self.buffer_bytes
         most = min(max(2 * ceil_div(self.steps, tile.splits), 4), _MOST_STAGES)
         halo = (self.shifts, self.halo) if tile.has_halo else (1, 0)
-        return _rings(tile[:2], tile.slabs, most, buffer_bytes, *halo, device.group_memory)
+        return _rings(TmaTile(*tile[:3]), self.step_bytes, most, buffer_bytes, *halo, device.group_memory)
 
     def typical(self) -> CostModel:
         """For images of any size."""
-        return self._replace(gaps=(1, 1.15))
+        return self._replace(gaps=(1, 1.15), misalignments=self.misalignments if self.is_swapped else (0, 0, 0))
 
-    def _grid(self, tile: TmaTile, sizes: Sizes) -> tuple[int, int]:
-        """The tiles down and across one product."""
+    def _grid(self, tile: TmaTile, sizes: Sizes) -> list[float]:
+        """The tiles down and across one product, with the fraction of the last."""
         rows, columns = (sizes.columns, sizes.rows) if self.is_swapped else (sizes.rows, sizes.columns)
-        return ceil(rows * self.gaps[0] / tile.rows), ceil(
-            columns * (self.gaps[1] if tile.has_halo else 1) / tile.columns
-        )
+        return [rows * self.gaps[0] / tile.rows, columns * (self.gaps[1] if tile.has_halo else 1) / tile.columns]
 
     def variants(self, tile: TmaTile, allowed: list[int], sizes: Sizes, device: Device) -> list[TmaTile]:
         """The tile as it is, with a halo, and with splits that fill half a wave, a wave, or the last of several."""
-        tiles = sizes.groups * prod(self._grid(tile, sizes))
+        tiles = sizes.groups * prod(map(ceil, self._grid(tile, sizes)))
         waves = ceil_div(tiles * allowed[0], device.units)
         wanted = (min(max(int(share * device.units / tiles), allowed[0]), allowed[-1]) for share in (0, 0.5, waves))
         counts = sorted({ceil_div(self.steps, ceil_div(self.steps, count)) for count in wanted})
@@ -153,39 +145,30 @@ class CostModel(NamedTuple):
 
     def cycles(self, tile: TmaTile, sizes: Sizes, device: Device) -> float:
         """The busiest work-group is bound by its own steps and epilogues, by the L2 cache, or by device memory."""
-        costs, rings, is_split = self.costs, self.rings(tile, device), tile.splits > 1
+        costs, grid, is_split = self.costs, self._grid(tile, sizes), tile.splits > 1
 
         def together(*parts: float) -> float:
             return float(sum(part**costs.overlap for part in parts) ** (1 / costs.overlap))
 
-        rows, columns = (sizes.columns, sizes.rows) if self.is_swapped else (sizes.rows, sizes.columns)
-        down, across = self._grid(tile, sizes)
-        tiles, steps = sizes.groups * tile.splits * down * across, ceil_div(self.steps, tile.splits)
-        waves, area = ceil_div(tiles, device.units), tile.rows * tile.columns
-        left, right = tile.rows, tile.columns / (self.shifts if tile.has_halo else 1)
-        straddles = [(1, costs.straddle, costs.split_sector)[x] for x in self.misalignments]
-        requests = left * straddles[0], right * straddles[1]
-        outside = -rows % tile.rows / down**costs.spread + -columns % tile.columns / across**costs.spread * (
-            not tile.has_halo
-        )
+        counts, area = list(map(ceil, grid)), tile.rows * tile.columns
+        tiles, steps = sizes.groups * tile.splits * prod(counts), ceil_div(self.steps, tile.splits)
+        zeros = caching = 0.0
+        for side, lines in enumerate((tile.rows, tile.columns / (self.shifts if tile.has_halo else 1))):
+            zeros += lines * (1 - grid[side] / counts[side]) * (not self.has_edges[side])
+            requests = lines * (1, costs.straddle, costs.split_sector)[self.misalignments[side]]
+            caching += requests * (costs.line + costs.unshared_line / counts[1 - side]) * tiles * steps / device.units
 
-        read = (tile.rows + tile.rows // SLAB * tile.columns) * self.fill
-        step = together(
-            area * self.fill * costs.product,
-            (read + left + right) * costs.operand,
-            sum(requests) * costs.line + outside * costs.outside + costs.issue,
-            costs.latency / (rings.stages - 1),
-        )
+        waiting = costs.latency / (self.rings(tile, device).stages - 1)
+        loop = steps * together(area * self.fill * costs.product, costs.issue + zeros * costs.outside, waiting)
         nbytes, instructions = (4, 0) if is_split else (self.output_bytes, self.instructions)
         epilogue = area * tile.turns * (nbytes * costs.store + instructions * costs.operation)
-        epilogue += tile.slabs * ceil_div(tile.columns, CHUNK) * costs.chunk + costs.tile
-        later_tile = steps * step + epilogue if tile.turns == 1 else together(steps * step, epilogue / 2)
-        computing = steps * step + epilogue + (waves - 1) * later_tile
+        epilogue += tile.slabs * ceil_div(tile.columns, CHUNK) * costs.chunk
+        later_tile = loop + epilogue if tile.turns == 1 else together(loop, epilogue / 2)
+        computing = loop + epilogue + (ceil_div(tiles, device.units) - 1) * later_tile
 
-        unshared = requests[0] / min(across, costs.sharers) + requests[1] / min(down, costs.sharers)
-        caching = tiles * steps * unshared * costs.cache / device.units
         results, inputs = sizes.groups * sizes.rows * sizes.columns / device.units, sizes.stored_elements / device.units
-        moving = (inputs * self.input_bytes + results * nbytes * tile.splits) * costs.memory
+        passes = tile.splits if is_split else 1 + costs.ragged_store * self.misalignments[2]
+        moving = (inputs * self.input_bytes + results * nbytes * passes) * costs.memory
         merging = costs.merge + tile.splits * costs.merge_part
         merging += results * (4 * tile.splits + self.output_bytes) * costs.merge_byte
         return costs.start + together(computing, caching, moving) + merging * is_split
