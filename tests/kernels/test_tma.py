@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from gpudnn.kernels.gemm.tensor_core import tuning as copy_tuning
 from gpudnn.kernels.gemm.tma.tuning import TILES, TmaTile
+from gpudnn.kernels.plan import Direction, Plan
 from hardware import AMPERE, HOPPER
 from harness import Stored, make_call
 from numpy.testing import assert_array_equal
@@ -43,7 +44,7 @@ PRODUCTS = {
     "short lines": conv(inputs=24, outputs=40, padding=1),
     "short transposed lines": gradient("data", 72, 16, padding=1),
     "short product": make_call("matmul", data((72, 24), f16, "ba"), data((24, 136), f16), dtype=f16),
-    "fp8": conv(dnn.f8_e4m3, 144, 48, padding=1, out=f32, math="fast"),
+    "fp8": conv(dnn.f8_e4m3, 144, 48, (1, 2), (5, 7), out=f32, math="fast"),
     "bytes": conv(dnn.s8, 48, 144, padding=1, quant=dnn.Quant(0.5, 0.25, 8)),
     "grouped gradient": gradient("weights", 128, 48, groups=2, padding=1),
     "operands of every kind": linear(((80,), f16), ((72, 1), f32), ((2, 72, 80), f32), ((72, 80), bf16)),
@@ -118,19 +119,29 @@ def test_tensor_maps_follow_the_arrays_of_each_call(hopper, monkeypatch):
     ("name", "tile"),
     [
         ("cropped", TmaTile(64, 48, 2, splits=4)),
-        ("dilated", HALO),
         ("uneven 3-D", SHARED),
         ("channels-first pointwise", SHARED),
         ("NaN weight", SMALL),
         ("backward weights stem", SMALL._replace(splits=2)),
         ("operands of every kind", TmaTile(64, 32, 2)),
         ("heads", SMALL),
+        ("short lines", HALO),
+        ("fp8", SHARED),
     ],
 )
 def test_interpreted(interpret, name, tile, monkeypatch):  # noqa: F811
     engine = interpret(90)
     engine.device = replace(engine.device, units=1)
     check(PRODUCTS[name], engine, tile, monkeypatch)
+
+
+def test_launches_take_turns_in_their_direction():
+    def directions(plan):
+        return [x for launch in plan.launches for x in launch.arguments if isinstance(x, Direction)]
+
+    product, joined = dnn.Matmul(HOPPER, *[Desc((2048, 2048), bf16)] * 2).plan, Plan(HOPPER.device)
+    joined.add(*product.launches * 3)
+    assert (directions(product), directions(joined)) == ([0], [0, 1, 0])
 
 
 def largest(tiles):

@@ -18,6 +18,11 @@ from gpudnn.kernels.language import Index, Truth, Value, constant, exchange, sel
 from gpudnn.descriptors.types import DataType
 
 
+def own_row(half: Index) -> Index:
+    """One of the two rows of each slab that this thread accumulates."""
+    return work_item_id() // 32 % 4 * 16 + work_item_id() % 32 // 4 + 8 * half
+
+
 def sums_by_steps(dtype: DataType) -> bool:
     """The tensor cores keep about 14 bits of a sum of fp8 products. So each step has registers of its own."""
     return dtype.is_float and dtype.bits == 8
@@ -56,7 +61,7 @@ class _Fragments(NamedTuple):
 
     def position(self, number: Index) -> tuple[Index, Index]:
         slab, column, half = self._locate(number)
-        down = (self.first_slab + slab) * 64 + work_item_id() // 32 % 4 * 16 + work_item_id() % 32 // 4 + 8 * half
+        down = (self.first_slab + slab) * 64 + own_row(half)
         across = column + work_item_id() % 4 * self.width
         return (across, down) if self.is_swapped else (down, across)
 

@@ -111,23 +111,24 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
         return None
     if not (haloed and haloed.loaders(SLAB, SLAB, device) and _store(haloed, tile, device)):
         haloed = product
-    blocks = ceil_div(gemm.channels, product.span)
+    (left, right), blocks = loaders, ceil_div(gemm.channels, product.span)
+    of_dst = store.dst.matrix.misalignment if store else 0
     return CostModel(
-        product.is_swapped,
-        loaders[1].is_transposed,
-        product.steps,
-        product.step_bytes,
-        (4 * (blocks - 1) + _last_quarters(product)) / (4 * blocks),
-        tuple(loader.edge is not None for loader in loaders),
-        (*(loader.matrix.misalignment for loader in loaders), store.dst.matrix.misalignment if store else 0),
-        gemm.src.dtype.nbytes(1),
-        sum(x.dtype.nbytes(1) for x in gemm.output.tensors if not x.is_broadcast),
-        sum(_COSTLY_OP if x.op in OPS and not OPS[x.op].bound else 1 for x in gemm.output.steps),
-        store.buffer_bytes if store else 0,
-        gemm.columns % 4 == 0 if product.is_swapped else product.forward is not None,
-        haloed.shifts,
-        haloed.halo,
-        haloed.gaps,
+        is_swapped=product.is_swapped,
+        has_transposed_columns=right.is_transposed,
+        steps=product.steps,
+        step_bytes=product.step_bytes,
+        fill=(4 * (blocks - 1) + _last_quarters(product)) / (4 * blocks),
+        has_edges=(left.edge is not None, right.edge is not None),
+        misalignments=(left.matrix.misalignment, right.matrix.misalignment, of_dst),
+        input_bytes=gemm.src.dtype.nbytes(1),
+        output_bytes=sum(x.dtype.nbytes(1) for x in gemm.output.tensors if not x.is_broadcast),
+        instructions=sum(_COSTLY_OP if x.op in OPS and not OPS[x.op].bound else 1 for x in gemm.output.steps),
+        buffer_bytes=store.buffer_bytes if store else 0,
+        can_split=gemm.columns % 4 == 0 if product.is_swapped else product.forward is not None,
+        shifts=haloed.shifts,
+        halo=haloed.halo,
+        gaps=haloed.gaps,
     )
 
 

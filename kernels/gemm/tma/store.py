@@ -22,6 +22,7 @@ from gpudnn.kernels.gemm.tensor_core.instructions import (
     publish_copies,
     swizzled,
 )
+from gpudnn.kernels.gemm.tensor_core.units import own_row
 from gpudnn.kernels.gemm.tma import instructions as ptx
 from gpudnn.kernels.gemm.tma.loader import SLAB, Planes
 from gpudnn.kernels.gemm.tma.matrix import Matrix
@@ -52,8 +53,7 @@ Early = Sequence[Sequence[Value | None]]  # for each slab, a fragment of the inp
 
 def _position(number: Index) -> tuple[Index, Index]:
     """The row and the column within a slab of one of this thread's accumulators."""
-    thread = work_item_id()
-    return thread // 32 % 4 * 16 + thread % 32 // 4 + number // 2 % 2 * 8, thread % 4 * 2 + number % 2 + number // 4 * 8
+    return own_row(number // 2 % 2), work_item_id() % 4 * 2 + number % 2 + number // 4 * 8
 
 
 class Streamed(NamedTuple):

@@ -71,24 +71,25 @@ _CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2
 class Costs(NamedTuple):
     """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H200."""
 
-    product: float = 0.0321  # for each accumulator of a tile, in a step
-    issue: float = 226  # of a step
-    latency: float = 1170  # of a copy
-    outside: float = 3.2  # for each line that TMA fills with zeros
-    line: float = 1.0  # for each line that the L2 cache supplies
-    unshared_line: float = 1.5  # and more, shared among the tiles that read the same line
-    straddle: float = 2.1  # the factor on those two where a line straddles the cache's
-    split_sector: float = 3.84  # and where it straddles its sectors
-    start: float = 4720
-    chunk: float = 191  # for each chunk of a consumer's epilogue
-    store: float = 0.0036  # for each byte of the epilogue
-    operation: float = 0.00864  # for each of its instructions, and each result
-    memory: float = 0.0576  # for each byte that must come from or go to device memory
-    ragged_store: float = 0.316  # more of that, for each degree of the destination's misalignment
-    merge: float = 211  # of the kernel that adds up a split
-    merge_byte: float = 0.0553
-    merge_part: float = 46.1
-    overlap: float = 3.11  # the higher, the better two costs hide each other
+    product: float = 0.0317  # for each accumulator of a tile, in a step
+    issue: float = 213  # of a step
+    latency: float = 1230  # of a copy
+    outside: float = 2.52  # for each line that TMA fills with zeros
+    line: float = 0.332  # for each line that it copies
+    cache: float = 3.56  # for each line that the L2 cache supplies, if no other tile reads it too
+    sharing: float = 1.66  # the power of the number of those that do, by which it falls
+    straddle: float = 1.25  # the factor on those two where a line straddles the cache's
+    split_sector: float = 8.18  # and where it straddles its sectors
+    start: float = 4700
+    chunk: float = 174  # for each chunk of a consumer's epilogue
+    store: float = 0.00417  # for each byte of the epilogue
+    operation: float = 0.00893  # for each of its instructions, and each result
+    memory: float = 0.0575  # for each byte that must come from or go to device memory
+    ragged_store: float = 0.248  # more of that, for each degree of the destination's misalignment
+    merge: float = 80.7  # of the kernel that adds up a split
+    merge_byte: float = 0.0652
+    merge_part: float = 22.6
+    overlap: float = 2.87  # the higher, the better two costs hide each other
 
 
 class CostModel(NamedTuple):
@@ -152,14 +153,15 @@ class CostModel(NamedTuple):
 
         counts, area = list(map(ceil, grid)), tile.rows * tile.columns
         tiles, steps = sizes.groups * tile.splits * prod(counts), ceil_div(self.steps, tile.splits)
-        zeros = caching = 0.0
+        copying, caching = costs.issue, 0.0
         for side, lines in enumerate((tile.rows, tile.columns / (self.shifts if tile.has_halo else 1))):
-            zeros += lines * (1 - grid[side] / counts[side]) * (not self.has_edges[side])
+            zeros = lines * (1 - grid[side] / counts[side]) * (not self.has_edges[side])
             requests = lines * (1, costs.straddle, costs.split_sector)[self.misalignments[side]]
-            caching += requests * (costs.line + costs.unshared_line / counts[1 - side]) * tiles * steps / device.units
+            copying += requests * costs.line + zeros * costs.outside
+            caching += requests * costs.cache / counts[1 - side] ** costs.sharing * tiles * steps / device.units
 
         waiting = costs.latency / (self.rings(tile, device).stages - 1)
-        loop = steps * together(area * self.fill * costs.product, costs.issue + zeros * costs.outside, waiting)
+        loop = steps * together(area * self.fill * costs.product, copying, waiting)
         nbytes, instructions = (4, 0) if is_split else (self.output_bytes, self.instructions)
         epilogue = area * tile.turns * (nbytes * costs.store + instructions * costs.operation)
         epilogue += tile.slabs * ceil_div(tile.columns, CHUNK) * costs.chunk
