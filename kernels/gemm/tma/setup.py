@@ -119,6 +119,7 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
         steps=product.steps,
         step_bytes=product.step_bytes,
         fill=(4 * (blocks - 1) + _last_quarters(product)) / (4 * blocks),
+        unused=1 - gemm.channels / (blocks * product.span),
         has_edges=(left.edge is not None, right.edge is not None),
         misalignments=(left.matrix.misalignment, right.matrix.misalignment, of_dst),
         input_bytes=gemm.src.dtype.nbytes(1),

@@ -71,25 +71,26 @@ _CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2
 class Costs(NamedTuple):
     """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H200."""
 
-    product: float = 0.0317  # for each accumulator of a tile, in a step
-    issue: float = 213  # of a step
-    latency: float = 1230  # of a copy
-    outside: float = 2.52  # for each line that TMA fills with zeros
-    line: float = 0.332  # for each line that it copies
-    cache: float = 3.56  # for each line that the L2 cache supplies, if no other tile reads it too
-    sharing: float = 1.66  # the power of the number of those that do, by which it falls
-    straddle: float = 1.25  # the factor on those two where a line straddles the cache's
-    split_sector: float = 8.18  # and where it straddles its sectors
-    start: float = 4700
-    chunk: float = 174  # for each chunk of a consumer's epilogue
-    store: float = 0.00417  # for each byte of the epilogue
-    operation: float = 0.00893  # for each of its instructions, and each result
-    memory: float = 0.0575  # for each byte that must come from or go to device memory
-    ragged_store: float = 0.248  # more of that, for each degree of the destination's misalignment
-    merge: float = 80.7  # of the kernel that adds up a split
-    merge_byte: float = 0.0652
-    merge_part: float = 22.6
-    overlap: float = 2.87  # the higher, the better two costs hide each other
+    product: float = 0.032  # for each accumulator of a tile, in a step
+    issue: float = 223  # of a step
+    latency: float = 1270  # of a copy
+    outside: float = 2.74  # for each line that TMA fills with zeros
+    ragged_line: float = 5.89  # and for as many zeros at the ends of lines
+    line: float = 0.21  # for each line that it copies
+    cache: float = 3.74  # for each line that the L2 cache supplies, if no other tile reads it too
+    sharing: float = 1.59  # the power of the number of those that do, by which it falls
+    straddle: float = 1.12  # the factor on those two where a line straddles the cache's
+    split_sector: float = 13  # and where it straddles its sectors
+    start: float = 4740
+    chunk: float = 167  # for each chunk of a consumer's epilogue
+    store: float = 0.00476  # for each byte of the epilogue
+    operation: float = 0.00884  # for each of its instructions, and each result
+    memory: float = 0.0581  # for each byte that must come from or go to device memory
+    ragged_store: float = 0.218  # more of that, for each degree of the destination's misalignment
+    merge: float = 48.2  # of the kernel that adds up a split
+    merge_byte: float = 0.066
+    merge_part: float = 16.8
+    overlap: float = 3.03  # the higher, the better two costs hide each other
 
 
 class CostModel(NamedTuple):
@@ -100,6 +101,7 @@ class CostModel(NamedTuple):
     steps: int
     step_bytes: int
     fill: float  # the share of a whole line that a step multiplies
+    unused: float  # the share of the steps that lies past the channels
     has_edges: tuple[bool, ...]  # the left and the right loader
     misalignments: tuple[int, ...]  # of the left and the right `Matrix`, and the destination's
     input_bytes: int  # of an element
@@ -157,7 +159,7 @@ class CostModel(NamedTuple):
         for side, lines in enumerate((tile.rows, tile.columns / (self.shifts if tile.has_halo else 1))):
             zeros = lines * (1 - grid[side] / counts[side]) * (not self.has_edges[side])
             requests = lines * (1, costs.straddle, costs.split_sector)[self.misalignments[side]]
-            copying += requests * costs.line + zeros * costs.outside
+            copying += requests * costs.line + zeros * costs.outside + lines * self.unused * costs.ragged_line
             caching += requests * costs.cache / counts[1 - side] ** costs.sharing * tiles * steps / device.units
 
         waiting = costs.latency / (self.rings(tile, device).stages - 1)
