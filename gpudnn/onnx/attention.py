@@ -10,8 +10,9 @@ import numpy as np
 
 from gpudnn.api.attention import attention
 from gpudnn.api.reductions import reduce
+from gpudnn.descriptors.types import holds
 from gpudnn.onnx.table import Node, operator
-from gpudnn.onnx.values import Value, along, apply, distinct, is_known, lazy, reshape, swapped, type_of
+from gpudnn.onnx.values import SETTINGS, Value, along, apply, distinct, is_known, lazy, reshape, swapped, type_of
 
 _ABSORBING = -1e30  # a score that is added to this, or to less, leaves no trace
 
@@ -65,9 +66,9 @@ def _scale_and_mask(scores: str, steps: Sequence[Node], values: dict[str, Value]
         elif node.op == "Where" and _number(others[1]) <= _ABSORBING:
             sides = [np.zeros((), others[1].dtype) if mask is None else mask, others[1]]
             mask = apply("where", others[0], *sides[:: 1 if position == 1 else -1])
-        elif node.op != "Where" and mask is None and _number(others[0]):
+        elif node.op in ("Mul", "Div") and mask is None and _number(others[0]):
             scale *= _number(others[0]) ** (1 if node.op == "Mul" else -1)
-        else:
+        elif node.op != "Cast":
             return np.nan, None
         (scores,) = node.outputs
     return scale, mask
@@ -86,24 +87,29 @@ def _fits(q: Value, keys: Value, v: Value, mask: Value) -> bool:
 def attend_by_parts(*inputs: Value, names: Sequence[str], parts: Sequence[Sequence[Node]]) -> Value:
     """One kernel if the sizes and numbers allow it, and otherwise the `parts` as they are. Its heads are merged next.
 
-    They are: what scales the queries and keys, their product, what scales and masks that, the softmax, what turns its
-    NaNs into zeros, and the product with the values.
+    They are: what scales the queries and keys, their product, what scales and masks that, the softmax, what casts it
+    or turns its NaNs into zeros, and the product with the values.
     """
-    values, (scalings, (first,), steps, (softmax,), guard, (last,)) = dict(zip(names, inputs, strict=True)), parts
+    values, (scalings, (first,), steps, (softmax,), after, (last,)) = dict(zip(names, inputs, strict=True)), parts
     for node in scalings:
         node.run(values)
     (q, q_scale), (keys, k_scale) = (_unscaled(name, scalings, values) for name in first.inputs)
     (scale, mask), v = _scale_and_mask(first.outputs[0], steps, values), values[last.inputs[1]]
     axis = softmax.attributes.get("axis", -1 if softmax.attributes["opset"] >= 13 else 1)
-    if not (_fits(q, keys, v, mask) and axis in (-1, q.ndim - 1) and isfinite(scale := scale * q_scale * k_scale)):
+    converted = SETTINGS.get().converted
+    casts = {converted(node.attributes["to"]) for node in (*steps, *after) if node.op == "Cast"}
+    is_exact = all(holds(dtype, converted(type_of(q))) and dtype.is_float for dtype in casts)
+    is_plain = is_exact and axis in (-1, q.ndim - 1) and isfinite(scale := scale * q_scale * k_scale)
+    if not (is_plain and _fits(q, keys, v, mask)):
         for node in (node for part in parts[1:] for node in part):
             node.run(values)
         return values[last.outputs[0]]
 
     shape, mask = (*q.shape[:-1], v.shape[-1]), distinct(mask)
     q, keys, v = (reshape(lazy(x), (prod(x.shape[:-3]), *x.shape[-3:])) for x in (q, keys, v))
-    y = attention(q, swapped(keys), v, mask=lazy(mask), scale=scale, dtype=type_of(q), layout="acbd")
-    if mask is not None and not guard and not (is_known(mask) and np.isfinite(mask.max(-1 if mask.ndim else ())).all()):
+    y = attention(q, swapped(keys), v, mask=lazy(mask), scale=scale, dtype=type_of(v), layout="acbd")
+    wants_nan = mask is not None and all(node.op == "Cast" for node in after)
+    if wants_nan and not (is_known(mask) and np.isfinite(mask.max(-1 if mask.ndim else ())).all()):
         # A query that sees no key gets zeros from the kernel, and NaN from these operators.
         y = apply("add", y, apply("mul", reduce("max", lazy(mask), -1 if mask.ndim else (), keepdims=True), 0))
     return reshape(y, shape)

@@ -20,7 +20,9 @@ _CENTRED = ("Sub", "x", _MEAN)
 _VARIANCE, _MEAN_SQUARE = (("ReduceMean", ("Pow", x, 2)) for x in (_CENTRED, "x"))
 _SOFTMAX = ("Softmax", "scores")
 _GUARDED = ("Where", ("IsNaN", _SOFTMAX), "zero", _SOFTMAX)
-_MOST_STEPS = 4  # between attention's first product and its softmax
+_CAST = ("Cast", _SOFTMAX)
+_AFTER_SOFTMAX = _GUARDED[1], _GUARDED, _CAST, ("Cast", _CAST)
+_MOST_STEPS = 5  # between attention's first product and its softmax
 
 
 def _halved(phi: Any) -> list[Any]:
@@ -61,7 +63,7 @@ def _from_product(graph: Rewriter, name: str, most: int = _MOST_STEPS) -> list[N
     """The matrix product that a value comes from, and the steps that scale and mask it on the way."""
     if product := graph.maker(name, "MatMul"):
         return [product]
-    if not (most and (node := graph.maker(name, "Add", "Mul", "Div", "Where"))):
+    if not (most and (node := graph.maker(name, "Add", "Mul", "Div", "Where", "Cast"))):
         return []
     sources = {"Div": node.inputs[:1], "Where": node.inputs[1:]}.get(node.op, node.inputs)
     chains = (_from_product(graph, x, most - 1) for x in sources if len(graph.readers[x]) == 1)
@@ -73,8 +75,8 @@ def _attention(graph: Rewriter, node: Node, bound: Bound) -> list[Node]:
     if not (is_zero and (chain := _from_product(graph, bound["scores"]))):
         return []
     scalings = [x for name in chain[0].inputs if (x := graph.maker(name, "Mul", "Div"))]
-    guard = [graph.makers[bound[x]] for x in (_GUARDED[1], _GUARDED) if x in bound]
-    parts = scalings, chain[:1], chain[1:], [graph.makers[bound[_SOFTMAX]]], guard, [node]
+    after = [graph.makers[bound[x]] for x in _AFTER_SOFTMAX if x in bound]
+    parts = scalings, chain[:1], chain[1:], [graph.makers[bound[_SOFTMAX]]], after, [node]
     nodes = [x for part in parts for x in part]
     names = tuple(sorted({name for x in nodes for name in x.inputs}.difference(*(x.outputs for x in nodes))))
     if bound["v"] not in names or any(name not in names for x in scalings for name in x.inputs):
@@ -93,5 +95,5 @@ RULES: list[Rule] = [
     *((x, _norm) for x in (*_over_root(_CENTRED, _VARIANCE), *_over_root("x", _MEAN_SQUARE))),
     (("Transpose", ("Reshape",)), _rearrange),
     *(((op, ("recognized.Rearrange",)), _rearrange) for op in ("Reshape", "Transpose")),
-    *((("MatMul", weights, "v"), _attention) for weights in (_SOFTMAX, _GUARDED)),
+    *((("MatMul", weights, "v"), _attention) for weights in (_SOFTMAX, *_AFTER_SOFTMAX[1:])),
 ]

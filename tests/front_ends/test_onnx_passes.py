@@ -9,6 +9,8 @@ from onnx.reference import ReferenceEvaluator  # noqa: E402
 from onnx_text import parsed  # noqa: E402
 
 from gpudnn.onnx import load  # noqa: E402
+from gpudnn.onnx.shapes import rearrange  # noqa: E402
+from gpudnn.onnx.table import Node  # noqa: E402
 
 f4 = np.float32
 LOWEST = np.finfo(f4).min
@@ -65,10 +67,13 @@ def test_what_was_taken_apart_is_one_step(host, body, wanted):
         ("m = Where(keep, s, fill)", LOWEST, True),
         ("drop = Not(keep)  m = Where(drop, fill, s)", -np.inf, True),
         ("m = Where(keep, s, fill)", -1, False),
+        ("i = Cast<to = 6>(s)  m = Cast<to = 1>(i)", 0, False),
         ("b = Where(keep, zero, fill)  a = Add(s, b)  m = Mul(a, fill)", 2, False),
     ],
 )
-@pytest.mark.parametrize("guard", ["w = Identity(p)", "nan = IsNaN(p)  w = Where(nan, zero, p)"])
+@pytest.mark.parametrize(
+    "guard", ["c = Cast<to = 11>(p)  w = Cast<to = 1>(c)", "nan = IsNaN(p)  w = Where(nan, zero, p)"]
+)
 def test_attention_is_one_kernel_after_one_product(host, masking, fill, is_fused, guard):
     """As torch's newer exporter writes it. The second text has no token that counts."""
     heads = "  ".join(
@@ -144,3 +149,20 @@ def test_nodes_whose_attributes_print_alike_stay_apart(host):
         kernels(
             f"s = Shape(x)  {'  '.join(fills)}  d = Sub(b, a)  q = Div(x, d)  y = Add(q, x)", {"x": normal(2, 3)}, 2
         )
+
+
+def test_runs_of_reshapes_and_transposes_keep_the_order():
+    random = np.random.default_rng(0)
+
+    def some_shape():
+        cuts = np.sort(random.integers(0, 6, random.integers(1, 4)))
+        return [int(part.prod()) for part in np.split(random.permutation([2, 2, 2, 3, 3]), cuts)]
+
+    for _ in range(200):
+        x = want = np.arange(72).reshape(some_shape())
+        shapes, steps = [np.array(some_shape()) for _ in range(2)], []
+        for shape in shapes:
+            perm = random.permutation(len(shape)).tolist()
+            steps += [Node("Reshape", (), (), {}), Node("Transpose", (), (), {"perm": perm})]
+            want = want.reshape(shape).transpose(perm)
+        np.testing.assert_array_equal(rearrange(x, *shapes, steps=steps), want, strict=True)

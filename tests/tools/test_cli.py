@@ -147,10 +147,11 @@ def test_bench_checks_and_times_torch_too(monkeypatch, words, call):
 
 
 @pytest.mark.parametrize("words", [PROBLEMS[0], f"{POOL} --alg avg_np --layout nchw"])
-def test_bench_times_onnx_runtime(words):
-    pytest.importorskip("onnxruntime")
-    (result,) = measure(f"bench {words} --engine host --peers onnx --seconds 0".split())
-    assert (result.notes, set(result.rivals)) == ([], {"onnx"})
+@pytest.mark.parametrize(("peer", "package"), [("onnx", "onnxruntime"), ("openvino", "openvino")])
+def test_bench_times_the_runtimes_of_onnx(words, peer, package):
+    pytest.importorskip(package)
+    (result,) = measure(f"bench {words} --engine host --peers {peer} --seconds 0".split())
+    assert (result.notes, set(result.rivals)) == ([], {peer})
 
 
 @pytest.mark.parametrize("call", ["function", "out", "primitive"])

@@ -70,7 +70,7 @@ class ResultTable:
         return "".join(f"{line}\n" for line in lines)
 
     def _line(self, label: str, impl: str, error: str, time: str, rate: str, ratios: Sequence[str], end: str) -> str:
-        rest = f"{rate:>16}{''.join(f'{ratio:>10}' for ratio in ratios)}" if ratios else ""
+        rest = f"{rate:>16}{''.join(f'{ratio:>12}' for ratio in ratios)}" if ratios else ""
         return f"  {label:<{self._width}}  {impl:<14}{error:>8}{time:>11}{rest}  {end}".rstrip()
 
 
