@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from gpudnn.host_fallback import baseline
-from gpudnn.kernels.language import Pointer, Target, Value, constant, either
+from gpudnn.kernels.language import Pointer, Target, Value, constant, either, shuffle
 from gpudnn.kernels.language.target import builder, suffix
 from gpudnn.kernels.math.convert import narrow_float
 from llvmlite import ir
@@ -156,11 +156,17 @@ class HostTarget(CpuInstructions):
         return super().math(name, *operands)
 
     def widen_float(self, x: Value) -> Value | None:
-        """Without the fence, LLVM narrows what follows to f16, and its older versions then compute it lane by lane."""
-        wide = super().widen_float(x)
-        if wide is None:
-            return None
-        return wide.like(self.call(f"llvm.arithmetic.fence.{suffix(wide.ir.type)}", wide.ir.type, [wide.ir]))
+        """Opaque to LLVM, which would move sums and branches onto f16 values, and then take those lane by lane."""
+        if x.dtype is not f16 or "f16c" not in self.device.features:
+            return super().widen_float(x)
+        if x.width < 8:
+            filled = shuffle([x], (lane % x.width for lane in range(8)))
+            return shuffle([cast(Value, self.widen_float(filled))], range(x.width))
+        if x.width * 4 > self.device.vector_bytes:
+            halves = (shuffle([x], range(first, first + x.width // 2)) for first in (0, x.width // 2))
+            return shuffle([cast(Value, self.widen_float(half)) for half in halves], range(x.width))
+        kind = ir.FunctionType(self.llvm_type(f32, x.width), [x.ir.type])
+        return Value(builder().asm(kind, "vcvtph2ps $1, $0", "=v,v", [x.ir], side_effect=False), f32, x.width)
 
     def group_id(self) -> ir.Value:
         return builder().function.args[-1]

@@ -132,6 +132,8 @@ def candidate_blockings(problem: Pooling, device: Device) -> list[Blocking]:
     options = [((2,), 16), ((1,), 16), ((2,), 4), ((4,), 4)] if shares_loads else [((1,), 16)]
     if device.is_gpu and not shares_loads and (problem.taps <= 9 or not problem.indices):
         options.insert(0, ((2,), 8) if problem.indices else ((4,), 4))
+    if not device.is_gpu and all(window.extent <= window.stride for window in problem.windows) and problem.taps > 4:
+        options = [((1,), 16)]  # neighbours share nothing, and a spare output would be wasted
     blockings = (
         choose_blocking(tensors, problem.windows, device, *option) for option in options[: 4 if device.is_gpu else 1]
     )

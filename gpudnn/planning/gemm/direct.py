@@ -9,12 +9,13 @@ from typing import Any
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
+from gpudnn.descriptors.types import f32
 from gpudnn.descriptors.window import Window
 from gpudnn.kernels.elementwise import short_rows
 from gpudnn.kernels.gemm import direct
 from gpudnn.kernels.gemm.cpu.units import choose_unit
 from gpudnn.kernels.gemm.direct import Tile
-from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, IC, IMAGE, OC, POSITION, Conv, Gemm
+from gpudnn.kernels.gemm.problem import CHANNEL, COLUMN, IC, IMAGE, OC, POSITION, Conv, Gemm, sum_bound
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import MOST_INTERLEAVED
@@ -48,6 +49,12 @@ def _as_one_row(conv: Conv) -> Conv:
     if all(window.is_pointwise for window in conv.windows) and all(x.is_plain(-1) for x in (src, *output.tensors)):
         return replace(conv, src=src, windows=tuple(Window(size, 1) for size in src.shape[2:]), output=output)
     return conv
+
+
+def _simplified(conv: Conv) -> Conv:
+    """Small sums of bytes are exact in f32 too, where a product takes one instruction."""
+    bound = sum_bound(conv.factors, conv.depth)
+    return _as_one_row(replace(conv, dtype=f32) if bound and bound <= 2**24 else conv)
 
 
 def _interleaves(conv: Conv) -> bool:
@@ -133,14 +140,16 @@ def _others_win(conv: Conv, device: Device) -> str | None:
     is_narrow = 1 < conv.output.dst.shape[1] <= MOST_INTERLEAVED
     if (outputs * inputs == 1 if is_planar else not is_narrow) and depthwise.suits(conv, device):
         return "the depthwise kernel fills its vectors too, and shares loads between neighbouring windows"
-    if conv.output.dst.size * conv.depth <= FEW_PRODUCTS or _direct_cost(conv, device) > _product_cost(conv, device):
+    if conv.output.dst.size * conv.depth <= FEW_PRODUCTS or _direct_cost(_simplified(conv), device) > _product_cost(
+        conv, device
+    ):
         return "its channels fill vectors better than its rows do"
     is_turned = depthwise.suits_turned(conv, device) and conv.output.dst.shape[-1] < device.vector_bytes // 8
     return "its rows are shorter than half a vector, and its groups can share one" if is_turned else None
 
 
 def _plan(plan: Plan, conv: Conv) -> None:
-    conv = _as_one_row(conv)
+    conv = _simplified(conv)
     tile = plan.best([_choose_tile(conv, plan.device)])
     src = conv.src if _reads_in_place(conv) else staged(plan, conv.src, Desc(conv.src.shape, conv.dtype))
     weights = packed(plan, conv.weights, panels(conv.weights.shape, conv.dtype, tile.channels, 1))
