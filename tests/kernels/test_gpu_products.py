@@ -78,6 +78,15 @@ def test_every_f64_tile(cuda, tile, name, splits, monkeypatch):
     F64[name].check(cuda, "tensor_core_f64")
 
 
+@pytest.mark.parametrize("tile", tuning.TILES[3:], ids=lambda tile: "x".join(map(str, tile[:5])))
+def test_no_step_starts_before_the_last_has_written_its_sums(cuda, tile, monkeypatch):
+    """ptxas once dropped that wait from this layer's loop, which showed on a GPU full of work-groups."""
+    if "sm_90" not in cuda.device.features:
+        pytest.skip("only Hopper's f64 tensor cores take f32")
+    monkeypatch.setattr("gpudnn.planning.gemm.tensor_core_f64.choose_tile", lambda *_: tile)
+    make_call("conv", data((8, 40, 56, 56), f32), data((24, 40, 3, 3), f32), padding=4, dilation=4).check(cuda)
+
+
 def test_f32_products_lose_no_digit_on_the_f64_tensor_cores(interpret):  # noqa: F811
     """Their sum is rounded once, so it is the nearest f32 to the exact one."""
     interpret(90)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 from gpudnn.kernels.language import Index, Pointer, Truth, Value, current_target, index, select
 from gpudnn.kernels.language.ptx import ptx
 
-from gpudnn.descriptors.types import u32
+from gpudnn.descriptors.types import u32, u64
 
 SLICE = 4  # of the depth, that one instruction multiplies
 
@@ -26,3 +28,14 @@ def warp_multiply(sums: Sequence[Value], a: Sequence[Value], b: Value) -> list[V
         return ptx(text, [], *a, b, updates=sums, is_pure=False)
     text = name.format(8) + "{$0, $1}, {$2}, {$3}, {$0, $1};"
     return [x for i in (0, 1) for x in ptx(text, [], a[i], b, updates=sums[2 * i : 2 * i + 2], is_pure=False)]
+
+
+def await_sums(sums: Sequence[Value]) -> None:
+    """Wait for the multiplications that give these, by a test that reads them all and can never hold.
+
+    In one kernel of twenty, the ptxas of CUDA 13 let a loop's first multiplication start before the last one of the
+    trip before had written its accumulators. So none may be under way when a trip ends.
+    """
+    bits = reduce(or_, (x.view(u64).cast(u32) for x in sums))
+    test = "mov.u32 bits, %dynamic_smem_size; or.b32 bits, bits, $0; setp.eq.u32 never, bits, 0;"
+    ptx(f"{{.reg .pred never; .reg .b32 bits; {test} @never trap;}}", [], bits, is_pure=False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.parts import Accumulators
 from gpudnn.kernels.gemm.tensor_core.instructions import any_in_warp, shared_array
-from gpudnn.kernels.gemm.tensor_core_f64.instructions import SLICE, warp_multiply
+from gpudnn.kernels.gemm.tensor_core_f64.instructions import SLICE, await_sums, warp_multiply
 from gpudnn.kernels.gemm.tensor_core_f64.loader import WordStage
 from gpudnn.kernels.language import Index, Truth, Value, constant, vector, work_item_id
 from gpudnn.kernels.math.convert import convert
@@ -71,6 +71,7 @@ class DoubleMma(NamedTuple):
             sums = [*self.finish(sums), *following]
             if depth == 0:
                 meanwhile()
+        await_sums([block[0] for block in sums[:-2]])
         return sums
 
     def finish(self, sums: Accumulators) -> Accumulators:
