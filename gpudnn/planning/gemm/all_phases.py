@@ -26,6 +26,7 @@ _LAUNCH_PRODUCTS = 1 << 20  # that a multiprocessor's f32 units do in the time o
 _STORE_PRODUCTS = 200  # and in the time that a phase of its own takes to store an element between those of others
 _COPY_PRODUCTS = 100  # and in the time that rounding the kernel up takes for each weight
 _MATRIX_SPEED = 6  # of matrix units, over those
+_TMA_SPEED = 1.5  # of the pipeline that can store one phase but not a cell, over that of the other
 _FEWEST_COLUMNS = 32  # that a phase of its own would pay for, however few it had
 
 
@@ -135,15 +136,17 @@ def _drawback(problem: TransposedConv, device: Device) -> str | None:
         return "there is only one phase"
     together = prod(phases.counts) * prod(map(_taps, problem.windows)) * max(count * outputs, _FEWEST_COLUMNS)
     apart = prod(problem.src.shape[2:]) * prod(kernel) * max(outputs, _FEWEST_COLUMNS)
-    wasted = (together - apart) * problem.src.shape[0] * groups * inputs
     is_narrow = max(problem.src.dtype.bits, problem.weights.dtype.bits) <= 16
+    if is_narrow and phases.has_channels_last and "sm_90a" in device.features:
+        apart = int(apart / _TMA_SPEED)
+    wasted = (together - apart) * problem.src.shape[0] * groups * inputs
     has_matrix_units = is_narrow and {"sm_80", "xmx"} & device.features
     strided_stores = 0 if phases.has_channels_last else problem.output.dst.size
     saved = count * _LAUNCH_PRODUCTS * device.units + strided_stores * _STORE_PRODUCTS
     rounded = groups * count * outputs * inputs * prod(map(_taps, problem.windows))
     saved -= rounded * _COPY_PRODUCTS * (rounded > problem.weights.size)
     if wasted > saved * (_MATRIX_SPEED if has_matrix_units else 1):
-        return f"the zeros that round the kernel up cost more than a launch for each of the {count} phases"
+        return f"at this size, a launch for each of the {count} phases is faster"
     return None
 
 
