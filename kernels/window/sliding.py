@@ -205,6 +205,9 @@ class Sliding(NamedTuple):
         lanes = Lanes(width) if is_interior else Lanes(width, stop, start)
         if not is_interior and self.src.access == "vector" and current_target().has_masks(self.src.dtype):
             # Without branches, all rows share their masks. That is most of the work on a small plane.
+            # A missing row points at the first, since a masked load from an unmapped page takes hundreds of cycles.
+            rows = map(select, checks, source.at[FIRST_SPATIAL:], itertools.repeat(0))
+            source = source._replace(at=(*source.at[:FIRST_SPATIAL], *rows))
             lanes, checks = lanes._replace(only_if=all_of(checks)), []
         value = self._load(source._replace(lanes=lanes), all_of(checks), is_new, slide.stride)
         return select(lanes.mask(), value, self.fill), all_of([*checks, lanes.mask()])
