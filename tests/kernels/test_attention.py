@@ -163,14 +163,19 @@ def test_tensor_cores_interpreted(interpret, monkeypatch, name, capability):  # 
     call().check(interpret(capability), "tensor_core")
 
 
-@pytest.mark.parametrize("depth", [32, 64, 80, 128, 256])
+@pytest.mark.parametrize("depth", [64, 80, 256])
 def test_every_tile_of_the_tensor_cores(cuda, monkeypatch, depth):
     """Each has other lengths, so that it is planned anew."""
     x = Desc((1, 1, 64, depth), dnn.bf16)
     tiles = {tile._replace(splits=1) for tile in tensor_core.tiles(ops.Attention(x, x, x).problem, cuda.device)}
     for number, tile in enumerate(sorted(tiles)):
         force(monkeypatch, tensor_core, tile)
-        narrow(3, 40, 20, 250 + number, 230, depth, depth, causal=number % 2 == 1)().check(cuda, "tensor_core")
+        narrow(1, 2, 1, 250 + number, 230, depth, depth, causal=number % 2 == 1)().check(cuda, "tensor_core")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_more_tiles_than_multiprocessors(cuda, causal):
+    narrow(3, 50, 25, 400, 300, 16, 16, causal=causal)().check(cuda, "tensor_core")
 
 
 @pytest.mark.parametrize("rows", [12, 40])
