@@ -193,6 +193,9 @@ POINTWISE = "mb8ic64oc256_ih56kh1"
 FUSED = "--mb 64 --dtype bf16 --post add:bf16:per_tensor+relu --call primitive"
 # cuDNN has no FFT or Winograd algorithm worth taking for a 1x1 or a strided layer.
 DIRECT = " ".join(str(x) for x in read_problems(["resnet50"]) if x.kernel == (1, 1) or x.stride != (1, 1))
+LINEAR = " ".join(
+    f"{m}x{k}:{k}x{n}" for m, k, n in ((4096, 4096, 4096), (6304, 768, 3072), (6304, 3072, 768), (16384, 1024, 4096))
+)
 LAYOUTS, TYPES = ("nhwc", "nchw"), ("f32", "bf16")
 PRODUCTS = "4096x4096:4096x4096 2048x2048:2048x2048 512x512:512x512 55056x512:512x512 64x4096:4096x4096"
 UPSAMPLING = " ".join(
@@ -318,8 +321,11 @@ CPU: dict[str, Row] = {
 }
 
 GPU: dict[str, Row] = {
-    "bf16-resnet50": versus(f"resnet50 {FUSED}", floor=0.85, torch=1.1),
-    "bf16-other": versus(f"other {FUSED}", torch=1),
+    "bf16-resnet50": versus(f"resnet50 {FUSED}", floor=1, torch=1.25),
+    "bf16-other": versus(f"other {FUSED}", floor=1, torch=1.25),
+    "bf16-matmul": versus(f"matmul {LINEAR} --dtype bf16", torch=1),
+    "bf16-matmul-gelu": versus(f"matmul {LINEAR} --dtype bf16 --bia-dt=bf16 --post gelu_tanh", torch=1.25),
+    "bf16-matmul-residual": versus(f"matmul {LINEAR} --dtype bf16 --post add:bf16:per_tensor", torch=1.25),
     "bf16-stem": versus(f"ic3oc64_ih224kh7sh2ph3 {FUSED}", torch=2),
     **{f"bf16-{suite}": versus(f"{suite} {FUSED}", torch=2) for suite in ("depthwise", "large-depthwise")},
     "f64-matmul": versus(f"matmul {PRODUCTS} --dtype f64", torch=0.9),
@@ -343,7 +349,7 @@ GPU: dict[str, Row] = {
     **blocked(64),
     **{
         f"backward-{suite}-{name}": versus(f"{suite} --mb 64 --dtype bf16 --dir {word}", torch=least)
-        for suite, least in (("resnet50", 0.9), ("depthwise", 1.2))
+        for suite, least in (("resnet50", 1.1), ("depthwise", 1.2))
         for name, word in PASSES.items()
     },
     **{f"backward-pool-{alg}": versus(f"{POOL} --mb 64 --dir BWD_D --alg {alg}", copy=0.7) for alg in ("max", "avg_p")},

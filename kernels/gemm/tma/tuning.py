@@ -69,7 +69,7 @@ _CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2
 
 
 class Costs(NamedTuple):
-    """In cycles of one multiprocessor. They are fitted to `benchmarks/tiles.py` on an H200."""
+    """In cycles of one multiprocessor. They are fitted to the tiles' times on 260 varied products, on an H200."""
 
     product: float = 0.032  # for each accumulator of a tile, in a step
     issue: float = 223  # of a step
