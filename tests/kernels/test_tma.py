@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from gpudnn.kernels.gemm.tensor_core import tuning as copy_tuning
 from gpudnn.kernels.gemm.tma.tuning import TILES, TmaTile
@@ -37,6 +38,10 @@ FROM_BOTH = (
 PRODUCTS = {
     **{name: CALLS[name] for name in FROM_BOTH},
     "groups": conv(inputs=128, outputs=48, groups=2, padding=1),
+    "groups between gaps": replace(
+        conv(inputs=128, outputs=128, kernel=(1, 1), size=(3, 5), groups=2),
+        out=Stored(Desc((3, 128, 3, 5), bf16, strides=(2304, 1, 768, 128)), np.ones((3, 128, 3, 5))),
+    ),
     "uneven 3-D": conv(inputs=16, outputs=8, kernel=(1, 2, 3), size=(5, 6, 7), stride=(2, 1, 3), padding=(0, 1, 2)),
     "cropped": conv(outputs=8, stride=2, padding=((1, -2), (0, -1))),
     "dilated": conv(outputs=8, kernel=(2, 3), stride=(2, 1), dilation=(1, 2), padding=((1, 0), (3, 1))),
@@ -124,6 +129,7 @@ def test_tensor_maps_follow_the_arrays_of_each_call(hopper, monkeypatch):
         ("NaN weight", SMALL),
         ("backward weights stem", SMALL._replace(splits=2)),
         ("operands of every kind", TmaTile(64, 32, 2)),
+        ("groups between gaps", SHARED),
         ("heads", SMALL),
         ("short lines", HALO),
         ("fp8", SHARED),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gpudnn.kernels.gemm.im2col import Im2col
 from gpudnn.kernels.gemm.tensor_core.instructions import CHUNK_BYTES
 from gpudnn.kernels.gemm.tma import instructions as ptx
-from gpudnn.kernels.language import Index, Value, argument, divisor
+from gpudnn.kernels.language import Index, Value, argument, divisor, select
 from gpudnn.kernels.language.records import TensorMap, tensor_map
 from gpudnn.kernels.layout.operand import Digit, Operand
 from gpudnn.kernels.window.sliding import Slide
@@ -42,7 +42,7 @@ class Matrix(NamedTuple):
     map: Value
     planes: tuple[tuple[Coordinate, ...], ...] = ()
     im2col: Im2col | None = None
-    group_step: Index = 0
+    groups: tuple[Index, Index] | None = None  # in im2col mode: the elements from one to the next, and in each
 
     @property
     def misalignment(self) -> int:
@@ -53,7 +53,10 @@ class Matrix(NamedTuple):
     def _coordinates(self, element: Index, line: Index, planes: Sequence[Index]) -> list[Index]:
         if self.im2col:
             image, positions = self.im2col.locate(line)
-            return [element + planes[0] * self.group_step, *reversed(positions), image]
+            if self.groups:  # a tile's further slabs may lie past the end of its group
+                step, length = self.groups
+                element = select(element < length, element + planes[0] * step, _LIMIT)
+            return [element, *reversed(positions), image]
         found = [element, line]
         for rest, coordinates in zip(planes, self.planes, strict=True):
             for extent, last, is_broadcast in coordinates:
@@ -136,7 +139,9 @@ class Lines(NamedTuple):
         slides = (Slide.of(w, False)._replace(kernel=divisor(w.kernel, True)) for w in windows)
         outputs = (divisor(w.outputs, True) for w in windows)
         im2col = Im2col(None, tuple(slides), tuple(outputs), False, 0, 0)  # type: ignore[arg-type]
-        return None if found is None else Matrix(found, (), im2col, argument(step) if step else 0)
+        return (
+            None if found is None else Matrix(found, (), im2col, (argument(step), argument(channels)) if step else None)
+        )
 
     def _map(self, axes: Sequence[Any], start: int, is_written: bool, **fields: Any) -> Value | None:
         operand, size = self.operand, self.operand.dtype.nbytes(1)
