@@ -67,6 +67,13 @@ def every_engine(request):
     return open_engine(request.param) or dnn.Engine(request.param)
 
 
+@pytest.fixture
+def gpu_engine(every_engine):
+    if not every_engine.device.is_gpu:
+        pytest.skip("it is for GPUs")
+    return every_engine
+
+
 def needs(request, name):
     if name not in engine_names(request.config):
         pytest.skip(f"needs the {name} engine")

@@ -11,6 +11,7 @@ from gpudnn.descriptors.types import DataType, boolean, f64
 from gpudnn.reference.conversion import convert, spacing
 from gpudnn.reference.values import Array, is_integer, real, settle
 
+FAST_MATH_TOLERANCE = 2.0**-8  # admits TF32, which keeps ten bits of each factor, Winograd and FFT
 _CHUNK = 1 << 18  # elements compared at a time, which keeps the temporaries small
 
 

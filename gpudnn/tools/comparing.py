@@ -13,7 +13,7 @@ import numpy as np
 from gpudnn.descriptors.desc import Shape
 from gpudnn.descriptors.types import DataType, f32
 from gpudnn.planning.primitive import Primitive
-from gpudnn.reference.comparison import tolerance, typical_magnitude
+from gpudnn.reference.comparison import FAST_MATH_TOLERANCE, tolerance, typical_magnitude
 from gpudnn.reference.conversion import convert, spacing
 from gpudnn.reference.expressions import Nudge, unmoved
 from gpudnn.reference.values import Array, is_integer, load, real
@@ -24,7 +24,6 @@ from gpudnn.runtime.untraced import untraced
 from gpudnn.tools.expecting import expected
 
 Results = dict[str, Array]
-_FAST_MATH_TOLERANCE = 2.0**-8  # TF32 keeps ten bits of each factor
 _NUDGE = 1 / 16  # of a type's tolerance: some 16 units in the last place
 _NUDGED_RUNS = 8
 
@@ -153,7 +152,7 @@ class _Witness:
             return 0
         op, stored, noise, rounding = primitive.op, primitive.descs[name].dtype, 0.0, np.zeros(())
         if (computed := stored if op.fused else op.inferred_type).is_float:
-            noise = _FAST_MATH_TOLERANCE if op.arguments.get("math") == "fast" else tolerance(computed)
+            noise = FAST_MATH_TOLERANCE if op.arguments.get("math") == "fast" else tolerance(computed)
             largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
             rounding = spacing(expected, stored) + op.inner_rounding * largest
         rtol = noise if self.rtol is None else self.rtol

@@ -155,11 +155,8 @@ class Operator:
     # Helpers for those.
 
     def empty(self, arguments: Arguments, shape: Shape, dtype: torch.dtype) -> Tensor:
-        order, device = (
-            tags.parse_tag(self._result_layout(arguments), len(shape)).order,
-            arguments[self.tensors[0]].device,
-        )
-        return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        order = tags.parse_tag(self._result_layout(arguments), len(shape)).order
+        return torch.empty_permuted(shape, order, dtype=dtype, device=arguments[self.tensors[0]].device)
 
     def stacked(self, arguments: Arguments, mapped: Collection[str], count: int) -> dict[str, Tensor]:
         """Every tensor, with a leading axis for the calls."""
@@ -214,9 +211,8 @@ class Operator:
         return apply(self, arguments, torch.is_grad_enabled(), *tensors)
 
     def _autocast(self, device: str, keys: torch.DispatchKeySet, arguments: Arguments) -> Any:
-        dtype = (
-            self.autocast_type(device, arguments) if arguments["dtype"] is None else None
-        )  # a gradient names its own
+        """A gradient names its own type, and is not cast."""
+        dtype = self.autocast_type(device, arguments) if arguments["dtype"] is None else None
         with torch._C._ExcludeDispatchKeyGuard(keys):
             for name in self.tensors if dtype else ():
                 tensor = arguments[name]

@@ -42,13 +42,13 @@ def test_sizes_origins_and_modes(every_engine, name, dtype, shape):
         calls.draw(random, name, dtype, shape, longest=longest).check(every_engine)
 
 
-def test_a_gpu_pads_beforehand_under_many_taps(every_engine, monkeypatch):
+def test_a_gpu_pads_beforehand_under_many_taps(gpu_engine, monkeypatch):
     monkeypatch.setattr("gpudnn.planning.window.filters._LEAST_COPIED", 0)
     random = np.random.default_rng(0)
     volume, weights = calls.values(random, (13, 14, 33), "u1"), random.integers(1, 9, (3, 2, 4)) / 128
     for mode in ("constant", "reflect"):
         keywords = {"weights": weights, "mode": mode, "cval": 2.5, "origin": (1, 0, -1)}
-        calls.Call("correlate", volume, keywords).check(every_engine)
+        calls.Call("correlate", volume, keywords).check(gpu_engine)
 
 
 def test_random_calls(every_engine, request):

@@ -34,16 +34,14 @@ def test_a_gpu_work_item_takes_several_elements_of_a_misaligned_view(every_engin
 
 
 @pytest.mark.parametrize(("shape", "other"), [((3, 5, 9), (5, 1)), ((7, 3), (7, 1)), ((5, 13), (13,))])
-def test_rows_of_an_odd_length_meet_a_broadcast_operand(every_engine, shape, other):
+def test_rows_of_an_odd_length_meet_a_broadcast_operand(gpu_engine, shape, other):
     a, b = (stored(np.arange(np.prod(each)).reshape(each), dnn.f16) for each in (shape, other))
-    make_call("binary", "sub", a, b, dtype=dnn.f16).check(every_engine)
+    make_call("binary", "sub", a, b, dtype=dnn.f16).check(gpu_engine)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1028), (17, 2, 6)], ids=["a lone row", "rows"])
-def test_a_gpu_takes_several_places_at_once(every_engine, shape, monkeypatch):
-    if not every_engine.device.is_gpu:
-        pytest.skip("it is for GPUs")
+def test_a_gpu_takes_several_places_at_once(gpu_engine, shape, monkeypatch):
     monkeypatch.setattr("gpudnn.kernels.elementwise.gather._LEAST_REPEATED", 0)
     src = stored(random.integers(-3, 4, shape), dnn.f32)
-    make_call("eltwise", src, [post.tanh()]).check(every_engine)
-    make_call("concat", [src, stored(random.integers(9, size=(*shape[:2], 7)), dnn.f32)], 2).check(every_engine)
+    make_call("eltwise", src, [post.tanh()]).check(gpu_engine)
+    make_call("concat", [src, stored(random.integers(9, size=(*shape[:2], 7)), dnn.f32)], 2).check(gpu_engine)

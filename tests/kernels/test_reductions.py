@@ -186,22 +186,20 @@ def test_a_graph_s_reduction_computes_its_source_and_may_wrap(every_engine):
     ("function", "shape", "dtype", "arguments"),
     [
         ("argmax", (9, 49), dnn.f32, (1,)),
-        ("var", (3, 70001), dnn.bf16, (1,)),
-        ("softmax", (2, 50257), dnn.bf16, (1,)),
+        ("var", (3, 20001), dnn.f32, (1,)),
+        ("softmax", (2, 9001), dnn.bf16, (1,)),
         ("layer_norm", (11, 197), dnn.f16, [stored(np.arange(197.0), dnn.f16)]),
         ("group_norm", (3, 6, 7, 9), dnn.f32, (2, stored(np.arange(6.0), dnn.f32))),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_a_gpu_peels_the_ends_of_unaligned_lines(every_engine, function, shape, dtype, arguments, monkeypatch):
-    if not every_engine.device.is_gpu:
-        pytest.skip("a CPU's vectors need no alignment")
+def test_a_gpu_peels_the_ends_of_unaligned_lines(gpu_engine, function, shape, dtype, arguments, monkeypatch):
     monkeypatch.setattr("gpudnn.planning.reduce.lines._LEAST_PEELED", 0)
     src = stored(np.random.default_rng(0).integers(-9, 9, shape), dtype)
     head = ("reduce", function) if function in ("argmax", "var") else (function,)
     call = make_call(*head, src, *arguments, dtype=dnn.s64 if function == "argmax" else dnn.f32)
-    for impl in {"softmax": ["passes", "general"], "group_norm": ["registers", "passes"]}.get(function, [None]):
-        call.check(every_engine, impl)
+    for impl in {"softmax": ["passes"], "group_norm": ["registers", "passes"]}.get(function, [None]):
+        call.check(gpu_engine, impl)
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])

@@ -59,12 +59,12 @@ def test_a_channel_feeds_several_outputs(every_engine, channels, copies, layout)
 
 @pytest.mark.parametrize(
     ("image", "kernel", "keywords"),
-    [((20, 23), (9, 6), {"stride": 2, "padding": 3}), ((170,), (50,), {"dilation": 2, "padding": [(9, -3)]})],
+    [((20, 23), (10, 5), {"stride": 2, "padding": 3}), ((170,), (50,), {"dilation": 2, "padding": [(9, -3)]})],
 )
 def test_the_gradient_of_many_weights_takes_several_launches(host, image, kernel, keywords):
     src, shape = data((2, 3, *image)), (3, 1, *kernel)
     diff_dst = data(make_call("conv", src, data(shape), groups=3, **keywords).out.shape)
-    check(host, make_call("conv_backward_weights", src, diff_dst, shape, groups=3, **keywords))
+    make_call("conv_backward_weights", src, diff_dst, shape, groups=3, **keywords).check(host, "depthwise")
 
 
 def test_a_window_past_the_limit_of_passes_goes_elsewhere(host):
@@ -171,11 +171,11 @@ def test_a_pooling_gradient_tries_taps_where_they_are_fewer_than_windows(host):
         ((9, 12), {}, "global"),
     ],
 )
-def test_the_gradient_of_an_average_is_a_pooling_or_a_broadcast(every_engine, kernel, keywords, impl):
+def test_the_gradient_of_an_average_is_a_pooling_or_a_broadcast(host, kernel, keywords, impl):
     shape = make_call("avg_pool", data((2, 3, 9, 12)), kernel, **keywords).out.shape
     call = make_call("avg_pool_backward", data(shape), (2, 3, 9, 12), kernel, **keywords)
-    assert call.primitive(every_engine).impl == impl
-    call.check(every_engine)
+    assert call.primitive(host).impl == impl
+    call.check(host)
 
 
 @pytest.mark.parametrize("impl", [None, "general"])

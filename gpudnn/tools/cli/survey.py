@@ -159,14 +159,7 @@ def table(engine: Engine, results: Sequence[Result], options: Namespace) -> str:
     how += [word for name in ("threads", "impl") if (x := getattr(options, name)) for word in (f"--{name}", str(x))]
     lines = [f"{engine.name} ({engine.hardware})", f"  {'vs peer':<14}{'of limit':>8}{'time':>11}  {'impl':<14}command"]
     for result in results:
-        peer, time = _fastest_peer(result), duration(result.seconds) if result.seconds else ""
-        verdict = (
-            result.status.replace("wrong", "WRONG")
-            if not result.seconds
-            else "{:.2f}x {}".format(*peer)
-            if peer
-            else "-"
-        )
+        verdict, time = _verdict(result), duration(result.seconds) if result.seconds else ""
         command = shlex.join(["gpudnn", "bench", *result.case.words, *how])
         lines.append(f"  {verdict:<14}{_shown(result.share_of_limit, '.0%'):>8}{time:>11}  {result.impl:<14}{command}")
 
@@ -181,6 +174,12 @@ def table(engine: Engine, results: Sequence[Result], options: Namespace) -> str:
     if busy := sum(BUSY in result.notes for result in results):
         lines.append(f"  For {busy} of them, {BUSY}.")
     return "".join(f"{line}\n" for line in lines)
+
+
+def _verdict(result: Result) -> str:
+    if not result.seconds:
+        return result.status.replace("wrong", "WRONG")
+    return "{:.2f}x {}".format(*peer) if (peer := _fastest_peer(result)) else "-"
 
 
 def _shown(value: float | None, form: str) -> str:

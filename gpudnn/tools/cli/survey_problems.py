@@ -15,48 +15,14 @@ from gpudnn.tools.notation import ImageProblem
 Drawn = tuple[str, dict[str, str]]
 
 _CHANNELS = (
-    1,
-    1,
-    3,
-    3,
-    4,
-    8,
-    16,
-    24,
-    32,
-    32,
-    40,
-    48,
-    64,
-    64,
-    96,
-    128,
-    128,
-    144,
-    192,
-    256,
-    256,
-    320,
-    512,
-    672,
-    1024,
-    2048,
-)
+    1, 1, 3, 3, 4, 8, 16, 24, 32, 32, 40, 48, 64, 64, 96, 128, 128, 144, 192, 256, 256, 320, 512, 672, 1024, 2048,
+)  # fmt: skip
 _WIDTHS = (10, 64, 64, 80, 128, 197, 256, 384, 512, 768, 768, 1000, 1024, 1280, 2048, 3072, 4096, 11008)
 _FLOATS = ("f32",) * 6 + ("bf16", "bf16", "f16", "f64")
 _NUMBERS = (*_FLOATS, "u8", "s16", "s32")
 _ACTIVATIONS = (
-    "relu",
-    "relu",
-    "relu:0.1",
-    "gelu_erf",
-    "gelu_tanh",
-    "swish",
-    "logistic",
-    "tanh",
-    "hardswish",
-    "clip:0:6",
-)
+    "relu", "relu", "relu:0.1", "gelu_erf", "gelu_tanh", "swish", "logistic", "tanh", "hardswish", "clip:0:6",
+)  # fmt: skip
 
 
 def _image(random: Random, elements: int, smallest: int = 1) -> Shape:

@@ -11,6 +11,7 @@ from gpudnn import ops, reference
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import UNSIGNED, boolean, e8m0, f32, f64
 from gpudnn.planning.primitive import Primitive
+from gpudnn.reference.comparison import FAST_MATH_TOLERANCE
 from gpudnn.reference.values import Array
 from gpudnn.runtime.arrays import Library, Tensor, inspect, read_bytes, to_numpy
 from gpudnn.runtime.engine import Engine
@@ -20,7 +21,6 @@ from gpudnn.tools.expecting import expected
 _SAMPLED_FROM = 2**20  # elements
 _MOST_ELEMENTS = 2**29  # the reference holds them several times over, in float64
 _MOST_BYTES = 2**35
-_LOOSE_TOLERANCE = 2.0**-8  # admits TF32, Winograd and FFT
 _TOLERATED_TERMS = 10_000  # by `reference.tolerance`, in one sum
 # These turn rounding noise into a different answer, so they get data whose sums are exact.
 _SENSITIVE = frozenset(["ge", "gt", "le", "lt", "eq", "ne", "round", "div", "log", "sqrt", "pow"])
@@ -92,9 +92,9 @@ class Trial:
         """A peer chooses its own algorithm, and may round after each post-op."""
         dtype = self.primitive.dst.dtype
         if is_peer:
-            return max(_LOOSE_TOLERANCE, 2.0 ** (2 - dtype.mantissa) if dtype.is_float else 0)
+            return max(FAST_MATH_TOLERANCE, 2.0 ** (2 - dtype.mantissa) if dtype.is_float else 0)
         if self._op.arguments.get("math") == "fast":
-            return _LOOSE_TOLERANCE
+            return FAST_MATH_TOLERANCE
         floats = [x.dtype for name, x in self.case.inputs.items() if x.dtype.is_float and not name.startswith("post")]
         computed_in = max(floats, key=lambda each: each.bits, default=f32)
         of_sums = max(map(reference.tolerance, (dtype, computed_in))) * max(1, self._terms / _TOLERATED_TERMS)

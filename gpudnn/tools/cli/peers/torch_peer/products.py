@@ -23,11 +23,17 @@ def without_groups(weights: Any, rank: int) -> Any:
     return weights.flatten(0, 1) if weights.ndim > rank else weights
 
 
+def _weights(task: Task, tensors: Tensors) -> Any:
+    """Those whose layout is "any" have their channels last if the source has."""
+    x = tensors["src"]
+    w = without_groups(tensors["weights"], x.ndim)
+    is_reordered = task.case.inputs["weights"].is_any and x.stride(1) == 1
+    return w.movedim(1, -1).contiguous().movedim(-1, 1) if is_reordered else w
+
+
 def _conv(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
     x, bias = tensors["src"], tensors.get("bias")
-    w, geometry = without_groups(tensors["weights"], x.ndim), (*window_of(task), task.op.arguments["groups"])
-    if task.case.inputs["weights"].is_any and x.stride(1) == 1:
-        w = w.movedim(1, -1).contiguous().movedim(-1, 1)
+    w, geometry = _weights(task, tensors), (*window_of(task), task.op.arguments["groups"])
     found = {"eager": then(task, partial(getattr(torch, f"conv{x.ndim - 2}d"), x, w, bias, *geometry), steps)}
     if x.is_cuda:
         fused, rest = _cudnn_conv(x, w, bias, geometry, steps)
@@ -99,20 +105,14 @@ def _can_fuse(x: Any) -> bool:
 
 def _conv_transpose(task: Task, tensors: Tensors, steps: Sequence[PostOp]) -> dict[str, Run]:
     x, bias, (stride, padding, dilation) = tensors["src"], tensors.get("bias"), window_of(task)
-    w, groups = without_groups(tensors["weights"], x.ndim), task.op.groups
+    w, groups = _weights(task, tensors), task.op.groups
     extra = [window.before - window.after for window in task.windows]
-    if task.case.inputs["weights"].is_any and x.stride(1) == 1:
-        w = w.movedim(1, -1).contiguous().movedim(-1, 1)
     function = getattr(torch, f"conv_transpose{x.ndim - 2}d")
     found = {"eager": then(task, partial(function, x, w, bias, stride, padding, extra, groups, dilation), steps)}
     if x.is_cuda or x.ndim == 3 or not _can_fuse(x):
         return found
-    mkldnn, geometry, (unary, rest) = (
-        torch.ops.mkldnn,
-        (padding, extra, stride, dilation, groups),
-        onednn_activation(steps),
-    )
-    packs = task.call == "primitive"
+    mkldnn, geometry = torch.ops.mkldnn, (padding, extra, stride, dilation, groups)
+    (unary, rest), packs = onednn_activation(steps), task.call == "primitive"
     weights = cache(lambda: mkldnn._reorder_convolution_transpose_weight(w, *geometry, x.shape) if packs else w)
     call = mkldnn._convolution_transpose_pointwise.default
     return found | {"fused": then(task, lambda: call(x, weights(), bias, *geometry, *unary), rest)}
