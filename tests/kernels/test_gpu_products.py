@@ -9,6 +9,8 @@ from test_tensor_core import conv, data, gpu, interpret  # noqa: F401 (two are f
 
 import gpudnn as dnn
 from gpudnn import bf16, f16, f32, f64, post
+from gpudnn.backends.cuda.engine import gpu_device, toolchain
+from gpudnn.runtime.offline import OfflineEngine
 
 RNG = np.random.default_rng(0)
 
@@ -64,7 +66,7 @@ PHASES = {
 
 @pytest.mark.parametrize("name", F64)
 def test_the_f64_tensor_cores(cuda, name):
-    if "sm_90" not in cuda.device.features and F64[name].arguments[0].desc.dtype is f32:
+    if not {"sm_90", "fast_f64"} <= cuda.device.features and F64[name].arguments[0].desc.dtype is f32:
         pytest.skip("only Hopper's take f32")
     F64[name].check(cuda, "tensor_core_f64")
 
@@ -81,10 +83,15 @@ def test_every_f64_tile(cuda, tile, name, splits, monkeypatch):
 @pytest.mark.parametrize("tile", tuning.TILES[3:], ids=lambda tile: "x".join(map(str, tile[:5])))
 def test_no_step_starts_before_the_last_has_written_its_sums(cuda, tile, monkeypatch):
     """ptxas once dropped that wait from this layer's loop, which showed on a GPU full of work-groups."""
-    if "sm_90" not in cuda.device.features:
+    if not {"sm_90", "fast_f64"} <= cuda.device.features:
         pytest.skip("only Hopper's f64 tensor cores take f32")
     monkeypatch.setattr("gpudnn.planning.gemm.tensor_core_f64.choose_tile", lambda *_: tile)
     make_call("conv", data((8, 40, 56, 56), f32), data((24, 40, 3, 3), f32), padding=4, dilation=4).check(cuda)
+
+
+def test_f32_keeps_to_the_f32_units_where_f64_is_slow():
+    slow, matrix = OfflineEngine(toolchain(gpu_device(90, 78, 227 << 10, f64_slowdown=32))), dnn.Desc((512, 512))
+    assert [dnn.Matmul(x, matrix, matrix).impl for x in (slow, hardware.HOPPER)] == ["tiled", "tensor_core_f64"]
 
 
 def test_f32_products_lose_no_digit_on_the_f64_tensor_cores(interpret):  # noqa: F811

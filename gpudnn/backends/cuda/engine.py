@@ -39,15 +39,20 @@ from gpudnn.runtime.toolchain import Recent, Toolchain
 _SCRATCH_ALIGNMENT = 512  # as that of the allocators of torch and CuPy
 
 
-def gpu_device(capability: int, units: int, group_memory: int) -> Device:
-    """`capability` is 90 for Hopper. Features name its architecture, and the earlier ones that kernels ask about."""
+def gpu_device(capability: int, units: int, group_memory: int, f64_slowdown: int = 2) -> Device:
+    """`capability` is 90 for Hopper. Features name its architecture, and the earlier ones that kernels ask about.
+
+    `f64_slowdown` is the rate of f32 over that of f64. Chips of one architecture differ in it.
+    """
     features = {f"sm_{older}" for older in (80, 89, capability) if older <= capability}
     features |= {"sm_90a"} if capability == 90 else set()
+    features |= {"fast_f64"} if f64_slowdown <= 2 else set()
     return Device(True, units, 16, 255, 1024, group_memory, True, frozenset(features), (32,), 32764)
 
 
 def architecture(device: Device) -> str:
-    return max(device.features, key=lambda name: (int(name[3:].rstrip("a")), name))
+    names = (name for name in device.features if name.startswith("sm_"))
+    return max(names, key=lambda name: (int(name[3:].rstrip("a")), name))
 
 
 def starts_early(device: Device) -> bool:
@@ -175,7 +180,8 @@ class CudaEngine(Engine):
 
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         limits = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.device, self.ordinal, self.memory = gpu_device(capability, *limits), ordinal, ("cuda", ordinal)
+        self.device = gpu_device(capability, *limits, attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"))
+        self.ordinal, self.memory = ordinal, ("cuda", ordinal)
         self.hardware = check(cu.cuDeviceGetName(128, gpu)).partition(b"\0")[0].decode()
         refuse_if_too_old(self.hardware, capability, int(check(cu.cuDriverGetVersion())), int(cu.CUDA_VERSION))
         self.toolchain, self.context = toolchain(self.device), check(cu.cuDevicePrimaryCtxRetain(gpu))

@@ -24,6 +24,7 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.layout.view import Vectors
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
+from gpudnn.planning.gemm.matrix_units import no_tensor_cores
 from gpudnn.planning.gemm.xmx import unavailable
 from gpudnn.planning.selection import Implementation
 
@@ -70,8 +71,8 @@ def _too_few_rows(problem: Attending, device: Device) -> str | None:
 
 
 def _tensor_core_objection(problem: Attending, device: Device) -> str | None:
-    if "sm_80" not in device.features:
-        return "it needs an NVIDIA GPU from Ampere on"
+    if reason := no_tensor_cores(device):
+        return reason
     if not tensor_core.fits(depth := problem.q.shape[_DEPTH], device):
         return f"a tile with a depth of {depth} does not fit shared memory"
     return _not_narrow(problem) or _degenerate(problem)

@@ -20,6 +20,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm import convolution
+from gpudnn.planning.gemm.matrix_units import has_matrix_units
 from gpudnn.planning.selection import Implementation
 
 _LAUNCH_PRODUCTS = 1 << 20  # that a multiprocessor's f32 units do in the time of a launch
@@ -140,12 +141,11 @@ def _drawback(problem: TransposedConv, device: Device) -> str | None:
     if is_narrow and phases.has_channels_last and "sm_90a" in device.features:
         apart = int(apart / _TMA_SPEED)
     wasted = (together - apart) * problem.src.shape[0] * groups * inputs
-    has_matrix_units = is_narrow and {"sm_80", "xmx"} & device.features
     strided_stores = 0 if phases.has_channels_last else problem.output.dst.size
     saved = count * _LAUNCH_PRODUCTS * device.units + strided_stores * _STORE_PRODUCTS
     rounded = groups * count * outputs * inputs * prod(map(_taps, problem.windows))
     saved -= rounded * _COPY_PRODUCTS * (rounded > problem.weights.size)
-    if wasted > saved * (_MATRIX_SPEED if has_matrix_units else 1):
+    if wasted > saved * (_MATRIX_SPEED if is_narrow and has_matrix_units(device) else 1):
         return f"at this size, a launch for each of the {count} phases is faster"
     return None
 

@@ -9,7 +9,7 @@ from gpudnn.kernels.gemm.tensor_core import gathering, setup
 from gpudnn.kernels.gemm.tensor_core.gathering import CostModel
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.gpu import add_split, choose_tile, wants_copy, with_fit_weights
-from gpudnn.planning.gemm.matrix_units import matrix_types
+from gpudnn.planning.gemm.matrix_units import matrix_types, no_tensor_cores
 from gpudnn.planning.gemm.staging import degenerate, simplified
 from gpudnn.planning.selection import Implementation
 
@@ -19,8 +19,8 @@ _ALIGNED_LOADS = 8  # with which the gathering kernel would be as fast as the ot
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
-    if "sm_80" not in device.features:
-        return "it needs an NVIDIA GPU from Ampere on"
+    if reason := no_tensor_cores(device):
+        return reason
     types = matrix_types(gemm, device)
     if types is None or types[0].bits != 16:
         return f"it multiplies 16-bit floats, and these are {gemm.src.dtype} and {gemm.weights.dtype}"

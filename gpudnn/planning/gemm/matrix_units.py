@@ -16,6 +16,14 @@ from gpudnn.planning import elementwise
 from gpudnn.planning.reduce.reduction import plan_sum
 
 
+def has_matrix_units(device: Device) -> bool:
+    return bool({"sm_80", "xmx"} & device.features)
+
+
+def no_tensor_cores(device: Device) -> str | None:
+    return None if "sm_80" in device.features else "it needs an NVIDIA GPU from Ampere on"
+
+
 def matrix_types(gemm: Gemm, nvidia: Device | None = None) -> tuple[DataType, DataType] | None:
     """What they would multiply. Only on an `nvidia` device does fast math allow TF32, and fp8 that is not widened."""
     stored = gemm.src.dtype, gemm.weights.dtype

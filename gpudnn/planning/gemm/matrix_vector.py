@@ -8,7 +8,7 @@ from gpudnn.kernels.gemm.gpu import matrix_vector
 from gpudnn.kernels.gemm.gpu.matrix_vector import MOST_VECTORS, Shape
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.plan import Plan
-from gpudnn.planning.gemm.matrix_units import matrix_types
+from gpudnn.planning.gemm.matrix_units import has_matrix_units, matrix_types
 from gpudnn.planning.gemm.staging import degenerate
 from gpudnn.planning.selection import Implementation
 
@@ -33,9 +33,9 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 
 
 def _drawback(gemm: Gemm, device: Device) -> str | None:
-    shape, has_matrix_units = Shape.of(gemm.flattened(), device), {"sm_80", "xmx"} & device.features
+    shape = Shape.of(gemm.flattened(), device)
     count, matrix = shape.vectors.shape[1], shape.matrix
-    if has_matrix_units and matrix_types(gemm) and count > 1 and matrix.size > _FEW_ELEMENTS:
+    if has_matrix_units(device) and matrix_types(gemm) and count > 1 and matrix.size > _FEW_ELEMENTS:
         return f"with {count} vectors of narrow values, the matrix units are faster"
     work_items = matrix.size // (shape.loads.width * shape.longest_sum)
     if shape.longest_sum > _FEW_STEPS and work_items < 256 * device.units:

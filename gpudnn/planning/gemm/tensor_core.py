@@ -28,14 +28,14 @@ from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning import elementwise
 from gpudnn.planning.gemm.gpu import add_split, choose_tile
-from gpudnn.planning.gemm.matrix_units import matrix_types, without_zero_point
+from gpudnn.planning.gemm.matrix_units import matrix_types, no_tensor_cores, without_zero_point
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, stage_source
 from gpudnn.planning.selection import Implementation
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
-    if "sm_80" not in device.features:
-        return "it needs an NVIDIA GPU from Ampere on"
+    if reason := no_tensor_cores(device):
+        return reason
     if matrix_types(gemm, device) is None:
         return f"tensor cores cannot multiply {gemm.src.dtype} by {gemm.weights.dtype} exactly, or with this zero point"
     return degenerate(gemm)

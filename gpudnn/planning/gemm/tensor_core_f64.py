@@ -13,15 +13,16 @@ from gpudnn.kernels.gemm.tensor_core_f64 import setup
 from gpudnn.kernels.gemm.tensor_core_f64.tuning import CostModel
 from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.gpu import add_split, choose_tile, source_format, wants_copy, with_fit_weights
+from gpudnn.planning.gemm.matrix_units import no_tensor_cores
 from gpudnn.planning.gemm.staging import degenerate, in_place_and_staged
 from gpudnn.planning.selection import Implementation
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
-    if "sm_80" not in device.features:
-        return "it needs an NVIDIA GPU from Ampere on"
-    if gemm.dtype is not f64 and not (gemm.dtype is f32 and "sm_90" in device.features):
-        return f"it is for sums in f64, or in f32 on Hopper, and these are in {gemm.dtype}"
+    if reason := no_tensor_cores(device):
+        return reason
+    if gemm.dtype is not f64 and not (gemm.dtype is f32 and {"sm_90", "fast_f64"} <= device.features):
+        return f"it is for sums in f64, or in f32 on a Hopper GPU with fast f64, and these are in {gemm.dtype}"
     if min(gemm.src.dtype.bits, gemm.weights.dtype.bits) < 32 or gemm.zero_point is not None:
         return f"it copies whole words with no zero point, and these are {gemm.src.dtype} and {gemm.weights.dtype}"
     return degenerate(gemm)

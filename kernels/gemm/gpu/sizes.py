@@ -19,6 +19,7 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
 
+MULTIPROCESSOR_REGISTERS = 65536  # on NVIDIA's GPUs
 _CLASSES = 9
 _CHANNELS_FIRST_CLASSES = 3  # each is two kernels, for aligned planes and for others, and the source needs transposing
 _LADDER = [round(200 * 1.33**rung) for rung in range(24)]  # results for each multiprocessor
@@ -67,10 +68,15 @@ class Sizes(NamedTuple):
         return sorted({ceil_div(steps, ceil_div(steps, count)) for count in wanted})
 
 
+def overlapped(overlap: float, *costs: float) -> float:
+    """Costs that hide each other, the better the higher `overlap` is: from their sum at 1 towards the largest."""
+    return float(sum(cost**overlap for cost in costs) ** (1 / overlap))
+
+
 def merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:
     """What split-K adds: a launch, as the host feels it, a chain of loads, and the partial sums' way through memory."""
     nbytes = sizes.dtype.nbytes(sizes.groups * sizes.rows * sizes.columns * splits)
-    return 9000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
+    return 11000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
 
 
 class Model(Hashable, Protocol):

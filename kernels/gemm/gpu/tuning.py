@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.gpu.sizes import Sizes
+from gpudnn.kernels.gemm.gpu.sizes import MULTIPROCESSOR_REGISTERS, Sizes
 from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
@@ -31,7 +31,9 @@ class FmaTile(NamedTuple):
 
     def residents(self, dtype: DataType) -> int:
         """The work-groups that an NVIDIA multiprocessor should hold: as many as hide latency, and no sum spills."""
-        return min(max(2, 384 // self.work_items), 65536 // (self.work_items * self.registers(dtype)))
+        return min(
+            max(2, 384 // self.work_items), MULTIPROCESSOR_REGISTERS // (self.work_items * self.registers(dtype))
+        )
 
 
 # Each with the share of the peak that it reaches on a large problem, on an H100.

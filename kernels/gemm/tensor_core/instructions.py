@@ -50,9 +50,9 @@ def swizzled(line: Index, chunk: Index) -> Index:
     return line * LINE_BYTES + (chunk ^ line & 7) * CHUNK_BYTES
 
 
-def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool) -> None:
-    """Start copying a chunk. Only `size` bytes are read, and the rest become zero. A reused one stays in L1."""
-    text = f"cp.async.{'ca' if is_reused else 'cg'}.shared.global [$0], [$1], 16, $2;"
+def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool, nbytes: int = CHUNK_BYTES) -> None:
+    """Start copying 4, 8 or 16 bytes. Only `size` are read, and the rest become zero. What is reused stays in L1."""
+    text = f"cp.async.{'ca' if is_reused or nbytes < CHUNK_BYTES else 'cg'}.shared.global [$0], [$1], {nbytes}, $2;"
     ptx(text, [], word(to), source.address(), word(size), is_pure=False)
 
 

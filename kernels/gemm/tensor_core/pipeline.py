@@ -11,23 +11,23 @@ from gpudnn.kernels.gemm.tensor_core import instructions as ptx
 from gpudnn.kernels.language import Index, barrier, when
 
 
-class Ring(NamedTuple):
+class CopyRing(NamedTuple):
     tiling: Tiling
     loaders: tuple[AsyncLoader, ...]  # left and right
     unit: MultiplyUnit
     store: Store
     stages: int
 
-    def start(self, corner: Corner) -> Running:
+    def start(self, corner: Corner) -> RunningRing:
         loaders = [loader.start(corner) for loader in self.loaders]
         lead = self.stages - 1 - self.unit.is_async
-        tile = Running(corner, loaders, ptx.dynamic_shared_memory(), self.unit.start(), self.stages, lead)
+        tile = RunningRing(corner, loaders, ptx.dynamic_shared_memory(), self.unit.start(), self.stages, lead)
         for step in range(lead):
             tile.fetch(corner.first_step + step)
         return tile
 
 
-class Running(NamedTuple):
+class RunningRing(NamedTuple):
     """The pipeline at work on one tile."""
 
     corner: Corner
@@ -61,7 +61,7 @@ class Running(NamedTuple):
         return self.unit.multiply(sums, left, right, partial(self.fetch, step + self.lead))
 
 
-def tensor_core(p: Ring) -> None:
+def tensor_core(p: CopyRing) -> None:
     corner = p.tiling.corner()
     tile = p.start(corner)
     early, sums = p.store.load_early(tile.unit, corner), tile.unit.zeros()

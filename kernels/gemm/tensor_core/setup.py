@@ -16,7 +16,7 @@ from gpudnn.kernels.gemm.im2col import Im2col
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Gemm
 from gpudnn.kernels.gemm.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
 from gpudnn.kernels.gemm.tensor_core.loader import CopyLoader
-from gpudnn.kernels.gemm.tensor_core.pipeline import Ring, tensor_core
+from gpudnn.kernels.gemm.tensor_core.pipeline import CopyRing, tensor_core
 from gpudnn.kernels.gemm.tensor_core.store import staged_store
 from gpudnn.kernels.gemm.tensor_core.tuning import CostModel, TensorTile
 from gpudnn.kernels.gemm.tensor_core.units import MmaSync, Wgmma
@@ -125,6 +125,6 @@ def launch(operands: Operands, tile: TensorTile, device: Device) -> Launch:
 
     tiling, groups = make_tiling(gemm, (rows, columns, 8 * chunk(gemm.src)), tile.splits, pitch(gemm))
     steps = operands.cost_model(device).steps  # before any split, whose count must not change the kernel
-    record = Ring(tiling, loaders, unit, staged or _store(gemm, tile, columns, width, steps, device), tile.stages)
+    record = CopyRing(tiling, loaders, unit, staged or _store(gemm, tile, columns, width, steps, device), tile.stages)
     memory = max(tile.shared_bytes(ceil_div(steps, tile.splits)), staged.nbytes if staged else 0) + SWIZZLE_BYTES
     return Launch.of(tensor_core, record, groups, tile.work_items, tile.residents(steps, device), memory)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.gpu.sizes import Sizes
+from gpudnn.kernels.gemm.gpu.sizes import MULTIPROCESSOR_REGISTERS, Sizes, overlapped
 from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES
 from gpudnn.kernels.layout.sweep import ceil_div
 
@@ -34,7 +35,11 @@ class TensorTile(NamedTuple):
         """The work-groups that fit a multiprocessor at once."""
         registers = max(self.accumulators + 64, 2 * self.accumulators if self.accumulators <= 64 else 0)
         return max(
-            1, min(65536 // (registers * self.work_items), device.group_memory // (self.shared_bytes(steps) + 2048))
+            1,
+            min(
+                MULTIPROCESSOR_REGISTERS // (registers * self.work_items),
+                device.group_memory // (self.shared_bytes(steps) + 2048),
+            ),
         )
 
 
@@ -96,10 +101,7 @@ class CostModel(NamedTuple):
     def cycles(self, tile: TensorTile, sizes: Sizes, device: Device) -> float:
         """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
         costs = self.costs
-
-        def together(a: float, b: float) -> float:
-            return float((a**costs.overlap + b**costs.overlap) ** (1 / costs.overlap))
-
+        together = partial(overlapped, costs.overlap)
         rows, columns = (sizes.columns, sizes.rows) if self.is_swapped else (sizes.rows, sizes.columns)
         steps, area = ceil_div(self.steps, tile.splits), tile.rows * tile.columns
         groups = sizes.groups * tile.splits * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)

@@ -6,18 +6,12 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
-from gpudnn.kernels.language import Index, Pointer, Truth, Value, current_target, index, select
+from gpudnn.kernels.language import Value, current_target
 from gpudnn.kernels.language.ptx import ptx
 
 from gpudnn.descriptors.types import u32, u64
 
 SLICE = 4  # of the depth, that one instruction multiplies
-
-
-def copy_async(to: Index, source: Pointer, size: int, exists: Truth) -> None:
-    """Start copying 4, 8 or 16 bytes, or zeros. Only a copy of 16 can go round L1."""
-    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-    ptx(text, [], index(to).cast(u32), source.address(), index(select(exists, size, 0)).cast(u32), is_pure=False)
 
 
 def warp_multiply(sums: Sequence[Value], a: Sequence[Value], b: Value) -> list[Value]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.gpu.loaders import Share
 from gpudnn.kernels.gemm.gpu.tiling import Corner
-from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES
-from gpudnn.kernels.gemm.tensor_core_f64.instructions import SLICE, copy_async
-from gpudnn.kernels.language import Index
+from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, copy_async
+from gpudnn.kernels.gemm.tensor_core_f64.instructions import SLICE
+from gpudnn.kernels.language import Index, select
 
 from gpudnn.descriptors.types import DataType
 
@@ -55,7 +55,8 @@ class WordLoader(NamedTuple):
 
     def fetch(self, stage: Index, corner: Corner, step: Index) -> None:
         share, layout = self.share, WordStage.of(self.share)
+        nbytes = layout.dtype.nbytes(share.width)
         for further, (anchor, at) in zip(share.distances(), share.of_step(step), strict=True):
             offset, exists = share.operand.locate(corner, anchor, at)
             source = share.operand.view.data + offset
-            copy_async(layout.address(stage, share.first(), further), source, layout.dtype.nbytes(share.width), exists)
+            copy_async(layout.address(stage, share.first(), further), source, select(exists, nbytes, 0), False, nbytes)

@@ -7,7 +7,7 @@ from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import make_tiling
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.gemm.tensor_core.instructions import SWIZZLE_BYTES
-from gpudnn.kernels.gemm.tensor_core.pipeline import Ring, tensor_core
+from gpudnn.kernels.gemm.tensor_core.pipeline import CopyRing, tensor_core
 from gpudnn.kernels.gemm.tensor_core.store import staged_store
 from gpudnn.kernels.gemm.tensor_core_f64.loader import WordLoader, WordStage
 from gpudnn.kernels.gemm.tensor_core_f64.tuning import WIDEST_COPY, CostModel, DoubleTile
@@ -25,7 +25,7 @@ def launch(gemm: Gemm, tile: DoubleTile, device: Device) -> Launch:
     unit = DoubleMma(gemm.dtype, stages, blocks, gemm.stores_along_rows)
     staged = staged_store(gemm, tile[:2], tile.splits, tile.work_items, unit.width, device)
     store = staged or TileStore.of(gemm, tile.columns, tile.splits, unit.width, device)._replace(batch=4)
-    record = Ring(tiling, tuple(map(WordLoader, both)), unit, store, tile.stages)
+    record = CopyRing(tiling, tuple(map(WordLoader, both)), unit, store, tile.stages)
     memory = max(tile.stages * sum(stage.nbytes for stage in stages), staged.nbytes if staged else 0) + SWIZZLE_BYTES
     residents = max(CostModel.of(gemm, device).residents(tile, device), 1)
     return Launch.of(tensor_core, record, groups, tile.work_items, residents, memory)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from operator import mul, truediv
 from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.loaders import shares
-from gpudnn.kernels.gemm.gpu.sizes import Sizes, merge_cycles
+from gpudnn.kernels.gemm.gpu.sizes import MULTIPROCESSOR_REGISTERS, Sizes, merge_cycles, overlapped
 from gpudnn.kernels.gemm.gpu.tiling import make_tiling
 from gpudnn.kernels.gemm.problem import Gemm
 from gpudnn.kernels.layout.sweep import ceil_div
@@ -55,14 +56,11 @@ class Costs(NamedTuple):
     line: float = 0.018  # for each byte that a step copies
     copy: float = 0.15  # for each of its copies, however short
     latency: float = 780  # of a copy
+    chain: float = 20  # of a warp alone, for each index of the depth: a load, and then a multiplication
     start: float = 1900  # of a work-group
     store: float = 0.008  # for each byte of the tile
     memory: float = 0.06  # for each byte that must come from or go to device memory
-
-
-def _together(a: float, b: float) -> float:
-    """Two costs that hide each other, though not entirely."""
-    return float((a**5 + b**5) ** 0.2)
+    overlap: float = 5
 
 
 class CostModel(NamedTuple):
@@ -91,7 +89,7 @@ class CostModel(NamedTuple):
         sums, fragments = tile.warp_rows * tile.warp_columns // 16, (tile.warp_rows + tile.warp_columns) // 2
         registers = max(sums + fragments + int(words * tile.depth / tile.work_items) + 20, 80)
         memory = tile.stages * self._stage_bytes(tile) + 2048
-        fitting = min(65536 // (registers * tile.work_items), device.group_memory // memory)
+        fitting = min(MULTIPROCESSOR_REGISTERS // (registers * tile.work_items), device.group_memory // memory)
         return fitting if registers <= device.registers else 0
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[DoubleTile, float]:
@@ -106,16 +104,19 @@ class CostModel(NamedTuple):
     def cycles(self, tile: DoubleTile, sizes: Sizes, device: Device) -> float:
         """The busiest multiprocessor runs work-groups in waves, each bound by throughput or by one group's latency."""
         costs, area, residents = self.costs, tile.rows * tile.columns, self.residents(tile, device)
+        together = partial(overlapped, costs.overlap)
         steps = ceil_div(ceil_div(sizes.depth, tile.depth), tile.splits)
         groups = sizes.groups * tile.splits * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns)
         fragments = (tile.warp_rows + tile.warp_columns) * tile.work_items // 32
         multiplying = tile.depth * (area * costs.product + fragments * costs.fragment) + costs.step
         copies = tile.depth * sum(map(truediv, tile[:2], self.widths))
-        step = _together(multiplying, max(self._stage_bytes(tile) * costs.line, copies * costs.copy))
+        step = together(multiplying, max(self._stage_bytes(tile) * costs.line, copies * costs.copy))
         store = sizes.dtype.nbytes(area) * costs.store
-        alone = costs.start + store + steps * _together(step, costs.latency / (tile.stages - 1))
+        alone = (
+            costs.start + store + steps * together(step, costs.latency / (tile.stages - 1), tile.depth * costs.chain)
+        )
         waves, rest = divmod(ceil_div(groups, device.units), residents)
-        full, last = (_together(count * (steps * step + store), alone) for count in (residents, rest))
+        full, last = (together(count * (steps * step + store), alone) for count in (residents, rest))
         moved = sizes.dtype.nbytes(sizes.stored_elements + sizes.groups * sizes.rows * sizes.columns) / device.units
         computing = waves * full + last * bool(rest)
-        return _together(computing, moved * costs.memory) + merge_cycles(sizes, tile.splits, device)
+        return together(computing, moved * costs.memory) + merge_cycles(sizes, tile.splits, device)

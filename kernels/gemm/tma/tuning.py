@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import ceil, prod
 from typing import NamedTuple
 
-from gpudnn.kernels.gemm.gpu.sizes import Sizes
+from gpudnn.kernels.gemm.gpu.sizes import Sizes, overlapped
 from gpudnn.kernels.gemm.tensor_core.instructions import SWIZZLE_BYTES
 from gpudnn.kernels.gemm.tma.loader import SLAB
 from gpudnn.kernels.gemm.tma.pipeline import RESERVED_BYTES
@@ -149,10 +149,7 @@ class CostModel(NamedTuple):
     def cycles(self, tile: TmaTile, sizes: Sizes, device: Device) -> float:
         """The busiest work-group is bound by its own steps and epilogues, by the L2 cache, or by device memory."""
         costs, grid, is_split = self.costs, self._grid(tile, sizes), tile.splits > 1
-
-        def together(*parts: float) -> float:
-            return float(sum(part**costs.overlap for part in parts) ** (1 / costs.overlap))
-
+        together = partial(overlapped, costs.overlap)
         counts, area = list(map(ceil, grid)), tile.rows * tile.columns
         tiles, steps = sizes.groups * tile.splits * prod(counts), ceil_div(self.steps, tile.splits)
         copying, caching = costs.issue, 0.0
