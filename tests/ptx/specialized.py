@@ -26,6 +26,7 @@ class SpecializedWorkGroup(WorkGroup):
     def __init__(self, *launch, maps):
         super().__init__(*launch)
         self.maps, self.barriers, self.passed, self.loads = maps, {}, set(), []
+        self.stored = set()  # addresses
         self.stores, self.is_waiting = defaultdict(lambda: [[]]), np.zeros(len(self.counters), bool)
 
     def run(self):
@@ -144,6 +145,9 @@ class SpecializedWorkGroup(WorkGroup):
             where, memory, indices, exists = self._box(words, source, tensor_map, at)
             assert all(x >= 0 for (x,) in self._numbers(at, "s32")), "a store starts outside its tensor"
             assert not np.any(self.maps[self._numbers(tensor_map[1:])[0]].corners), "a store has padding"
+            targets = set((memory.ctypes.data + indices[exists]).tolist())
+            assert self.stored.isdisjoint(targets), "two stores, whose order is open, write the same bytes"
+            self.stored |= targets
             memory[indices[exists]] = self.shared[where][exists]
             batches[-1].append((where, self.shared[where]))
         else:

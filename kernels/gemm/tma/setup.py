@@ -109,6 +109,9 @@ def cost_model(product: Product, device: Device) -> CostModel | None:
     store, haloed = _store(product, tile, device), product.with_halo()
     if not store and gemm.has_fixed_channels:  # only its splits could be stored, which is not worth more kernels
         return None
+    is_mostly_empty = gemm.src.dtype.nbytes(gemm.channels) < LINE_BYTES or product.gaps[0] > 1.5
+    if product.planes and gemm.has_fixed_channels and is_mostly_empty:  # for channels-first, it is this or cp.async
+        return None
     if not (haloed and haloed.loaders(SLAB, SLAB, device) and _store(haloed, tile, device)):
         haloed = product
     (left, right), blocks = loaders, ceil_div(gemm.channels, product.span)
