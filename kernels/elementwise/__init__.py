@@ -1,1 +1,1 @@
-"""Kernels that are an epilogue and nothing else: binary, eltwise, reorder and zero padding."""
+"""Kernels that are an epilogue and little else: streams, transposes, pad, take, concat and resize."""

@@ -43,7 +43,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import Sweep, ceil_div, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
-from gpudnn.kernels.window.sliding import Slide, shown
+from gpudnn.kernels.window.sliding import Slide, period_of, shown
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.numbers import Known, Scalar
@@ -85,7 +85,7 @@ class Border(NamedTuple):
         """`length` is that of the destination."""
         before = start.before if isinstance(start, Window) else start
         slide = Slide.of(start) if isinstance(start, Window) and _is_sparse(start) else None
-        period = {"reflect": max(2 * (size - pixel), pixel), "symmetric": 2 * size, "circular": size}.get(mode)
+        period = period_of(mode, size, pixel)
         is_far = slide or max(before, length - before - size) >= size
         periods = (argument(period), argument(ceil_div(max(before, 0), period) * period)) if period and is_far else None
         pixel = 1 if mode == "zeros" else pixel

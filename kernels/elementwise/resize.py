@@ -65,7 +65,7 @@ class Taps(NamedTuple):
         return total  # type: ignore[return-value]
 
 
-class Window(NamedTuple):
+class SourceVectors(NamedTuple):
     """The vectors of the source that hold all the taps of a vector of outputs."""
 
     vectors: int
@@ -79,7 +79,7 @@ class Resize(NamedTuple):
     src: View
     across: tuple[Taps, ...]  # the axes along which all lanes of a vector have one position
     along: Taps | None  # and the vector's own
-    window: Window | None
+    window: SourceVectors | None
     shrinks: bool  # otherwise most taps read what an earlier output has, and need no prefetch
     dtype: DataType
     epilogue: Epilogue
@@ -126,13 +126,13 @@ def resize(p: Resize) -> None:
         p.compute(place)
 
 
-def _window(axis: Resampling, pixel: int, src: Operand, vectors: Vectors) -> Window | None:
+def _window(axis: Resampling, pixel: int, src: Operand, vectors: Vectors) -> SourceVectors | None:
     if vectors.device.is_gpu or vectors.width < 4 or src.dtype.bits == 4 or vectors.access(src) != "vector":
         return None
     distance = ceil(ceil_div(vectors.width - 1, pixel) * axis.step) + 2 * axis.has_rounding_errors
     span = (distance + axis.taps) * pixel + pixel - 1
     count = next((count for count in _WINDOWS if count * vectors.width >= span), None)
-    return Window(count, argument(pixel - 1), argument(axis.size * pixel)) if count else None
+    return SourceVectors(count, argument(pixel - 1), argument(axis.size * pixel)) if count else None
 
 
 def add_pass(plan: Plan, problem: Resizing) -> None:

@@ -93,5 +93,5 @@ def launch(output: Output, device: Device) -> Launch:
     width = device.vector_bytes * 8 // max(32, *(x.dtype.bits for x in output.tensors))
     rows = replace(output.dst, shape=(*output.dst.shape[:COLUMN], 1))
     work = columns * (len(output.tensors) + len(output.steps))
-    plan = schedule(rows, Vectors(device, last - 1, width), work=work, order=range(last - 1, -1, -1))
-    return plan.launch(short_rows, ShortRows(plan.sweep, RowStore.of(output, device, width)))
+    grid = schedule(rows, Vectors(device, last - 1, width), work=work, order=range(last - 1, -1, -1))
+    return grid.launch(short_rows, ShortRows(grid.sweep, RowStore.of(output, device, width)))

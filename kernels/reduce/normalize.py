@@ -55,7 +55,7 @@ class Normalize(NamedTuple):
         exists = self.walk.is_masked or spot.exists
         when(all_of([exists, self.sweep.is_live()]), partial(self.epilogue.store, spot.place, result))
 
-    def _enough(self, compute: Callable[[], Any]) -> Any:
+    def _coarse_if_narrow(self, compute: Callable[[], Any]) -> Any:
         """Its exponentials may be coarse, if the rule's result goes straight into a narrow float."""
         is_narrowed = is_narrow_float(self.epilogue.dst.dtype) and not self.epilogue.steps
         return coarsely(compute) if is_narrowed else compute()
@@ -66,8 +66,8 @@ class Normalize(NamedTuple):
         walk.prefetch([self.src], line, 0, spots)
         if rule.centre:
             centre = rule.centre.result(walk.merged(rule.centre, self._partial(rule.centre, values, spots)), self.count)
-        terms = self._enough(lambda: [rule.term(x, centre) for x in values])
-        spread = walk.merged(rule.spread, self._enough(partial(self._partial, rule.spread, terms, spots)))
+        terms = self._coarse_if_narrow(lambda: [rule.term(x, centre) for x in values])
+        spread = walk.merged(rule.spread, self._coarse_if_narrow(partial(self._partial, rule.spread, terms, spots)))
         coefficients = rule.coefficients(spread, self.count, self.eps)
         for spot, term in zip(spots, terms, strict=True):
             self._store(spot, term, coefficients)
@@ -78,7 +78,7 @@ class Normalize(NamedTuple):
         reducer = self.rule.one_pass
 
         def of_bundle(_: int, spots: Sequence[Spot]) -> State:
-            return self._enough(partial(self._partial, reducer, list(map(self._load, spots)), spots))
+            return self._coarse_if_narrow(partial(self._partial, reducer, list(map(self._load, spots)), spots))
 
         (state,) = self.walk.fold(reducer, of_bundle, line)
         centre, spread = self.rule.split(self.walk.merged(reducer, state))
@@ -93,7 +93,7 @@ class Normalize(NamedTuple):
         if position is not None:
             spots = walk.spots(line, start + (stop - 1 - position) // step * step, walk.bundle, is_guarded=True)
         for spot, x in zip(spots, list(map(self._load, spots)), strict=True):
-            self._store(spot, self._enough(partial(self.rule.term, x, found.centre)), found.coefficients)
+            self._store(spot, self._coarse_if_narrow(partial(self.rule.term, x, found.centre)), found.coefficients)
 
     # In passes, on a CPU. The stash holds the lines side by side: first their elements, and then their terms.
 
@@ -127,9 +127,8 @@ class Normalize(NamedTuple):
             return x
 
         def term(neighbour: int, spot: Spot) -> Value:
-            self.walk.prefetch(
-                [self.src], first, neighbour, [spot]
-            )  # the next line, while this pass leaves the memory idle
+            # The next line, while this pass leaves the memory idle.
+            self.walk.prefetch([self.src], first, neighbour, [spot])
             if not rule.centre:
                 return element(neighbour, spot)
             if not stash:

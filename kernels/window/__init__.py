@@ -1,1 +1,1 @@
-"""Kernels that slide a window: pooling and depthwise convolution, forward and backward."""
+"""Kernels that slide a window: pooling and depthwise convolution, forward and backward, and image filters."""

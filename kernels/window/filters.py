@@ -29,6 +29,7 @@ from gpudnn.kernels.language import (
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.kernels.math.convert import convert, truncate
+from gpudnn.kernels.window.sliding import period_of
 
 from gpudnn.descriptors.numbers import Known, Scalar
 from gpudnn.descriptors.types import UNSIGNED, DataType, boolean, s32, s64, u8, u32, u64
@@ -98,7 +99,7 @@ class Edge(NamedTuple):
     @staticmethod
     def of(stage: Stage, is_gpu: bool = False) -> Edge:
         window, size = stage.window, stage.window.size
-        period = {"reflect": max(2 * size - 2, 1), "symmetric": 2 * size, "circular": size}.get(stage.mode)
+        period = period_of(stage.mode, size)
         mapping = (0, size - 1, 0, size, 0)
         if period:
             shift = ceil_div(window.before, period) * period

@@ -37,7 +37,7 @@ from gpudnn.kernels.reduce.problem import fractional_type
 from gpudnn.kernels.reduce.reducers import position_type
 from gpudnn.kernels.window.blocking import choose_blocking
 from gpudnn.kernels.window.pooling import TapCount
-from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel
+from gpudnn.kernels.window.sliding import FIRST_SPATIAL, Slide, ravel, taps_reaching
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType, s64, u64
@@ -70,12 +70,6 @@ class Offer(NamedTuple):
 
     value: Value
     winner: Value | None
-
-
-def _windows_over(slide: Any, shift: int) -> list[int]:
-    """The windows that have a tap `shift` past the start of a block, counted from the block's own first."""
-    steps = (divmod(shift + slide.before - tap * slide.dilation, slide.stride) for tap in range(slide.kernel))
-    return [step for step, between in steps if not between]
 
 
 class Gather(NamedTuple):
@@ -118,7 +112,8 @@ class Gather(NamedTuple):
         def total(shift: Sequence[int]) -> Value:
             inputs = [first + by for first, by in zip(corner, shift, strict=True)]
             found = constant(0, self.dtype, own.lanes.width)
-            for steps in itertools.product(*map(_windows_over, slides, shift)):
+            for pairs in itertools.product(*map(taps_reaching, slides, shift)):
+                steps = tuple(step for _, step in pairs)
                 if steps not in offers:
                     outputs = [first // s.stride + step for first, s, step in zip(corner, slides, steps, strict=True)]
                     exist = [within(o, slide.outputs) for o, slide in zip(outputs, slides, strict=True)]

@@ -72,6 +72,20 @@ class Slide(NamedTuple):
         return minimum(ceil_div(maximum(limit - first, 0), self.dilation), self.kernel)
 
 
+def taps_reaching(slide: Any, shift: int) -> list[tuple[int, int]]:
+    """Those that lie `shift` past a multiple of the stride, each with its window counted from that multiple's.
+
+    The kernel, stride, dilation and padding must be constants.
+    """
+    steps = (divmod(shift + slide.before - tap * slide.dilation, slide.stride) for tap in range(slide.kernel))
+    return [(tap, window) for tap, (window, between) in enumerate(steps) if not between]
+
+
+def period_of(mode: str, size: int, pixel: int = 1) -> int | None:
+    """After how many elements the padding's images of the source repeat, in a mode in which they do."""
+    return {"reflect": max(2 * (size - pixel), pixel), "symmetric": 2 * size, "circular": size}.get(mode)
+
+
 def shown(at: Index, size: Index, mode: str, pixel: int = 1) -> Index:
     """The position that shows at one less than a period from the source. It always exists. Both count elements."""
     last = size - pixel

@@ -77,6 +77,12 @@ def reducing_route(lines: Lines, reducer: Reducer) -> Route:
     return route.prefetching(_ahead(lines, neighbours), is_dense=row_bytes > 0) if lines.streams else route
 
 
+def are_too_few(lines: Lines) -> bool:
+    """Whether whole lines would leave threads idle that the work is worth."""
+    device, work = lines.device, prod(lines.shape) // lines.vectors.width * lines.cost
+    return lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units > 0
+
+
 def holding_route(lines: Lines) -> Route | None:
     """One on which each line stays in registers, if there is one."""
     return lines.route(_HELD_VECTORS).prefetching(_ahead(lines)) if lines.steps <= _HELD_VECTORS else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.expression import Builder, Built
@@ -11,7 +10,7 @@ from gpudnn.kernels.epilogue.evaluation import scalar_argument
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.epilogue.source import Source
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import cpu_groups, merged_axes
+from gpudnn.kernels.layout.sweep import merged_axes
 from gpudnn.kernels.layout.view import Vectors
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce.problem import Joint, Reduction
@@ -108,9 +107,7 @@ def _rows_lose(problem: Joint, device: Device) -> bool:
         return _route(problem, lines).segments > 1
     is_long = sum(x.dtype.nbytes(x.shape[-1]) for x in lines.streams) > _CACHED_BYTES
     is_long |= Several.of(problem.reducers).drifts and lines.steps > MOST_BUNDLES * _route(problem, lines).walk.bundle
-    work = prod(lines.shape) // lines.vectors.width * lines.cost
-    are_few = lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units > 0
-    return is_long or are_few or (not lines.is_along and lines.steps > _STRIDED_STEPS)
+    return is_long or cpu.are_too_few(lines) or (not lines.is_along and lines.steps > _STRIDED_STEPS)
 
 
 def is_worthwhile(problem: Joint, device: Device) -> bool:

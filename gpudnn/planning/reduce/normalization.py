@@ -9,7 +9,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.language import argument
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import cpu_groups, merged_axes
+from gpudnn.kernels.layout.sweep import merged_axes
 from gpudnn.kernels.plan import Plan
 from gpudnn.kernels.reduce import rules
 from gpudnn.kernels.reduce.normalize import (
@@ -119,8 +119,7 @@ def _passes_lose(problem: Normalization, device: Device) -> str | None:
     lines = _as_lines(problem, device)[2]
     if device.is_gpu:
         return gpu.passes_lose(lines)
-    work = problem.src.size // lines.vectors.width * lines.cost
-    if lines.places < min(device.units * 2, cpu_groups(device, work) // 8) and lines.places % device.units:
+    if cpu.are_too_few(lines):
         return f"{lines.places} lines are too few for {device.units} threads"
     shortest = 2 if lines.tensors[0].arranged((-2, -1)).is_plain(0) else 8  # vectors, of runs that follow on or not
     if lines.shape[-2] > 1 and not (lines.is_along and lines.steps >= shortest):

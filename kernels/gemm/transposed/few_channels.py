@@ -32,6 +32,7 @@ from gpudnn.kernels.language import (
 from gpudnn.kernels.layout.sweep import Sweep, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.window.sliding import taps_reaching
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
@@ -49,11 +50,6 @@ class Axis(NamedTuple):
     before: int
     sources: Index
     outputs: Index
-
-    def terms(self, output: int) -> list[tuple[int, int]]:
-        """The taps that reach an output of the block, each with how far its source lies past the block's."""
-        steps = (divmod(output + self.before - tap * self.dilation, self.stride) for tap in range(self.kernel))
-        return [(tap, source) for tap, (source, rest) in enumerate(steps) if not rest]
 
 
 class FewChannels(NamedTuple):
@@ -84,7 +80,7 @@ class FewChannels(NamedTuple):
 
         def total(output: Offsets) -> Value:
             result = constant(0, self.dtype, lanes.width)
-            for member, *terms in product(range(self.inputs), *map(Axis.terms, self.axes, output)):
+            for member, *terms in product(range(self.inputs), *map(taps_reaching, self.axes, output)):
                 taps, offsets = zip(*terms, strict=True)
                 x, exists = source(member, offsets)
                 result = select(exists, fma(x, weight(member, taps), result), result)  # a weight may be infinite
