@@ -118,11 +118,12 @@ def _product_cost(conv: Conv, device: Device) -> float:
     unit, is_planar = choose_unit(gemm, device), conv.src.order()[0] >= FIRST_SPATIAL
     width, steps = device.vector_bytes * 8 // unit.accumulator.bits, gemm.taps * ceil_div(gemm.channels, unit.pack)
     vectors, has_amx = ceil_div(gemm.columns, width), not amx.objection(gemm, device)
-    row: float = (
-        steps * (vectors + 0.3 / vectors) / (_AMX_GAIN if has_amx else 1) + 24 + vectors * (16 if is_planar else 6)
-    )
+    window = conv.windows[-1]  # a row of its taps is one segment, except in the tiles at the border
+    segments = gemm.taps * (1 / window.kernel + min(1, 12 / window.outputs) * window.reads_padding)
+    row: float = (steps * (vectors + 0.3 / vectors) + 3 * segments) / (_AMX_GAIN if has_amx else 1)
+    row += 16 + vectors * (16 if is_planar else 6)
     is_copied = is_planar or conv.src.dtype is not unit.src_type or gemm.channels % unit.pack
-    return conv.groups * gemm.rows * row + (copy_cost(conv.src, width, is_planar) if is_copied else 0)
+    return float(conv.groups * gemm.rows * row + (copy_cost(conv.src, width, is_planar) if is_copied else 0))
 
 
 def _is_a_planar_product(conv: Conv, device: Device) -> bool:

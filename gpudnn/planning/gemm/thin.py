@@ -30,7 +30,8 @@ def _tile_wins(gemm: Gemm, device: Device) -> str | None:
         return None
     if min(gemm.rows, gemm.columns) > 1:
         return f"{gemm.rows} rows and {gemm.columns} columns share their loads in a tile"
-    return "a tile multiplies four bytes at a time" if gemm.multiplies_bytes and gemm.rows == 1 else None
+    has_words = gemm.multiplies_bytes and gemm.rows == 1 and gemm.weights.stride(OC) != 1
+    return "a tile multiplies four bytes at a time" if has_words else None
 
 
 def _plan(plan: Plan, gemm: Gemm) -> None:

@@ -33,9 +33,8 @@ def _not_depthwise(conv: Conv, device: Device) -> str | None:
 
 def _product_wins(conv: Conv, device: Device) -> str | None:
     outputs, inputs = conv.weights.shape[OC], conv.weights.shape[IC]
-    streams_rows = conv.src.order()[0] == conv.output.dst.order()[0] > 1 and conv.windows[-1].stride == 1
     shares_vectors = conv.output.dst.order()[0] == 1 and conv.groups > 1 and outputs in (8, 16)
-    if inputs == 1 and outputs > (16 if (streams_rows or shares_vectors) and not device.is_gpu else 4):
+    if inputs == 1 and outputs > (16 if shares_vectors and not device.is_gpu else 4):
         return f"each channel feeds {outputs} outputs, which is enough for a matrix product"
     if inputs > 8 and not depthwise.is_unrolled(conv):
         return f"groups of {inputs} channels are enough for a matrix product"

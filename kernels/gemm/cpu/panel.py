@@ -18,6 +18,8 @@ from gpudnn.kernels.gemm.problem import IC, OC, TAP, Gemm
 from gpudnn.kernels.language import Index, Lanes, Pointer, Span, Value, minimum, prefetch, private_memory, select
 from gpudnn.kernels.layout.view import View
 
+_LONGEST_CACHED_SUM, _ROWS_AHEAD = 2048, 32
+
 
 class Slice(NamedTuple):
     """The weights of one segment: where they start as (group, column, channel, tap), and where their copy goes."""
@@ -73,8 +75,10 @@ class CopiedPanel(PackedPanel):
             left = self.columns - piece.at[OC] - column
             loaded = [line.load(column, Lanes(width, select(x, left, 0))) for line, x in zip(lines, exist, strict=True)]
             piece.copy.store(step * columns + column, self.unit.joined(loaded))
+        # A processor follows no stride this long. The next block is near, unless the sum is so long that it is evicted.
+        ahead = select(self.channels <= _LONGEST_CACHED_SUM, columns, self.weights.along(IC, _ROWS_AHEAD * pack))
         for line, column in product(lines, range(0, columns, 512 // self.weights.dtype.bits)):
-            prefetch(line + columns + column, 2)  # the next block's, since a processor follows no stride this long
+            prefetch(line + ahead + column, 2)
 
     def words(self, piece: Slice) -> Pointer:
         return piece.copy
