@@ -63,6 +63,10 @@ def _arranged(problem: Concatenation, device: Device) -> tuple[list[Operand], Ou
     groups = arrangement([*output.tensors, *parts], [problem.axis], output.dst.size)
     parts, output = [part.arranged(*groups) for part in parts], output.arranged(*groups)
     axis, lengths = output.dst.order()[0], [part.shape[0] for part in parts]
+    tensors, dtype = [*output.tensors, *parts], output.dst.dtype
+    is_copy = not output.steps and all(x.dtype is dtype and x.is_plain(0) and x.stride(0) == 1 for x in tensors)
+    if is_copy and axis == 0 and dtype.bits > 4 and not device.is_gpu:  # a cache line at a time, whatever the type
+        return parts, output, Vectors(device, axis, gcd(512 // dtype.bits, *lengths))
     return parts, output, widest(device, axis, [output.dst, *parts], gcd(16, *lengths) if axis == 0 else 16)
 
 
