@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from comparing import assert_same, module_of, noise, steps_of
+from comparing import assert_fused, assert_same, module_of, noise, steps_of
 from gpudnn.kernels.elementwise import stencil
 
 import gpudnn as dnn
@@ -64,6 +64,12 @@ def test_dot_products_join_too(host):
 )
 def test_work_that_crosses_the_rows_stays_apart(host, function):
     steps_of(function, *noise(host, (12, 12)))
+
+
+def test_many_short_running_sums_are_fused(host):
+    (x,) = noise(host, (11, 24_000))
+    x[3, :2] = np.inf, np.nan
+    assert_fused(lambda x: np.cumsum(x * 2, axis=0), x)
 
 
 def test_compare_knows_joint_reductions(host):

@@ -14,13 +14,14 @@ import numpy as np
 from gpudnn.graph import calls, ufuncs
 from gpudnn.graph.library.arithmetic import isclose, where
 from gpudnn.graph.library.table import FUNCTIONS, checked_axis, floats, lazy, records, require
-from gpudnn.graph.library.viewing import astype, indexed, ravel, reshape, viewed
+from gpudnn.graph.library.viewing import along, astype, indexed, ravel, reshape, viewed
 from gpudnn.graph.selections import Selection, selection_of
 from gpudnn.graph.trace import Trace
 
 _REDUCTIONS = {name: name for name in ("sum", "mean", "prod", "max", "min", "argmax", "argmin", "any", "all")}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 REDUCING_UFUNCS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_LONGEST_SCAN, _LEAST_SCANNED = 512, 1 << 18  # elements of a line, and in all
 _FEW_TERMS = 16  # up to which a contraction is quicker as a sum of products than as a product of matrices
 
 
@@ -99,6 +100,17 @@ def nanmean(trace: Trace, x: Any, axis: Any = None, *, keepdims: Any = False) ->
 def allclose(trace: Trace, *arguments: Any, **keywords: Any) -> Any:
     found = reduction("all", trace, isclose(trace, *arguments, **keywords))
     return bool(found) if trace.library.namespace is np else found
+
+
+@records()
+def cumsum(trace: Trace, x: Any, axis: Any = None) -> Any:
+    """Each step adds the sums so far at twice the distance. CuPy and dpnp are slow on many short lines."""
+    axis = checked_axis(0 if axis is None and x.ndim == 1 else axis, floats(trace, x).ndim)
+    require(x.itemsize > 2 and 1 < x.shape[axis] <= _LONGEST_SCAN and x.size >= _LEAST_SCANNED, "the library is faster")
+    for distance in (1 << n for n in range((x.shape[axis] - 1).bit_length())):
+        sums = along(x, axis, distance, None) + along(x, axis, -distance)
+        x = FUNCTIONS["concatenate"](trace, [along(x, axis, distance), sums], axis)
+    return x
 
 
 @records("linalg.norm")
