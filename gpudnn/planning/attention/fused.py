@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,14 +45,14 @@ def _add(plan: Plan, tiles: Mapping[Any, Groups], launch: Callable[[Groups, Any,
     plan.add(merge.launch(groups, results, statistics, plan.device))
 
 
-def _bands(problem: Attending, most_columns: int) -> Iterator[Attending]:
+def _bands(problem: Attending, most_columns: int) -> list[Attending]:
     """More columns than a GPU's registers hold take several launches, each of which computes the scores again."""
     columns = problem.v.shape[_DEPTH]
-    for first in range(0, columns, most_columns):
-        band = partial(Operand.sliced, axis=_DEPTH, first=first, count=min(most_columns, columns - first))
-        yield (
-            problem._replace(v=band(problem.v), output=problem.output.map(band)) if columns > most_columns else problem
-        )
+    if columns <= most_columns:
+        return [problem]
+    spans = ((first, min(most_columns, columns - first)) for first in range(0, columns, most_columns))
+    cuts = (partial(Operand.sliced, axis=_DEPTH, first=first, count=count) for first, count in spans)
+    return [problem._replace(v=cut(problem.v), output=problem.output.map(cut)) for cut in cuts]
 
 
 def _degenerate(problem: Attending) -> str | None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.gemm.tensor_core.instructions import CHUNK_BYTES, LINE_BYTES, copy_async, swizzled
-from gpudnn.kernels.language import Index, all_of, either, maximum, minimum, select, when, work_item_id
+from gpudnn.kernels.language import Index, either, maximum, minimum, select, when, work_item_id
 from gpudnn.kernels.layout.sweep import ceil_div, power_of_two_above
 from gpudnn.kernels.layout.view import View
 
@@ -59,13 +59,11 @@ class RowLoader(NamedTuple):
             chunks = min(power_of_two_above(self.stage.slices * SLICE - start), LINE) // CHUNK
             (line, chunk), left = divmod(work_item_id(), chunks), self.stage.depth - start
             size = CHUNK_BYTES if left >= chunks * CHUNK else 2 * minimum(maximum(left - chunk * CHUNK, 0), CHUNK)
-            own, lines_at_once = (
-                stage + panel * self.stage.panel_bytes + swizzled(line, chunk),
-                self.work_items // chunks,
-            )
+            own = stage + panel * self.stage.panel_bytes + swizzled(line, chunk)
+            lines_at_once = self.work_items // chunks
             for skipped in range(0, self.stage.lines, lines_at_once):
                 row = first + line + skipped
                 source = self.view.data + self.view.offset((group, row, chunk * CHUNK)) + start
                 exists = has_all_rows or row < self.rows
                 copy = partial(copy_async, own + skipped * LINE_BYTES, source, select(exists, size, 0), False)
-                when(all_of([skipped + lines_at_once <= self.stage.lines or line < self.stage.lines - skipped]), copy)
+                when(skipped + lines_at_once <= self.stage.lines or line < self.stage.lines - skipped, copy)

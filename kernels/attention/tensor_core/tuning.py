@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from statistics import fmean
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
 
-_BLOCK_KEYS = (128, 64, 96, 80, 208, 32)  # 208 takes a vision transformer's 197 at once
+_BLOCK_KEYS = (128, 64, 80, 208)  # few, so that new lengths compile little. 208 takes a vision transformer's 197 whole
+_FEWEST_KEYS = 32  # of a block, where the depth leaves no room for those
 _REGISTERS, _MOST_REGISTERS, _OTHER_REGISTERS = 1 << 16, 255, 30  # of a multiprocessor, a thread, and its addresses
 # In microseconds, for one warp group and one key:
 _PRODUCT = 0.4 / 128**2  # for each element of the two depths
@@ -50,7 +52,7 @@ class Tile(NamedTuple):
         return sum(stage.nbytes * count for stage, count in rings) + RESERVED_BYTES
 
 
-SMALLEST = Tile(64, min(_BLOCK_KEYS), 2, 1)
+SMALLEST = Tile(64, _FEWEST_KEYS, 2, 1)
 
 
 def padded_columns(groups: Groups) -> int:
@@ -58,9 +60,9 @@ def padded_columns(groups: Groups) -> int:
     return int(ceil_div(groups.columns, 32) * 32)
 
 
-def _fitting(groups: Groups, is_persistent: bool, device: Device) -> Iterator[Tile]:
+def _fitting(groups: Groups, is_persistent: bool, device: Device, *block_keys: int) -> Iterator[Tile]:
     """For each size, the deepest rings that cost no resident work-group."""
-    for rows, keys in product((128, 192) if is_persistent else (64, 128), _BLOCK_KEYS):
+    for rows, keys in product((128, 192) if is_persistent else (64, 128), block_keys):
         words = (groups.weight_terms - (not is_persistent)) * keys // 4  # unless they replace the scores
         registers = padded_columns(groups) // 2 + keys // 2 + words + _OTHER_REGISTERS + 16 * bool(groups.mask)
         if registers > (CONSUMER_REGISTERS[rows // 64] if is_persistent else _MOST_REGISTERS):
@@ -105,8 +107,8 @@ def _microseconds(groups: Groups, tile: Tile, device: Device) -> float:
 
 
 def timed_tiles(groups: Groups, is_persistent: bool, device: Device) -> dict[Tile, float]:
-    times = {}
-    for tile in _fitting(groups, is_persistent, device):
+    times, fitting = {}, partial(_fitting, groups, is_persistent, device)
+    for tile in [*fitting(*_BLOCK_KEYS)] or fitting(_FEWEST_KEYS):
         most = ceil_div(2 * device.units * tile.residents, groups.count * ceil_div(groups.rows, tile.rows))
         counts = groups.split_counts(tile.keys, 1 if groups.is_causal else most)  # a causal part could be empty
         for split in (tile._replace(splits=splits) for splits in counts):
