@@ -186,6 +186,7 @@ def test_blocks_join_up(host, monkeypatch, rows):
         "attention", *tensors(2, 4, 2, 19, 15, 4, 4), mask=stored(mask(2, 4, 19, 15)), causal=True, scale=1 / rows
     )
     call.check(host, "general")
+    call.check_captured(host)
 
 
 @pytest.mark.parametrize(
