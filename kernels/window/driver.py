@@ -65,6 +65,7 @@ def window_in_passes(p: Windowed) -> None:
         p.store(place, running)
 
 
-def launch(schedule: Schedule, sliding: Sliding, op: WindowOp, passes: Passes | None) -> Launch:
+def launch(schedule: Schedule, sliding: Sliding, op: WindowOp, passes: Passes | None, residents: int = 0) -> Launch:
     """Without passes, the whole window is unrolled."""
-    return schedule.launch(window_in_passes if passes else whole_window, Windowed(schedule.sweep, sliding, op, passes))
+    body = window_in_passes if passes else whole_window
+    return schedule.launch(body, Windowed(schedule.sweep, sliding, op, passes), residents)

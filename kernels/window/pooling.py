@@ -26,6 +26,7 @@ from gpudnn.descriptors.types import DataType
 from gpudnn.descriptors.window import Window
 
 _MOST_UNROLLED_TAPS = 32
+_RESIDENT_ITEMS = 1024
 
 
 @dataclass(frozen=True)
@@ -159,4 +160,8 @@ def launch(problem: Pooling, blocking: Blocking | None, device: Device) -> Launc
         src, windows, device, reducer.dtype, reducer.fields[0][0], is_unrolled, bool(problem.indices)
     )._replace(mode=problem.padding_mode)
     schedule = blocking.schedule(src, problem.output.dst, device, problem.taps)
-    return driver.launch(schedule, sliding, op, passes(problem, blocking) if is_unrolled else Passes.by_taps(sliding))
+    # Left to itself, ptxas fits a small window into 32 registers by waiting for one load before it starts the next.
+    is_small = problem.taps <= 9 and not problem.indices and reducer.dtype.nbytes(blocking.width) <= 16
+    residents = _RESIDENT_ITEMS // schedule.work_items if device.is_gpu and is_small else 0
+    pieces = passes(problem, blocking) if is_unrolled else Passes.by_taps(sliding)
+    return driver.launch(schedule, sliding, op, pieces, residents)
