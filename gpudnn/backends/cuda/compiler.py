@@ -84,10 +84,14 @@ def assemble(ptx: str, device: Device) -> Assembled:
     """Machine code, since a driver refuses PTX from any toolkit that is newer than itself."""
     from cuda.bindings import nvjitlink
 
-    code, options = _whole_program(ptx, device), [f"-arch={architecture(device)}", "-lto", "-Xptxas=-v", "-verbose"]
+    kind, code = nvjitlink.InputType.PTX, ptx.encode()
+    options = [f"-arch={architecture(device)}", "-Xptxas=-v", "-verbose"]
+    # In a whole program, a kernel that names no residents gets too few registers to batch its loads.
+    if ".minnctapersm" in ptx or "wgmma" in ptx:
+        kind, code, options = nvjitlink.InputType.LTOIR, _whole_program(ptx, device), [*options, "-lto"]
     linker = nvjitlink.create(len(options), options)
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
+        nvjitlink.add_data(linker, kind, code, len(code), "kernel")
         nvjitlink.complete(linker)
         cubin = _read(linker, nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
         return Assembled(cubin, _read(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode())
