@@ -32,4 +32,4 @@ def await_sums(sums: Sequence[Value]) -> None:
     """
     bits = reduce(or_, (x.view(u64).cast(u32) for x in sums))
     test = "mov.u32 bits, %dynamic_smem_size; or.b32 bits, bits, $0; setp.eq.u32 never, bits, 0;"
-    ptx(f"{{.reg .pred never; .reg .b32 bits; {test} @never trap;}}", [], bits, is_pure=False)
+    ptx(f"{{.reg .pred never; .reg .b32 bits; {test} @never st.shared.u32 [bits], bits;}}", [], bits, is_pure=False)
