@@ -54,8 +54,8 @@ def check(call, engine):
             {"padding": 1, "stride": (1, 2), "quant": dnn.Quant(src_zero_point=3)},
         ),
         ((2, 3, 23, 20), (24, 3, 7, 7), (bf16, bf16), "abx", {"padding": 3, "stride": 2}),
-        ((2, 1240, 21), (70, 620, 2), (bf16, bf16), "axb", {"groups": 2, "dilation": 3, "padding": 2}),
-        ((2, 200, 9, 7), (72, 200, 3, 3), (u8, s8), "axb", {"padding": 1, "quant": dnn.Quant(src_zero_point=131)}),
+        ((2, 2440, 21), (70, 1220, 2), (bf16, bf16), "axb", {"groups": 2, "dilation": 3, "padding": 2}),
+        ((2, 520, 9, 7), (72, 520, 3, 3), (u8, s8), "axb", {"padding": 1, "quant": dnn.Quant(src_zero_point=131)}),
     ],
     ids=[
         "one part",

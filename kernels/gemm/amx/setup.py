@@ -26,7 +26,7 @@ _MOST_UNROLLED_STEPS = 12  # of an epilogue
 def row_tile(gemm: Gemm, pack: int) -> Tile:
     """The tile of one row by one block of columns, in whose terms the shared parts work."""
     joined = tuning.choose_parts(gemm, pack).joined
-    longest = tuning.LONGEST_PART * pack // joined
+    longest = tuning.longest_part(gemm) * pack // joined
     return Tile(1, 2, 0, SIDE, pack, longest, joined, 1, tuning.JOB_ROWS, lookahead=0, prefetches_weights=False)
 
 
@@ -50,7 +50,7 @@ def _store(gemm: Gemm, row: Tile, device: Device) -> AlongColumns:
 def launch(gemm: Gemm, weights: Operand, kind: type[PackedPanel], unit: MultiplyUnit, device: Device) -> Launch:
     """The source's channels must be neighbours. The weights are (group, column, channel, tap)."""
     scalars, pack, has_offset = Vectors(device), unit.pack, gemm.zero_point is not None
-    parts, pitch, row = tuning.choose_parts(gemm, pack), tuning.LONGEST_PART + SIDE, row_tile(gemm, pack)
+    parts, pitch, row = tuning.choose_parts(gemm, pack), tuning.longest_part(gemm) + SIDE, row_tile(gemm, pack)
     grid, jobs = tuning.choose_grid(gemm, parts, pack, has_offset, device)
     record = MatrixTiles(
         BlockLoader(RowLoader(Im2col.of(gemm, scalars), row, has_offset, 0), pitch, _spacing(gemm, pack)),

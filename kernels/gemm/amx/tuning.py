@@ -15,7 +15,8 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.descriptors.device import Device
 
 _PART_WORDS = 288  # of each row of a block: 36 KiB in all, of an L1 cache of 48
-LONGEST_PART = 384  # if that is the whole sum. It overflows L1 a little, but no sums have to wait
+_WHOLE_WORDS, _WHOLE_WINDOW_WORDS = 384, 1152  # of a sum that is better left in one part
+_FEW_COLUMNS = 256  # whose weights for a whole window stay in L2
 JOB_ROWS, JOB_COLUMNS, JOB_SUMS = 768, 512, 1 << 17  # at most
 # Rough cycles for one step: to multiply a block, to copy a block of the source, and to fetch a block of weights.
 _MULTIPLY, _COPY, _FETCH = 90, 150, 150
@@ -34,12 +35,18 @@ def is_dense(gemm: Gemm, pack: int) -> bool:
     return gemm.has_fixed_channels and gemm.channels % pack != 0 and gemm.depth <= _PART_WORDS * pack
 
 
+def longest_part(gemm: Gemm) -> int:
+    """In words. Its source overflows the L1 cache, but no sums have to wait for another part."""
+    gains = gemm.windows and gemm.columns <= _FEW_COLUMNS and gemm.dtype.is_float  # bf16 also checks each part's sums
+    return _WHOLE_WINDOW_WORDS if gains else _WHOLE_WORDS
+
+
 def choose_parts(gemm: Gemm, pack: int) -> Parts:
     """Of about equal length."""
     if is_dense(gemm, pack):
         return Parts(gemm.taps, gemm.channels, joinable_taps(gemm, gemm.channels, 1, gemm.depth))
     words = ceil_div(gemm.channels, pack)
-    most = LONGEST_PART if gemm.taps * words <= LONGEST_PART else _PART_WORDS
+    most = longest_part(gemm) if gemm.taps * words <= longest_part(gemm) else _PART_WORDS
     if words > most:
         return Parts(1, _even_share(words, most, SIDE) * pack, 1)
     joined = joinable_taps(gemm, words, pack, most)
