@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from gpudnn.descriptors.types import DataType
+
 
 @dataclass(frozen=True)
 class Device:
@@ -20,6 +22,10 @@ class Device:
     sub_group_sizes: tuple[int, ...] = ()  # the work-items that can run in lockstep, ascending; NVIDIA's warp is 32
     argument_bytes: int = 1 << 30  # the most that one launch can pass; a pointer takes up to 16, and a number 8
     allocation_bytes: int = 0  # the largest allocation, where the driver sets a limit
+
+    def lanes(self, dtype: DataType) -> int:
+        """Of the widest vector."""
+        return self.vector_bytes * 8 // dtype.bits
 
     def as_gpu(self) -> Device:
         """A CPU that has work-groups, planned for as if it were a GPU. So GPU kernels are tested without one."""

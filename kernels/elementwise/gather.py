@@ -15,9 +15,9 @@ from gpudnn.kernels.language import (
     Truth,
     Value,
     argument,
+    each,
     either,
     index,
-    loop,
     minimum,
     permute_lanes,
     select,
@@ -41,7 +41,7 @@ def gather(view: View, place: Place, positions: Value) -> Value:
     """The elements at `positions` along the place's axis. Each must exist, even that of a lane that does not."""
     single = view._replace(access="scattered")
     places = (place.at_position(place.axis, index(position)) for position in positions.lanes())
-    return vector([single.load(each._replace(lanes=Lanes())) for each in places])
+    return vector([single.load(place._replace(lanes=Lanes())) for place in places])
 
 
 def streamed(view: View, place: Place) -> Value:
@@ -120,13 +120,13 @@ class Unrolled(NamedTuple):
             wide = width * (self.joined if self._joins(epilogue, first.axis) else 1)
             _store_all(epilogue, [vector_at(at, Lanes(wide)) for at in range(0, self.count * width, wide)], compute)
 
-        def one(_: None, distance: Index) -> None:
+        def one(distance: Index) -> None:
             _store_all(epilogue, [vector_at(distance, Lanes(width, stop - distance))], compute)
 
         epilogue.prefetch(first, self.count * width)
         if self.count == 1:
             return _store_all(epilogue, [(first, True)], compute)
-        either(stop is None or stop >= self.count * width, unrolled, lambda: loop(Span(0, stop, width), None, one))
+        either(stop is None or stop >= self.count * width, unrolled, lambda: each(Span(0, stop, width), one))
 
 
 class Walk(NamedTuple):

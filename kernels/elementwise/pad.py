@@ -31,10 +31,10 @@ from gpudnn.kernels.language import (
     argument,
     constant,
     current_target,
+    each,
     either,
     index,
     iota,
-    loop,
     minimum,
     select,
     within,
@@ -187,18 +187,18 @@ class PadRows(NamedTuple):
         pad, (axis, size, before, *_) = self.pad, self.border
         across = pad._replace(borders=tuple(x for x in pad.borders if x.axis != axis))
 
-        def end(_: None, position: Index) -> None:
+        def end(position: Index) -> None:
             place = row.at_position(axis, position)._replace(lanes=Lanes())
             pad.epilogue.store(place, across.value(place.at_position(axis, self.border.mapped(position, pad.mode))))
 
-        def middle(_: None, position: Index) -> None:
+        def middle(position: Index) -> None:
             source = row.at_position(axis, position)._replace(lanes=Lanes(self.width, size - position))
             pad.epilogue.prefetch(place := source.moved(axis, before))
             pad.epilogue.store(place, across.value(source))
 
-        loop(Span(0, before), None, end)
-        loop(Span(0, size, self.width), None, middle)
-        loop(Span(before + size, self.length), None, end)
+        each(Span(0, before), end)
+        each(Span(0, size, self.width), middle)
+        each(Span(before + size, self.length), end)
 
 
 def pad_rows(p: PadRows) -> None:

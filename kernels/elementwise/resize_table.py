@@ -18,6 +18,7 @@ from gpudnn.kernels.language import (
     buffer,
     constant,
     divisor,
+    each,
     fma,
     index,
     iota,
@@ -118,7 +119,7 @@ class Column(NamedTuple):
         (positions, weights, pitch), taps, total = self.table, Span(0, self.formula.taps), cast(Any, 1)
         output, channel = divmod(minimum(entry, self.outputs * self.pixel - 1), self.pixel)
 
-        def store(_: None, tap: Index) -> None:
+        def store(tap: Index) -> None:
             position, weight = self.formula.tap(tap, output, 1)
             positions.store(tap * pitch + entry, (position * self.pixel + channel).cast(positions.dtype))
             if weights:
@@ -126,7 +127,7 @@ class Column(NamedTuple):
 
         if weights and self.formula.is_antialiased:
             total = loop(taps, constant(0, weights.dtype), lambda x, tap: x + self.formula.tap(tap, output, 1)[1])
-        loop(taps, None, store)
+        each(taps, store)
 
 
 class ResizeTables(NamedTuple):

@@ -75,7 +75,7 @@ def launch(output: Output, device: Device, widest_vector: int = 16) -> Launch:
     axis = output.dst.order()[0]
     device = doubled(device) if output.dst.rank == 1 or output.dst.shape[axis] > 8 else device
     if device.is_gpu:  # two stores from each work-item would each write half of every sector
-        widest_vector = min(widest_vector, max(4, device.vector_bytes * 8 // output.dst.dtype.bits))
+        widest_vector = min(widest_vector, max(4, device.lanes(output.dst.dtype)))
     vectors = widest(device, axis, output.tensors, widest_vector)
     if device.is_gpu:
         _, grid, repeats = gpu_walk(output.dst, vectors, _gpu_repeats(output, vectors.width))

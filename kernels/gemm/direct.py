@@ -24,8 +24,8 @@ from gpudnn.kernels.language import (
     Value,
     all_of,
     constant,
+    each,
     fma,
-    loop,
     minimum,
     private_memory,
     select,
@@ -130,14 +130,14 @@ class Direct(NamedTuple):
         """In a loop, so that the kernel has few copies of the epilogue."""
         results, width = self.results, self.tile.width
 
-        def store_pixels(_: None, vector: Index) -> None:
+        def store_pixels(vector: Index) -> None:
             assert isinstance(results, RowStore)
             place = self._vector(first, vector)
             rows = Place((place.at[0], *place.at[FIRST_SPATIAL:], 0), place.axis - 1, place.lanes)
             columns = [self._slot(buffer, channel, vector).load(0, width) for channel in range(self.channels)]
             when(self._exists(place), partial(results.store, rows, columns))
 
-        def store_channel(_: None, channel: Index) -> None:
+        def store_channel(channel: Index) -> None:
             assert isinstance(results, Epilogue)
             for vector in range(self.tile.vectors):
                 place, total = self._vector(first.moved(1, channel), vector), self._slot(buffer, channel, vector)
@@ -145,9 +145,9 @@ class Direct(NamedTuple):
                 when(self._exists(place), partial(results.store, place, total.load(0, width)))
 
         if self.tile.interleaves:
-            loop(Span(0, self.tile.vectors), None, store_pixels)
+            each(Span(0, self.tile.vectors), store_pixels)
         else:
-            loop(Span(0, minimum(self.tile.channels, self.channels - first.at[1])), None, store_channel)
+            each(Span(0, minimum(self.tile.channels, self.channels - first.at[1])), store_channel)
 
 
 def direct(p: Direct) -> None:

@@ -21,9 +21,9 @@ from gpudnn.kernels.language import (
     Truth,
     argument,
     divisor,
+    each,
     group_id,
     index,
-    loop,
     maximum,
     minimum,
     select,
@@ -150,11 +150,11 @@ class Sweep(NamedTuple):
         if isinstance(places, Once):
             return when(places.condition, partial(action, places.item))
 
-        def visit_row(state: None, row: Index) -> None:
+        def visit_row(row: Index) -> None:
             place = places.line(row)
-            loop(places.columns, None, lambda _, column: action(place(column)))
+            each(places.columns, lambda column: action(place(column)))
 
-        return loop(places.rows, None, visit_row)
+        return each(places.rows, visit_row)
 
     def _group(self) -> Index:
         return group_id() - self.first_group

@@ -23,9 +23,9 @@ from gpudnn.kernels.language import (
     Value,
     all_of,
     constant,
+    each,
     either,
     fma,
-    loop,
     minimum,
     private_memory,
     when,
@@ -90,7 +90,7 @@ class DepthwiseTiles(NamedTuple):
         length = self.tile.extents(self.slides, [*runs.stops[:-1], runs.stops[-1] * self.tile.run])[-1]
         zero = partial(constant, 0, copy.dtype, self.tile.width)
 
-        def copy_pixel(_: None, column: Index) -> None:
+        def copy_pixel(column: Index) -> None:
             at = [*row[:-1], column]
             positions = list(map(Slide.position, self.slides, first.at[FIRST_SPATIAL:], at))
             axes = list(zip(positions, self.slides, strict=True))
@@ -104,7 +104,7 @@ class DepthwiseTiles(NamedTuple):
 
             self._in_copy(copy, at).store(0, either(is_inside, load, zero))
 
-        loop(Span(0, length), None, copy_pixel)
+        each(Span(0, length), copy_pixel)
 
     @property
     def window_rows(self) -> Index:

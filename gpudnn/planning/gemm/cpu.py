@@ -73,7 +73,7 @@ def _transposed(gemm: Gemm, device: Device) -> Gemm | None:
         return None
     src, weights = gemm.flat_weights().arranged(GROUP, IC, OC), gemm.src.arranged(GROUP, IMAGE, CHANNEL)
     swapped = replace(gemm, src=src, weights=weights, output=gemm.by_rows().arranged(GROUP, (), COLUMN, POSITION))
-    width = device.vector_bytes * 8 // gemm.dtype.bits
+    width = device.lanes(gemm.dtype)
     lanes = max(ceil_div(gemm.rows, width), 1.25) * width
     gains = lanes <= gemm.rows + _PACKING_ROWS * width / 16 and gemm.columns >= 8 * lanes and gemm.depth >= 256
     return swapped if gains and not _wants_copy(swapped, device) else None

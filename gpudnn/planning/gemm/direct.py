@@ -88,7 +88,7 @@ def _tiles_cost(conv: Conv, tile: Tile) -> float:
 
 def _choose_tile(conv: Conv, device: Device) -> Tile:
     """Only its axis depends on the size of the image, so that new sizes compile little."""
-    width, outputs, last = device.vector_bytes * 8 // conv.dtype.bits, conv.weights.shape[OC], conv.src.rank - 1
+    width, outputs, last = device.lanes(conv.dtype), conv.weights.shape[OC], conv.src.rank - 1
     interleaves = _interleaves(conv)
     tiles = (
         Tile(width, min((device.registers - 1) // (channels + 1), _MOST_VECTORS), last, channels, interleaves)
@@ -116,7 +116,7 @@ def _product_cost(conv: Conv, device: Device) -> float:
     """Of the register tile, whose vectors run along the output channels. A lone one loads for every product."""
     gemm = replace(conv, weights=conv.weights.arranged((), *range(OC, conv.weights.rank))).as_gemm()  # of one group
     unit, is_planar = choose_unit(gemm, device), conv.src.order()[0] >= FIRST_SPATIAL
-    width, steps = device.vector_bytes * 8 // unit.accumulator.bits, gemm.taps * ceil_div(gemm.channels, unit.pack)
+    width, steps = device.lanes(unit.accumulator), gemm.taps * ceil_div(gemm.channels, unit.pack)
     vectors, has_amx = ceil_div(gemm.columns, width), not amx.objection(gemm, device)
     window = conv.windows[-1]  # a row of its taps is one segment, except in the tiles at the border
     segments = gemm.taps * (1 / window.kernel + min(1, 12 / window.outputs) * window.reads_padding)

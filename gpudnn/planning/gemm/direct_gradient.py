@@ -43,7 +43,7 @@ def _row_cost(problem: WeightsGradient, tile: Tile) -> float:
 
 
 def _choose_tile(problem: WeightsGradient, device: Device) -> Tile:
-    width = device.vector_bytes * 8 // problem.dtype.bits
+    width = device.lanes(problem.dtype)
     tiles = (
         Tile(width, outputs, taps)
         for outputs in range(1, _MOST_POINTERS)

@@ -95,9 +95,7 @@ class Lines:
         first = next((x for x in self.tensors if x.stride(axis) == 1), None)
         if first is None:
             return Vectors(self.device, axis)
-        width = widest = min(
-            self.device.vector_bytes * 8 // first.dtype.bits, 8 if axis == self.last else 4, self.widest
-        )
+        width = widest = min(self.device.lanes(first.dtype), 8 if axis == self.last else 4, self.widest)
         while width > 1 and (first.shape[axis] % width or Vectors(self.device, axis, width).access(first) != "vector"):
             width //= 2
         width = 1 if (width, first.dtype.bits) == (2, 32) else width  # which gains too little to be worth its kernels

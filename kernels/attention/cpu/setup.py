@@ -40,7 +40,7 @@ class Job(NamedTuple):
 
 
 def _width(groups: Groups, device: Device) -> int:
-    return device.vector_bytes * 8 // groups.dtype.bits
+    return device.lanes(groups.dtype)
 
 
 def _most_strips(groups: Groups, span: int) -> int:

@@ -21,9 +21,9 @@ from gpudnn.kernels.language import (
     Value,
     all_of,
     constant,
+    each,
     either,
     index,
-    loop,
     minimum,
     select,
     when,
@@ -81,11 +81,11 @@ class BlockLoader(NamedTuple):
     def list_steps(self, part: Part, distances: Pointer) -> None:
         """How far each step lies from the start of a window."""
 
-        def add(_: None, word: Index) -> None:
+        def add(word: Index) -> None:
             tap, channel = divmod(word * part.pack, part.channels) if self.rows.matrix.slides else (0, word * part.pack)
             distances.store(word // SIDE, index(self.rows.matrix.shift(part.tap + tap, part.channel + channel).offset))
 
-        when(self.spacing != 0, lambda: loop(Span(0, part.words, SIDE), None, add))
+        when(self.spacing != 0, lambda: each(Span(0, part.words, SIDE), add))
 
     def tiles(self, origins: Origins, first_row: Index, places: Sequence[Value], copy: Pointer) -> tuple[TileRows, ...]:
         src = self.rows.matrix.src.data
@@ -107,7 +107,7 @@ class BlockLoader(NamedTuple):
         """Rows past the job's end repeat its last. Zeros fill the last step."""
         joined = self.rows.tile.joined
 
-        def copy_row(_: None, i: Index) -> None:
+        def copy_row(i: Index) -> None:
             row, line = minimum(first_row + i, origins.rows - 1), (copy + i * self.pitch).view(padding.dtype)
             cuts = origins.cuts(row)
 
@@ -120,7 +120,7 @@ class BlockLoader(NamedTuple):
                     for tap in range(0, part.taps, count):
                         copy_taps(tap, count, known_cuts)
                 else:
-                    loop(Span(0, part.taps, count), None, lambda _, tap: copy_taps(tap, count, known_cuts))
+                    each(Span(0, part.taps, count), lambda tap: copy_taps(tap, count, known_cuts))
 
             def at_the_border() -> None:
                 either(joined == 1 or cuts & 1 == 0, lambda: in_runs(joined, 1), lambda: in_runs(1, 1))
@@ -129,7 +129,7 @@ class BlockLoader(NamedTuple):
             end, step = part.taps * part.channels, SIDE * part.pack
             when(end % step != 0, lambda: line.store(end, constant(0, line.dtype, step)))
 
-        loop(Span(select(places[0], index(SIDE), 0), select(places[1], index(SIDE), BLOCK)), None, copy_row)
+        each(Span(select(places[0], index(SIDE), 0), select(places[1], index(SIDE), BLOCK)), copy_row)
 
 
 def _copy_run(source: Pointer, target: Pointer, count: Index) -> None:
@@ -137,13 +137,13 @@ def _copy_run(source: Pointer, target: Pointer, count: Index) -> None:
     width = SIDE * s32.bits // source.dtype.bits
     width //= 2 if isinstance(count, int) and 2 * count <= width else 1  # fewer stores then straddle two cache lines
 
-    def move(_: None, first: Index, stop: Index | None = None) -> None:
+    def move(first: Index, stop: Index | None = None) -> None:
         target.store(first, source.load(first, Lanes(width, stop)))
 
     whole = count & -width
     if isinstance(whole, int):
         for first in range(0, whole, width):
-            move(None, first)
+            move(first)
     else:
-        loop(Span(0, whole, width), None, move)
-    when(whole < count, lambda: move(None, whole, count % width))
+        each(Span(0, whole, width), move)
+    when(whole < count, lambda: move(whole, count % width))

@@ -25,9 +25,9 @@ from gpudnn.kernels.language import (
     Truth,
     Value,
     all_of,
+    each,
     either,
     index,
-    loop,
     maximum,
     minimum,
     private_memory,
@@ -140,12 +140,12 @@ class MatrixTiles(NamedTuple):
             weights.fill(self._slice(space, column, part), strip, word)
 
         def down(column: Index, strip: Index) -> None:
-            loop(Span(0, part.words, SIDE), None, lambda _, word: fill(column, strip, word))
+            each(Span(0, part.words, SIDE), lambda word: fill(column, strip, word))
 
         if type(weights) is CopiedPanel:
-            loop(Span(0, part.words), None, lambda _, word: loop(blocks, None, lambda _, x: fill(x, 0, word)))
+            each(Span(0, part.words), lambda word: each(blocks, lambda x: fill(x, 0, word)))
         elif not self._is_packed:
-            loop(blocks, None, lambda _, column: loop(weights.strips(), None, lambda _, strip: down(column, strip)))
+            each(blocks, lambda column: each(weights.strips(), lambda strip: down(column, strip)))
 
     def source_is_cheaper_to_check(self, job: Job, part: Part) -> Truth:
         """Than the sums are."""
@@ -162,10 +162,10 @@ class MatrixTiles(NamedTuple):
         start, count = panel + word * BLOCK, (part.words - word) * BLOCK
         is_whole = self.is_dense or (isinstance(part.words, int) and part.words % SIDE == 0) or count >= SIDE * BLOCK
 
-        def move(_: None, first: Index) -> None:
+        def move(first: Index) -> None:
             space.last_step.store(first, start.load(first, Lanes(SIDE, count - first)))
 
-        either(is_whole, lambda: None, lambda: loop(Span(0, SIDE * BLOCK, SIDE), None, move))
+        either(is_whole, lambda: None, lambda: each(Span(0, SIDE * BLOCK, SIDE), move))
         return select(is_whole, start, space.last_step)
 
     def share(self, part: Part) -> Index:
@@ -190,11 +190,11 @@ class MatrixTiles(NamedTuple):
         stop, is_last = minimum(first + count, rows), number == self.parts - 1
 
         def fill(target: Pointer, vector: Callable[[Index], Value], stop: Index = stop) -> None:
-            def line(_: None, at: Index) -> None:
+            def line(at: Index) -> None:
                 for i in (at, at + SIDE):
                     target.store(i, vector(i))
 
-            loop(Span(first * BLOCK, stop * BLOCK, BLOCK), None, line)
+            each(Span(first * BLOCK, stop * BLOCK, BLOCK), line)
 
         def own(i: Index) -> Value:
             return block.load(i, SIDE)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.gemm.amx.instructions import SIDE, load_tile, multiply_tiles, store_tile, zero_tile
 from gpudnn.kernels.gemm.cpu.units import Accumulators, MultiplyUnit
-from gpudnn.kernels.language import Index, Pointer, Span, Truth, Value, constant, loop
+from gpudnn.kernels.language import Index, Pointer, Span, Truth, Value, constant, each, loop
 
 from gpudnn.descriptors.types import MASK
 
@@ -71,7 +71,7 @@ class TileUnit(NamedTuple):
         if unit is None:
             return
 
-        def some_rows(_: None, first: Index) -> None:
+        def some_rows(first: Index) -> None:
             def step(sums: Accumulators, word: Index) -> Accumulators:
                 return unit.multiply(sums, self._rows(source, first), word, weights + word * BLOCK, 2)
 
@@ -79,4 +79,4 @@ class TileUnit(NamedTuple):
                 for j, total in enumerate(row):
                     block.store((first + i) * BLOCK + j * SIDE, total)
 
-        loop(Span(0, BLOCK, _VECTOR_ROWS), None, some_rows)
+        each(Span(0, BLOCK, _VECTOR_ROWS), some_rows)

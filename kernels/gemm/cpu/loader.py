@@ -20,9 +20,9 @@ from gpudnn.kernels.language import (
     Span,
     Value,
     all_of,
+    each,
     either,
     index,
-    loop,
     minimum,
     prefetch,
     private_memory,
@@ -87,13 +87,13 @@ class RowLoader(NamedTuple):
             return rows
         lines, width = [copy + i * self._copy_pitch for i in range(len(rows))], self.tile.width
 
-        def widen(_: None, first: Index, stop: Index | None = None) -> None:
+        def widen(first: Index, stop: Index | None = None) -> None:
             for row, line in zip(rows, lines, strict=True):
                 line.store(first, convert(row.load(first, Lanes(width, stop)), copy.dtype))
 
         whole = count & -width
-        loop(Span(0, whole, width), None, widen)
-        when(whole < count, lambda: widen(None, whole, count % width))
+        each(Span(0, whole, width), widen)
+        when(whole < count, lambda: widen(whole, count % width))
         return lines
 
     def prefetch(self, origins: Origins, first_row: Index, count: int, tap: Index, channel: Index) -> None:

@@ -25,6 +25,7 @@ from gpudnn.kernels.language import (
     Value,
     all_of,
     constant,
+    each,
     either,
     index,
     loop,
@@ -227,7 +228,7 @@ class RegisterTile(NamedTuple):
         if unit is None:
             return
 
-        def vector(_: None, column: Index) -> None:
+        def vector(column: Index) -> None:
             def multiply(sums: Accumulators, segment: Segment) -> Accumulators:
                 def step(sums: Accumulators, i: Index) -> Accumulators:
                     return unit.multiply(sums, segment.rows, i, segment.weights + (i * tile.columns + column), 1)
@@ -236,7 +237,7 @@ class RegisterTile(NamedTuple):
 
             self.keep(at, batch, self._over_segments(at, unit.zeros(tile.rows, 1, tile.width), multiply), column)
 
-        loop(Span(0, tile.columns, tile.width), None, vector)
+        each(Span(0, tile.columns, tile.width), vector)
 
 
 def register_tile(p: RegisterTile) -> None:

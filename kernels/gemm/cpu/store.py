@@ -18,7 +18,7 @@ from gpudnn.kernels.language import (
     Span,
     Value,
     argument,
-    loop,
+    each,
     maximum,
     minimum,
     private_memory,
@@ -88,15 +88,15 @@ class AlongColumns(NamedTuple):
     def finish(self, batch: Batch, square: Pointer) -> None:
         def strip(image: Index, row: Index, first: Index) -> None:
             lines = self.fetch(batch, square, image, row, first)
-            loop(Span(0, lines.count), None, lambda _, line: self.store(lines, line))
+            each(Span(0, lines.count), lambda line: self.store(lines, line))
 
         def strips(image: Index, row: Index) -> None:
-            loop(self.strips(batch), None, lambda _, first: strip(image, row, first))
+            each(self.strips(batch), lambda first: strip(image, row, first))
 
-        def rows(_: None, image: Index) -> None:
-            loop(self.rows(batch, image), None, lambda _, row: strips(image, row))
+        def rows(image: Index) -> None:
+            each(self.rows(batch, image), lambda row: strips(image, row))
 
-        loop(self.images(batch), None, rows)
+        each(self.images(batch), rows)
 
     def images(self, batch: Batch) -> Span:
         return Span(0, 1)
@@ -157,7 +157,7 @@ class AlongRows(AlongColumns):
 
 def choose_store(gemm: Gemm, tile: Tile, device: Device) -> AlongColumns:
     step, block = argument(gemm.column_step) if gemm.column_step else 0, gemm.output.dst.block(COLUMN)
-    width = min(device.vector_bytes * 8 // gemm.dtype.bits, block if block in (4, 8) else tile.width)
+    width = min(device.lanes(gemm.dtype), block if block in (4, 8) else tile.width)
     recheck = Recheck.of(gemm, device)
     if gemm.stores_along_rows:
         epilogue = gemm.output.epilogue(Vectors(device, POSITION, width, multiple=1))

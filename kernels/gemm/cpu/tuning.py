@@ -56,7 +56,7 @@ class Grid(NamedTuple):
 
 def choose_tile(gemm: Gemm, unit: MultiplyUnit, device: Device) -> Tile:
     """The tile that needs the fewest loads and products for all blocks of columns."""
-    pack, width, block = unit.pack, device.vector_bytes * 8 // unit.accumulator.bits, gemm.src.block(CHANNEL)
+    pack, width, block = unit.pack, device.lanes(unit.accumulator), gemm.src.block(CHANNEL)
 
     def rows(vectors: int) -> int:
         most = 8 if vectors == 2 else _MOST_POINTERS  # 16 accumulators are plenty, and prefetches need pointers

@@ -15,7 +15,7 @@ from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Corner
 from gpudnn.kernels.gemm.problem import COLUMN, POSITION, AllPhases, Gemm
 from gpudnn.kernels.gemm.transposed.recheck import rechecked
-from gpudnn.kernels.language import Index, Pointer, Span, barrier, loop, work_item_id
+from gpudnn.kernels.language import Index, Pointer, Span, barrier, each, work_item_id
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType
@@ -80,7 +80,7 @@ class StagedStore(NamedTuple):
         teams, (own_run, member) = self.work_items // team, divmod(work_item_id(), team)
         together = gcd(max(_BATCH * team // run, 1), runs // teams)
 
-        def store_runs(_: None, first: Index) -> None:
+        def store_runs(first: Index) -> None:
             spots = [
                 ((first + more * teams + own_run) * self.woven + member % self.woven, (at + member) // self.woven)
                 for more in range(together)
@@ -90,7 +90,7 @@ class StagedStore(NamedTuple):
             values = [tile.load(line * self._pitch + position) for line, position in spots]
             self.elements.store_batch(places, rechecked(self.elements.recheck, [x for x, _ in places], values))
 
-        loop(Span(0, runs, together * teams), None, store_runs)
+        each(Span(0, runs, together * teams), store_runs)
 
 
 def is_scattered(gemm: Gemm, width: int, device: Device) -> bool:

@@ -21,8 +21,8 @@ from gpudnn.kernels.language import (
     all_of,
     argument,
     constant,
+    each,
     either,
-    loop,
     select,
     when,
 )
@@ -131,7 +131,7 @@ class TileStore(NamedTuple):
         unit = self._as_stored(unit)
         sums = unit.finish(sums)
         needs_recheck = self.recheck is not None and unit.any(may_hold_nan([x for line in sums for x in line]))
-        gather = partial(loop, Span(0, unit.vectors), None, lambda _, number: self._gather(unit, corner, number))
+        gather = partial(each, Span(0, unit.vectors), lambda number: self._gather(unit, corner, number))
         either(needs_recheck, gather, partial(self._store, unit, sums, corner, early))
 
     def _gather(self, unit: MultiplyUnit, corner: Corner, number: Index) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gpudnn.kernels.gemm.tma import instructions as ptx
-from gpudnn.kernels.language import Index, Span, index, loop, select, when, work_item_id
+from gpudnn.kernels.language import Index, Span, each, index, select, when, work_item_id
 
 MOST_SLOTS = 16
 BARRIER_BYTES = 16 * MOST_SLOTS  # each slot has a barrier for either side
@@ -25,11 +25,11 @@ class Ring(NamedTuple):
         return self._replace(slot=index(0), parity=index(0))
 
     def init_barriers(self, draining_warps: int) -> None:
-        def init(_: None, slot: Index) -> None:
+        def init(slot: Index) -> None:
             ptx.init_barrier(self._replace(slot=slot).filled, 1)
             ptx.init_barrier(self._replace(slot=slot).drained, draining_warps)
 
-        loop(Span(0, self.slots), None, init)
+        each(Span(0, self.slots), init)
 
     @property
     def address(self) -> Index:

@@ -33,6 +33,7 @@ from gpudnn.kernels.language import (
     Index,
     Span,
     Value,
+    each,
     either,
     index,
     loop,
@@ -211,13 +212,13 @@ class BoxStore(NamedTuple):
         (slab, first, count), recheck = self._chunk(chunk), self.recheck
         assert recheck is not None
 
-        def gather(_: None, number: Index) -> None:
+        def gather(number: Index) -> None:
             place = self._place(corner, slab, first // 2 + number)
             known = [x and ptx.load_shared(x.element(buffer, number), x.dtype) for x in self.streamed]
             (result,) = self.epilogue.results(recheck.gathered(place), self.epilogue.load(place, known))
             ptx.store_shared(self.dst.element(buffer, number), result)
 
-        loop(Span(0, count // 2), None, gather)
+        each(Span(0, count // 2), gather)
 
     # The porter's side.
 
@@ -226,14 +227,14 @@ class BoxStore(NamedTuple):
         left, right = self.planes
         left_plane, first_row = left.locate(corner.row + slab * SLAB)
 
-        def copy_boxes(_: None, column: Index) -> None:
+        def copy_boxes(column: Index) -> None:
             right_plane, line = right.locate(corner.column + first + column)
             planes = corner.group, corner.split * (left.last + 1) + left_plane + right_plane
             for tensor in tensors:
                 for address, row in tensor.boxes(at.buffers.address, column):
                     copy(tensor.matrix, address, first_row + row, line, planes)
 
-        loop(Span(0, count, self.box_columns), None, copy_boxes)
+        each(Span(0, count, self.box_columns), copy_boxes)
 
     def _refill(self, at: Cursor) -> None:
         filled, column_bytes = at.buffers.filled, sum(x.dtype.nbytes(SLAB) for x in self.inputs)
