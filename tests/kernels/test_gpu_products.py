@@ -51,6 +51,7 @@ GATHERED = {
     **{f"{a} {b}": matmul(bf16, 67, 77, 69, (a, b)) for a, b in LAYOUTS},
     "even sizes": matmul(f16, 66, 76, 72),
     "fp8": matmul(dnn.f8_e4m3, 20, 70, 24, out=f32),
+    "dilated": conv(f16, 1, 16, (5, 5), (9, 8), "abx", dilation=2, padding=4),
     "stem": conv(bf16, 3, 16, (5, 5), (9, 8), stride=2, padding=2),
     "channels-first": conv(f16, 10, 20, size=(6, 5), layout="abx", padding=1, groups=2),
 }
@@ -87,6 +88,11 @@ def test_no_step_starts_before_the_last_has_written_its_sums(cuda, tile, monkeyp
         pytest.skip("only Hopper's f64 tensor cores take f32")
     monkeypatch.setattr("gpudnn.planning.gemm.tensor_core_f64.choose_tile", lambda *_: tile)
     make_call("conv", data((8, 40, 56, 56), f32), data((24, 40, 3, 3), f32), padding=4, dilation=4).check(cuda)
+
+
+def test_a_dilated_window_over_one_channel_gets_no_padded_copy():
+    src, weights = dnn.Desc((8, 1, 224, 224), f16), dnn.Desc((32, 1, 7, 7), f16)
+    assert dnn.Convolution(hardware.HOPPER, src, weights, dilation=2, padding=6).impl == "tensor_core_gather"
 
 
 def test_f32_keeps_to_the_f32_units_where_f64_is_slow():

@@ -30,6 +30,8 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 def _drawback(gemm: Gemm, device: Device) -> str | None:
     gemm, types = gemm.flattened(), matrix_types(gemm)
     assert types is not None
+    if gemm.windows and gemm.windows[-1].dilation > 1 and gemm.channels <= (4 if gemm.stores_along_rows else 2):
+        return None  # an aligned copy would be nearly all padding, and no row of taps is a run
     if gemm.taps > 1 and gemm.depth > gathering.DEPTH:
         return "each tap would gather the source again"
     copied = [gemm.src] * (gemm.src.dtype is not types[0] or setup.source_axis(gemm, device) is None)

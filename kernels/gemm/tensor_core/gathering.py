@@ -27,6 +27,7 @@ from gpudnn.descriptors.types import DataType, u16
 
 DEPTH = 64  # of a step, which is also the elements of a line
 TILE = TensorTile(64, 64, 1, 2)
+_FEW_LOADS = 40  # of a work-item in a step, with which three work-groups fit a multiprocessor
 
 
 class SwizzledStage(NamedTuple):
@@ -103,4 +104,6 @@ def launch(gemm: Gemm, dtype: DataType, tile: TensorTile, device: Device) -> Lau
     store = staged or TileStore.of(gemm, columns, tile.splits, width, device)._replace(batch=4)
     record = DoubleBuffer(tiling, tuple(map(_loader, sides, stages)), unit, store)
     memory = max(tile.shared_bytes(2), staged.nbytes if staged else 0) + SWIZZLE_BYTES
-    return Launch.of(tiled, record, groups, tile.work_items, 384 // tile.work_items, memory)
+    # Each load holds a register, and its address another. `mma.sync` needs more, for its fragments.
+    is_light = sum(share.vectors for share in sides) <= _FEW_LOADS and "sm_90a" in device.features
+    return Launch.of(tiled, record, groups, tile.work_items, 3 if is_light else 2, memory)
