@@ -189,6 +189,14 @@ def test_a_division_by_a_number_is_the_library_s_to_the_last_bit_on_these_values
         assert (np.signbit(got) == np.signbit(wanted))[wanted == 0].all()
 
 
+def test_padding_and_tiling_keep_fortran_s_order_where_numpy_does(host):
+    def function(x):
+        return np.pad(x, [(1, 0), (2, 3)], "edge"), np.tile(x, 1), np.tile(x, 2), np.tile(x, (2, 1))
+
+    for got, wanted in zip(dnn.fuse(function)(X.T), function(X.T), strict=True):
+        assert got.strides == wanted.strides and (got == wanted).all()
+
+
 def scaled(x):
     return tanh(x) * GAIN
 

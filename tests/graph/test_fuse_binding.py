@@ -75,6 +75,7 @@ CHANGES = [
     (CLASS + "; C.__getattr__ = lambda c, n: getattr(np, n); def f(x): return c.sin(x)", ["np = Namespace(sin=abs)"]),
     ("import abc; class C(abc.ABC): pass; def f(x): return x * isinstance(2, C)", ["C.register(int)"]),
     ("k = 2; def f(x): return x * isinstance(k, int | bool)", ["k = 2.0"]),
+    ("k = 1.5; def f(x): return x * (k in [np.nan])", ["k = 2.5", "k = np.nan", "k = float('nan')", "k = np.nan"]),
     ("m = np; def f(x): return x * len(m.__name__)", ["m = math"]),
     ("class C:\n __slots__ = 'k'\nc = C(); c.k = 2; def f(x): return x * c.k", ["c.k = 3", "C.k = 4"]),
     ("a, b = [1], [1]; def f(x): return x * 2 if a is b else x + 1", ["b = a", "b = [1]"]),

@@ -72,6 +72,8 @@ def _equality(name: str) -> Callable[..., Any]:
     of_numbers = _method(getattr(operator, name))
 
     def method(self: Varying, other: Any) -> Any:
+        if derived(operator.ne, self, self):  # `in` finds a NaN by its identity, which it does not have here
+            self._refuse()
         if is_number(other) or other is None or type(other) is str:
             return of_numbers(self, other)
         answer = getattr(type(other), name)(other, self)

@@ -123,6 +123,8 @@ def pad(trace: Trace, x: Any, pad_width: Any, mode: str = "constant", **options:
     require(not np.ndim(value := options.get("constant_values", 0)))
     pairs = [[*map(operator.index, pair)] for pair in np.broadcast_to(pad_width, (x.ndim, 2)).tolist()]
     require(min(map(min, pairs)) >= 0)
+    if not x._form.desc.is_c_contiguous and x.T._form.desc.is_c_contiguous:  # the result is in Fortran's order too
+        return pad(trace, x.T, pairs[::-1], mode, **options).T
     for axis, (before, after) in enumerate(pairs):
         if before or after or axis == x.ndim - 1:
             end = before + x.shape[axis]
@@ -151,6 +153,7 @@ def repeat(trace: Trace, x: Any, repeats: Any, axis: Any = None) -> Any:
 @records()
 def tile(trace: Trace, x: Any, reps: Any) -> Any:
     counts = [*map(operator.index, reps if type(reps) in (list, tuple) else [reps])]
+    require(prod(counts) != 1 or lazy(trace, x)._form.desc.is_c_contiguous, "it is a copy in the array's own order")
     shape = (1,) * (len(counts) - lazy(trace, x).ndim) + x.shape
     counts = [1] * (len(shape) - len(counts)) + counts
     return _spread(trace, x, [*zip(counts, shape, strict=True)], [n for size in shape for n in (1, size)])
