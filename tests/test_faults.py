@@ -126,9 +126,9 @@ def test_shapes_are_worked_out_in_integers(engine):
 
 def test_a_fast_path_ignores_no_parameter(every_engine):
     """Two convolutions, one on each side of the size at which the general kernel gives way."""
-    length, chosen = FEW_PRODUCTS // (4 * 8 * 2), set()
+    length, chosen = FEW_PRODUCTS // (2 * 8 * 2), set()
     for outputs in (length, length + 1):
-        src, weights, bias = (stored(whole_numbers(*shape)) for shape in [(1, 4, 2 * outputs), (8, 4, 2), (8,)])
+        src, weights, bias = (stored(whole_numbers(*shape)) for shape in [(1, 2, 2 * outputs), (8, 2, 2), (8,)])
         call = make_call("conv", src, weights, bias, stride=2, dilation=3, padding=1, post=[post.clip(-9, 9)])
         call.check(every_engine)
         chosen.add(call.primitive(every_engine).impl)

@@ -13,7 +13,7 @@ from collections import defaultdict, namedtuple
 from collections.abc import Callable
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -225,7 +225,7 @@ class Sandbox:
         """The same code, with its variables in the sandbox."""
         if package_of(function) in ARRAY_LIBRARIES | {"gpudnn"}:
             raise Doubt(f"it calls {function.__name__}")
-        if function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
+        if cast(Any, function).__builtins__ is not vars(builtins):
             raise Doubt(f"{function.__name__} has builtins of its own")
         if reason := way_out(function.__code__):
             raise Doubt(f"{function.__name__} {reason}")
