@@ -1,4 +1,6 @@
+import gc
 import os
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +15,15 @@ from gpudnn.runtime.registry import engine_names as registered_names
 # The SYCL CPU device, planned for as a GPU, runs the work-group kernels where there is no GPU.
 AS_GPU = "sycl:cpu-as-gpu"
 pytest.register_assert_rewrite("harness")
+gc.set_threshold(50_000, 20, 20)  # with the default, collecting takes a tenth of the compilers' time
+
+# These two engines run the same plans, and compiling is what tests spend their time on. So in the tests below they take
+# turns, unless the command names its engines.
+CPUS = ("host", "sycl:cpu")
+TAKING_TURNS = (
+    *("kernels/", "ops/", "graph/", "descriptors/", "test_examples.py", "api/test_gradients.py", "api/test_limits.py"),
+    *("front_ends/test_ndimage.py", "front_ends/test_onnx.py"),
+)
 
 
 def pytest_addoption(parser):
@@ -24,10 +35,6 @@ def pytest_addoption(parser):
     )
     parser.addoption("--intel-gpu", action="append", metavar="BACKEND:MODEL", help="what Intel's driver poses as")
     parser.addoption("--soak", type=int, default=0, metavar="N", help="run N random problems on each engine")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: downloads a model, starts other programs, or needs gigabytes")
 
 
 @cache
@@ -55,6 +62,21 @@ def pytest_generate_tests(metafunc):
     for fixture in {"engine", "every_engine"} & set(metafunc.fixturenames):
         names = [name for name in engine_names(metafunc.config) if fixture == "every_engine" or name != AS_GPU]
         metafunc.parametrize(fixture, names, indirect=True)
+
+
+def is_another_engine_s_turn(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    name = parameters.get("engine") or parameters.get("every_engine")
+    path = item.path.relative_to(Path(__file__).parent).as_posix()
+    if name not in CPUS or not path.startswith(TAKING_TURNS) or item.get_closest_marker("each_engine"):
+        return False
+    return CPUS[zlib.crc32(item.name.replace(name, "").encode()) % 2] != name
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--engine") or config.getoption("--soak")) and all(map(open_engine, CPUS)):
+        config.hook.pytest_deselected(items=[*filter(is_another_engine_s_turn, items)])
+        items[:] = [item for item in items if not is_another_engine_s_turn(item)]
 
 
 @pytest.fixture

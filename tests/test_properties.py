@@ -47,19 +47,20 @@ def check_entry_points(call, engine):
 
 
 def has_turn(key, request):
-    """Outside a soak the engines take turns at the costlier checks, since each compiles more kernels."""
-    names = engine_names(request.config)
-    return request.config.getoption("--soak") or names[key % len(names)] == request.node.callspec.params["every_engine"]
+    """Outside a soak the engines take turns. `test_every_implementation_runs` still runs on each."""
+    names, turn = engine_names(request.config), key + key // len(GENERATORS)
+    return (
+        request.config.getoption("--soak") or names[turn % len(names)] == request.node.callspec.params["every_engine"]
+    )
 
 
 def test_random_calls_match_the_reference(every_engine, key, request):
-    if key >= len(GENERATORS) and not has_turn(key, request):
-        pytest.skip("another engine has this generator's second problem")
+    if not has_turn(key, request):
+        pytest.skip("another engine has this problem")
     for seed, call in enumerate(calls(random_call, key, every_engine, request)):
         call.check(every_engine)
         if seed == 0:
             check_implementations(call, every_engine)
-        if seed == 0 and has_turn(key, request):
             check_entry_points(call, every_engine)
 
 

@@ -160,6 +160,7 @@ def test_a_product_of_dequantized_bytes_multiplies_bytes(host, product, shapes):
 
 
 @pytest.mark.parametrize("name", ["Convolutional", "Encoder"])
+@pytest.mark.each_engine
 def test_an_exported_network_matches_onnx_runtime(request, every_engine, name):
     if every_engine.name != "host" and not request.config.getoption("--soak"):
         pytest.skip("needs --soak")

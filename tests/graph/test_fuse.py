@@ -170,6 +170,7 @@ def test_operators_keep_their_library_s_meaning(engine):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.each_engine
 def test_a_cast_out_of_range_is_the_library_s_own(engine, dtype):
     if engine.name.startswith("sycl"):
         pytest.skip("dpnp leaves it to the device")

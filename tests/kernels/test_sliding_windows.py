@@ -131,6 +131,7 @@ EXTREMES = {
 
 
 @pytest.mark.parametrize("name", EXTREMES)
+@pytest.mark.each_engine
 def test_extreme_windows(every_engine, name):
     if not every_engine.device.is_gpu and ("32 bits" in name or every_engine.name != "host"):
         pytest.skip("the CPU engines share their indexing, which has 64 bits")
