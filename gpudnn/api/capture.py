@@ -118,7 +118,7 @@ class Captured:
         return self.call_unchecked(arrays, is_moved)
 
     def call_unchecked(self, arrays: Sequence[Array], is_moved: Sequence[bool] = ()) -> Any:
-        """A call whose shapes are known to be right. It converts other types, and copies `moved` arguments twice."""
+        """A call whose shapes are known to be right. It converts types, and copies twice what `is_moved` marks."""
         leader = self._replay.homes[0]
         with self._lock:
             if self._last_copy is not None:  # which may be on another stream

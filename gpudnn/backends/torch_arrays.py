@@ -16,7 +16,7 @@ from gpudnn.backends.cuda.driver import Stream
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.descriptors.types import ALL_TYPES, DataType
-from gpudnn.runtime.arrays import Allocator, Guard, Library, bytes_desc, strided_desc
+from gpudnn.runtime.arrays import Allocator, Guard, Library, bytes_desc, lowest_address, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
 
 TORCH_TYPES = {
@@ -144,7 +144,7 @@ class Torch(Library):
 
     def relocated(self, data: Data) -> Data:
         """As `share_memory_` does, and an assignment to `data`."""
-        first = data.address + data.desc.span[0] * data.desc.dtype.bits // 8
+        first = lowest_address(data)
         if data.owner.data_ptr() == first and data.owner.untyped_storage().nbytes() >= data.desc.nbytes:
             return data
         moved = self.inspect(data.owner.detach())

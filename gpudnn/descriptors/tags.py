@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpudnn.descriptors.limits import MAX_INNER_BLOCKS
 
 AXES = "abcdefghijkl"
-# Each family of aliases, with its letters in the order of the logical axes. The last two belong to recurrent layers.
+# Each family of aliases, with its letters in the order of the logical axes. The last three are for recurrent layers.
 _ALIASES = ("ncdhw", "goidhw", "tnc", "ldnc", "ldigo")
 # oneDNN stores these with O outside I, against their spelling.
 _MISSPELT = {"gIOhw2i8o16i2o": "gOIhw2i8o16i2o", "gIOdhw2i8o16i2o": "gOIdhw2i8o16i2o"}

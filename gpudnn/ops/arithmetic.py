@@ -126,7 +126,7 @@ class Lowering:
             return apply(op, dtype, *((of_x, of_other) if x is a else (of_other, of_x)))
 
         if other.op == "number" and x.bound is None:  # as in NumPy, the number first takes the array's type
-            stored = x.dtype or floating
+            stored = floating if x.dtype is None else x.dtype if x.dtype.is_float else f32  # a scaled integer is f32
             number = self._node(other, stored) if stored.bits >= 32 else self._node(other, f32, rounded_to_odd)
             return compared(floating, self._node(x, floating), apply("convert", stored, number))
         if x.bound is None or other.leaf != other.leaf or (other.op != "number" and x.bound <= 2 << floating.mantissa):

@@ -16,7 +16,7 @@ from gpudnn.kernels.reduce import rules
 from gpudnn.kernels.reduce.problem import Normalization, fractional_type
 from gpudnn.ops.chain import Chain
 from gpudnn.ops.op import Op
-from gpudnn.ops.reduction import Axes, checked_amount, checked_axes
+from gpudnn.ops.reduction import Axes, checked_amount, checked_axes, checked_axis
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -71,9 +71,7 @@ class Softmax(_Normalizing):
 
     def infer(self, chain: Chain) -> Normalization:
         src = chain.tensor("src", self.src)
-        if not isinstance(self.axis, SupportsIndex):
-            raise TypeError(f"axis must be an integer, got {self.axis!r}")
-        return self._normalization(chain, src, checked_axes(self.axis, src.shape))
+        return self._normalization(chain, src, (checked_axis(self.axis, src.shape),))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import prod
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc, Shape
@@ -48,6 +48,12 @@ def checked_axes(axis: Any, shape: Shape) -> tuple[int, ...]:
     if len(axes) < len(given):
         raise ValueError(f"axis {given} names an axis of src {shape} twice")
     return tuple(axes)
+
+
+def checked_axis(axis: Any, shape: Shape) -> int:
+    if not isinstance(axis, SupportsIndex):
+        raise TypeError(f"axis must be an integer, got {axis!r}")
+    return checked_axes(axis, shape)[0]
 
 
 def checked_amount(name: str, number: Any) -> float:

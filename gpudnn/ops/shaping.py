@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, SupportsIndex
+from typing import Any
 
 from gpudnn.descriptors import resampling
 from gpudnn.descriptors.attributes import PostOp
-from gpudnn.descriptors.desc import Desc, Shape
+from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.limits import MAX_ELEMENTS
 from gpudnn.descriptors.numbers import Number, Scalar, nearest, rounded_to_odd
 from gpudnn.descriptors.resampling import Resampling
@@ -24,13 +24,7 @@ from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.reduce.problem import fractional_type
 from gpudnn.ops.chain import Chain
 from gpudnn.ops.op import Op
-from gpudnn.ops.reduction import checked_axes
-
-
-def _one_axis(axis: Any, shape: Shape) -> int:
-    if not isinstance(axis, SupportsIndex):
-        raise TypeError(f"axis must be an integer, got {axis!r}")
-    return checked_axes(axis, shape)[0]
+from gpudnn.ops.reduction import checked_axis
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +43,7 @@ class Concat(Op):
             raise ValueError("concat needs at least one array")
         parts = tuple(chain.tensor(f"arrays[{i}]", desc) for i, desc in enumerate(self.arrays))
         first = parts[0].shape
-        axis = _one_axis(self.axis, first)
+        axis = checked_axis(self.axis, first)
         for part in parts:
             if part.rank != len(first) or any(n != first[a] for a, n in enumerate(part.shape) if a != axis):
                 raise ValueError(f"{part.name} {part.shape} and arrays[0] {first} may differ only along axis {axis}")
@@ -123,7 +117,7 @@ class Take(Op):
             raise TypeError(f"indices must be integers, got {indices.dtype}")
         layout = chain.tensors["src"].layout if indices.rank == 1 and self.axis is not None else None
         src = src.arranged(range(src.rank)) if self.axis is None else src
-        axis = _one_axis(0 if self.axis is None else self.axis, src.shape)
+        axis = checked_axis(0 if self.axis is None else self.axis, src.shape)
         if indices.size and not src.shape[axis]:
             raise IndexError(f"no index is in range for axis {axis} of src {src.shape}")
         shape, end = (*src.shape[:axis], *indices.shape, *src.shape[axis + 1 :]), axis + indices.rank

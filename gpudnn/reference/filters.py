@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudnn.descriptors.types import DataType, boolean, f32, u8
+from gpudnn.descriptors.types import DataType, boolean, u8
 from gpudnn.reference.conversion import convert, truncate
 from gpudnn.reference.expressions import Nudge, unmoved
 from gpudnn.reference.taps import NUMPY_MODES
@@ -68,7 +68,7 @@ def filter(
     if not np.size(src):
         return settle(src)
     carried = real if computing_type.is_float else load
-    x, outside = load(src), carried(convert(fill, f32 if computing_type is f32 else computing_type))
+    x, outside = load(src), carried(convert(fill, computing_type))
     for group in [[stage] for stage in stages] if taps is None and stages else [stages]:
         positions = np.ndindex(*(stage.window.kernel for stage in group)) if taps is None else taps
         own = None if weights is None else carried(weights)[group[0].first_weight if group else 0 :]

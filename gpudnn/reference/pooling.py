@@ -67,9 +67,15 @@ def max_pool_backward(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Array:
-    """The indices say everything, so the window's geometry is not used."""
+    """An index that is no tap of its own window is ignored."""
     dx = np.zeros((*src_shape[:2], prod(src_shape[2:])))
-    found = np.nonzero(indices >= 0)
+    rest, is_tap = indices.astype(np.int64), (indices >= 0) & (indices < dx.shape[2])
+    for trailing, window in enumerate(reversed(_windows(src_shape, kernel, stride, padding, dilation, ceil_mode))):
+        rest, position = np.divmod(rest, max(window.size, 1))
+        starts = np.arange(window.outputs) * window.stride - window.before
+        distance = position - starts.reshape(-1, *[1] * trailing)
+        is_tap &= (distance >= 0) & (distance < window.extent) & (distance % window.dilation == 0)
+    found = np.nonzero(is_tap)
     np.add.at(dx, (found[0], found[1], indices[found]), real(diff_dst)[found])
     return dx.reshape(src_shape)
 

@@ -59,8 +59,9 @@ class IndexCheck:
 
     def __call__(self, indices: Data, depends: Sequence[Any] = ()) -> None:
         library = indices.library
-        if (flag := self._flags.get(library)) is None:
-            flag = self._flags[library] = self._new_flag(library)
+        flag = self._flags.get(library) or self._new_flag(library)
+        if not hasattr(library, "own_stream"):  # such a library serves one array, and would keep it alive
+            self._flags[library] = flag
         if _stays_clear(flag, self._run({self.name: indices, "dst": flag}, {}, depends, is_fresh=True)):
             return
         self._flags.pop(library, None)

@@ -197,7 +197,7 @@ def compare(
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must be 0 or more, got {value}")
     if RECORDER.get() is not None:
-        raise ValueError("inside dnn.capture there are no values to compare")
+        raise ValueError("inside dnn.fuse or dnn.capture there are no values to compare")
     witness = _Witness(Reference() if against == "reference" else Engine(against), rtol, atol)
     with setting(IS_COMPARING, True), observing(witness):
         result = fn(*args, **keywords)

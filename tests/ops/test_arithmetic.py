@@ -152,3 +152,8 @@ def test_the_spare_half_of_a_byte_is_zero(every_engine, size):
     out = dnn.Tensor(Desc((size,), dnn.s4), every_engine.array(np.full(size // 2 + 1, 0xFF, np.uint8)))
     dnn.reorder(every_engine.array(np.ones(size, np.int8)), out=out)
     assert dnn.to_numpy(out.raw).tolist() == [0x11] * (size // 2) + [0x01]
+
+
+def test_a_number_keeps_its_fraction_beside_a_scaled_integer(engine):
+    got = dnn.binary("gt", 2.5, engine.array(np.int32([4, 5])), scales=(None, 0.5))
+    assert dnn.to_numpy(got).tolist() == [True, False]

@@ -85,3 +85,9 @@ def test_filters(host, dtype):
     agrees(ndimage.gaussian_gradient_magnitude, image, 1.5)
     agrees(ndimage.uniform_filter, image, (4, 9), mode="constant", cval=7)
     agrees(ndimage.maximum_filter, image, footprint=np.eye(3), mode="wrap")
+
+
+def test_an_index_outside_its_window_is_ignored_by_both(host):
+    indices = np.int64([[[[1, 0], [99, 15]]]])
+    report = agrees(dnn.max_pool_backward, np.ones((1, 1, 2, 2), "f4"), indices, (1, 1, 4, 4), (2, 2))
+    assert np.flatnonzero(report.result).tolist() == [1, 15]

@@ -119,9 +119,9 @@ class _Program(Program):
         return event
 
     def calls(self, addresses: list[int], owners: list[Any], numbers: Numbers) -> list[Call]:
-        """It puts pooled memory in the place of its lease among the `owners`, which are held while the kernels run.
+        """It holds a pooled result's memory rather than its lease, so the pool may lend it again while kernels run.
 
-        So that can be lent again while still in use, which is safe because of the barrier that ends `submit`.
+        The barrier that ends `submit` makes that safe.
         """
         for position, memory in enumerate(owners):
             lease = memory.reference_obj

@@ -99,7 +99,7 @@ def _post_ops(name: str, fields: Sequence[str], dst: Desc, channel_axis: int, is
     if name in BINARY:
         if not fields:
             raise ValueError(f"expected {name}:TYPE[:MASK[:TAG]] or {name}:NUMBER")
-        if len(fields) == 1 and not fields[0][:1].isalpha():
+        if len(fields) == 1 and (fields[0] == "nan" or not fields[0][:1].isalpha()):
             return [PostOp(name, (parse_number(*fields),))]
         return [PostOp(name, (_operand(parse_type(fields[0]), fields[1:], dst, channel_axis),))]
     if name == "sum" and len(fields) == 3:
