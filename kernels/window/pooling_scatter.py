@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudnn.kernels.language import Index, Lanes, Launch, Span, argument, constant, index, when, within
+from gpudnn.kernels.language import Index, Lanes, Launch, Span, Truth, all_of, argument, constant, index, when, within
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Sweep, schedule, widest
+from gpudnn.kernels.layout.sweep import Sweep, schedule, unravel, widest
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
+from gpudnn.kernels.window.sliding import Slide
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import DataType, s64
+from gpudnn.descriptors.window import Window
 
 
 class Scatter(NamedTuple):
@@ -27,6 +30,7 @@ class Scatter(NamedTuple):
     channels: Index
     width: int
     dtype: DataType  # of an addition
+    slides: tuple[Slide, ...]
 
     def vectors(self) -> Span:
         return Span(0, self.inputs * self.channels, self.width)
@@ -35,8 +39,20 @@ class Scatter(NamedTuple):
         place = Place((plane.at[0], element), 1, Lanes(self.width, self.inputs * self.channels - element))
         self.flat_sums.store(place, convert(constant(0, self.dtype, self.width), self.sums.dtype))
 
+    def _is_tap(self, window: Index, position: Index) -> Truth:
+        outputs = unravel(window, [0, *(slide.outputs for slide in self.slides[1:])])
+        spots = unravel(position, [0, *(slide.size for slide in self.slides[1:])])
+        steps = (
+            (slide, index(spot - slide.position(output)))
+            for slide, output, spot in zip(self.slides, outputs, spots, strict=True)
+        )
+        return all_of(
+            all_of([within(by, (slide.kernel - 1) * slide.dilation + 1), by % slide.dilation == 0])
+            for slide, by in steps
+        )
+
     def add(self, plane: Place, window: Index, channel: Index) -> None:
-        """An index outside the plane adds nothing."""
+        """An index outside its window adds nothing."""
         source = Place((plane.at[0], window, channel))
         target = source.at_position(1, position := index(convert(self.indices.load(source), s64)))
 
@@ -44,7 +60,7 @@ class Scatter(NamedTuple):
             total, gradient = (convert(x, self.dtype) for x in (self.sums.load(target), self.diff_dst.load(source)))
             self.sums.store(target, convert(total + gradient, self.sums.dtype))
 
-        when(within(position, self.inputs), add)
+        when(within(position, self.inputs), lambda: when(self._is_tap(window, position), add))
 
 
 def scatter_planes(p: Scatter) -> None:
@@ -61,11 +77,15 @@ def as_planes(x: Operand, like: Operand) -> Operand:
     return x.arranged(0, spatial, 1) if like.order()[0] == 1 else x.arranged((0, 1), spatial, ())
 
 
-def launch(diff_dst: Operand, indices: Operand, sums: Operand, dtype: DataType, device: Device) -> Launch:
+def launch(
+    diff_dst: Operand, indices: Operand, sums: Operand, geometry: Sequence[Window], dtype: DataType, device: Device
+) -> Launch:
     diff_dst, indices, sums = (as_planes(x, sums) for x in (diff_dst, indices, sums))
     (_, inputs, channels), windows, flat = sums.shape, diff_dst.shape[1], sums.arranged(0, (1, 2))
     scalars, vectors = Vectors(device), widest(device, 1, [flat])
     grid = schedule(sums, scalars, work=channels * (4 * windows + inputs // vectors.width), order=(0,))
     views = scalars.view(diff_dst), scalars.view(indices), scalars.target(sums), vectors.target(flat)
     sizes = argument(windows), argument(inputs), 1 if channels == 1 else argument(channels)
-    return grid.launch(scatter_planes, Scatter(grid.sweep, *views, *sizes, vectors.width, dtype))
+    return grid.launch(
+        scatter_planes, Scatter(grid.sweep, *views, *sizes, vectors.width, dtype, tuple(map(Slide.of, geometry)))
+    )

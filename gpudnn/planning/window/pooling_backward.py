@@ -98,7 +98,7 @@ def _plan_scatter(plan: Plan, problem: PoolingGradient) -> None:
     is_rounded_once = dst.dtype is dtype or (problem.covering == 1 and dst.dtype.is_float and dst.dtype.bits >= 16)
     is_direct = output == Output(dst) and is_rounded_once and all(map(dst.is_plain, range(dst.rank)))
     sums = dst if is_direct else plan.temporary(Desc(dst.shape, dtype, dst.layout))
-    plan.add(pooling_scatter.launch(problem.diff_dst, problem.indices, sums, dtype, plan.device))
+    plan.add(pooling_scatter.launch(problem.diff_dst, problem.indices, sums, problem.windows, dtype, plan.device))
     if not is_direct:
         apply(plan, output.reading(sums))
 
