@@ -138,7 +138,8 @@ def test_explain_lists_the_kernels_and_what_made_it_compute_early(host):
     x = X.copy()
     lines = function.explain(x).splitlines()
     assert "add" in lines[0] and "exp" in lines[-1] and (x == X).all()
-    assert f"test_fuse.py:{function.__wrapped__.__wrapped__.__code__.co_firstlineno + 3}: its bool" in lines[-2]
+    line = function.__wrapped__.__wrapped__.__code__.co_firstlineno + 3
+    assert f"test_fuse_kernels.py:{line}: its bool" in lines[-2]
 
 
 @pytest.mark.parametrize(
