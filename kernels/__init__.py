@@ -1,1 +1,1 @@
-"""gpudnn's kernels. The engines share all but the GEMM's main loops. docs/architecture.md explains how to read them."""
+"""gpudnn's kernels. docs/architecture.md explains how to read them, and which of them all engines share."""
