@@ -47,7 +47,7 @@ def compiled_jobs(engine: dnn.Engine) -> list[Job]:
     primitives = [case.primitive(offline) for case in acceptance.cases(engine)]
     primitives += [problem(offline) for problem in test_offline.PROBLEMS.values()]
     jobs = [Job(x.plan, dict(x.descs), x.op.numbers) for x in primitives]
-    jobs += [Job(check.plan, dict(x.descs)) for x in primitives for check in x.checks]
+    jobs += [Job(check.plan, check.descs, {"ticket": 1}) for x in primitives for check in x.checks]
     (borders := Plan(engine.device)).add(test_offline.launch_with_borders(offline))
     jobs.append(Job(borders, dict.fromkeys(Program(borders).tensors, Desc(test_offline.GRID))))
 

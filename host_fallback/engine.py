@@ -18,10 +18,11 @@ from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.plan import Plan
 
 from gpudnn.descriptors.numbers import Numbers
-from gpudnn.runtime.arguments import packer, words_of
+from gpudnn.runtime.arguments import packer, packing, words_of
 from gpudnn.runtime.cores import default_threads
-from gpudnn.runtime.engine import Data, Engine, Event, Program
+from gpudnn.runtime.engine import Data, Engine, Event, Program, Spelt
 from gpudnn.runtime.interrupts import QUICK, Blocking, Duration
+from gpudnn.runtime.source import Source
 from gpudnn.runtime.toolchain import Toolchain
 
 MOST_THREADS = 1024
@@ -32,9 +33,6 @@ class Done:
 
     def wait(self) -> None:
         pass
-
-    def recorded(self) -> Done:
-        return self
 
 
 _DONE = Done()
@@ -71,9 +69,6 @@ class HostEngine(Engine):
     def wait(self) -> None:
         _await_interrupted()
 
-    def mapped_word(self) -> ctypes.c_int32:
-        return ctypes.c_int32()
-
     def program(self, plan: Plan) -> _Program:
         return _Program(self, plan)
 
@@ -90,7 +85,8 @@ class _Program(Program):
         for code, launch in zip(self._codes, plan.launches, strict=True):
             words += [("q", field) for field in (code.address(), launch.groups, 8 * len(launch.arguments))]
             words += words_of(launch)
-        self.pack = packer([*words, ("q", 0)], self.buffers)
+        self._words = [*words, ("q", 0)]
+        self.pack = packer(self._words, self.buffers)
         self._team, self._duration = engine.team, Duration()
         self._most_groups = max((launch.groups for launch in plan.launches), default=1)
         lines = (size // 64 + 1 for size in self.scratch_sizes)  # all of the scratch memory is one allocation
@@ -110,6 +106,12 @@ class _Program(Program):
         self.run(self.pack(addresses, numbers), owners)
         POOL.give(scratch)
         return _DONE
+
+    def spell_quick_launch(self, source: Source, call: Spelt) -> str:
+        if self._scratch_starts:
+            return self.spell_launch(source, call)
+        jobs, owners = packing(source, self._words, call.addresses, call.numbers.__getitem__), call.owners.values()
+        return f"{source.constant(self.run)}({jobs}, [{', '.join(owners)}])"
 
     def run(self, jobs: bytes, owners: list[Any]) -> Event:
         if self._duration.seconds < QUICK and not _interrupted:

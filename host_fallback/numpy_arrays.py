@@ -12,9 +12,10 @@ import numpy as np
 
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type, u8
-from gpudnn.runtime.arrays import Allocator, Guard, Library, refuse_masks, strided_desc
+from gpudnn.runtime.arrays import Allocator, Library, refuse_masks, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
 from gpudnn.runtime.pool import Allocation, Lease, Pool
+from gpudnn.runtime.source import Source
 
 POOLED_BYTES = 64 << 10  # below this, malloc reuses memory by itself
 
@@ -73,19 +74,16 @@ class Numpy(Library):
             (desc, _word_at(id(array) + _ADDRESS_FIELD).value, array, self._engine, self, array.flags.writeable)
         )
 
-    def guard(self, array: np.ndarray[Any, Any], data: Data, is_written: bool) -> Guard:
+    def guard(self, source: Source, at: str, array: Any, data: Data, is_written: bool) -> tuple[str, str]:
         if data.owner is not array:
-            return super().guard(array, data, is_written)
-        shape, strides, dtype, engine = array.shape, array.strides, array.dtype, data.engine
-
-        def guard(array: np.ndarray[Any, Any]) -> tuple[int, Any] | None:
-            if array.shape != shape or array.strides != strides or (array.dtype is not dtype and array.dtype != dtype):
-                return None
-            if self._engine is not engine or (is_written and not array.flags.writeable):
-                return None
-            return _word_at(id(array) + _ADDRESS_FIELD).value, array
-
-        return guard
+            return super().guard(source, at, array, data, is_written)
+        c = source.constant
+        source.require_alike(at, array, "shape", "strides")
+        source.decline_if(f"{at}.dtype is not {c(array.dtype)} and {at}.dtype != {c(array.dtype)}")
+        source.decline_if(f"{c(self)}._engine is not {c(data.engine)}")
+        if is_written:
+            source.decline_if(f"not {at}.flags.writeable")
+        return source.assign(f"{c(_word_at)}(id({at}) + {_ADDRESS_FIELD}).value"), at
 
     def from_dlpack(self, exporter: Any) -> Any:
         return np.from_dlpack(exporter)

@@ -16,8 +16,9 @@ from gpudnn.backends.cuda.driver import Stream
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.descriptors.types import ALL_TYPES, DataType
-from gpudnn.runtime.arrays import Allocator, Guard, Library, bytes_desc, lowest_address, strided_desc
+from gpudnn.runtime.arrays import Allocator, Library, bytes_desc, lowest_address, strided_desc
 from gpudnn.runtime.engine import Data, Engine, new_data
+from gpudnn.runtime.source import Source
 
 TORCH_TYPES = {
     t: getattr(torch, str(t.numpy_name)) for t in ALL_TYPES if t.bits > 4 and hasattr(torch, str(t.numpy_name))
@@ -112,32 +113,26 @@ class Torch(Library):
         engine = _host() if tensor.is_cpu else cuda.engine_of(tensor.get_device())
         return new_data((desc, address, tensor, engine, LIBRARY, True))
 
-    def guard(self, tensor: torch.Tensor, data: Data, is_written: bool) -> Guard:
+    def guard(self, source: Source, at: str, tensor: torch.Tensor, data: Data, is_written: bool) -> tuple[str, str]:
         """`torch.compile`'s own guard compares the shape, strides, type, device, `requires_grad` and dispatch keys.
 
         The keys tell a negated, zero or wrapped tensor from a plain one, and include those of a tracer.
         """
-        size, itemsize, requires_grad = data.desc.nbytes, tensor.itemsize, tensor.requires_grad
-        if type(tensor) not in (_Tensor, torch.nn.Parameter) or data.owner is not tensor or not size:
-            return super().guard(tensor, data, is_written)
-        sizes, strides = [list(tensor.shape)], [list(tensor.stride())]
+        if type(tensor) not in (_Tensor, torch.nn.Parameter) or data.owner is not tensor or not data.desc.size:
+            return super().guard(source, at, tensor, data, is_written)
+        sizes, strides, c = [list(tensor.shape)], [list(tensor.stride())], source.constant
         is_alike = _inductor.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-
-        def guard(tensor: torch.Tensor) -> tuple[int, Any] | None:
-            try:
-                address, offset = tensor.data_ptr(), tensor.storage_offset() * itemsize
-            except RuntimeError:
-                return None
-            # `is_alike` would abort the process on a tensor that has no strides: one with no storage, or a nested one.
-            if tensor.is_nested or not is_alike(tensor) or _len_torch_dispatch_stack():
-                return None
-            if forward_ad._current_level >= 0 or (requires_grad and torch.is_grad_enabled()):
-                return None
-            if address == offset or offset + size > tensor.untyped_storage().nbytes():
-                return None
-            return address, tensor
-
-        return guard
+        source.decline_if(f"{c(_len_torch_dispatch_stack)}() or {c(forward_ad)}._current_level >= 0")
+        if tensor.requires_grad:
+            source.decline_if(f"{c(torch.is_grad_enabled)}()")
+        # `is_alike` would abort the process on a tensor that has no strides: one with no storage, or a nested one.
+        source.add(f"try: {(address := source.variable())} = {at}.data_ptr()", "except RuntimeError: return")
+        source.decline_if(f"{at}.is_nested or not {c(is_alike)}({at})")
+        offset = source.assign(f"{at}.storage_offset() * {c(tensor.itemsize)}")
+        source.decline_if(
+            f"{address} == {offset} or {offset} + {c(data.desc.nbytes)} > {at}.untyped_storage().nbytes()"
+        )
+        return address, at
 
     def _read_only(self, copy: torch.Tensor) -> Data:
         return self.inspect(copy)._replace(is_writable=False)

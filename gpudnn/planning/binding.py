@@ -5,11 +5,12 @@ A bound call is one straight-line function. That of `dnn.binary("add", x, 2.5)` 
     def bound(arguments, depends):
         if arguments["op"] != "add" or arguments["out"] is not None or ...: return
         if plan_key("b", arguments["b"]) != "float": return
-        if (a := guard(arguments["a"])) is None: return
+        if (a := arguments["a"]).shape != shape or a.strides != strides or ...: return
         dst, address, owner = allocate()
-        launch((a[0], address), (a[1], owner), {"b": arguments["b"]}, library, depends)
+        launch(pack(address_of(a), address, arguments["b"]))
         return dst
 
+The array library writes the guards, and the engine the launch: calling either would cost as much as running it.
 It returns None, with nothing written, for any call that differs, or that is observed or recorded. That call takes the
 general path, which alone validates, explains and makes copies.
 """
@@ -22,8 +23,8 @@ from typing import Any
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.numbers import Number, number_class, plain
 from gpudnn.ops.operands import QUANT_FIELDS, exactly, frozen, map_operands
-from gpudnn.runtime.arrays import Library, guard_for
-from gpudnn.runtime.engine import Data
+from gpudnn.runtime.arrays import Library, add_guard, guard_for
+from gpudnn.runtime.engine import Data, Spelt
 from gpudnn.runtime.index_check import IndexCheck
 from gpudnn.runtime.observers import OBSERVERS, RECORDER
 from gpudnn.runtime.runner import Runner
@@ -83,6 +84,13 @@ def _option_key(option: Any) -> Any:
     return exactly(frozen(option))
 
 
+def _is_literal(value: Any, is_option: bool) -> bool:
+    """A tuple of integers and strings, or one of those. Among operands, only a tuple that has none."""
+    if type(value) is tuple:
+        return all(_is_literal(item, is_option) for item in value)
+    return is_option and type(value) in (int, str)
+
+
 class _Call:
     """Writes the function. `at` is always the name of one of its variables."""
 
@@ -91,15 +99,13 @@ class _Call:
     ) -> None:
         self.source = Source("bound(arguments, depends)")
         self._runner, self._library, self._data, self._constant = runner, library, arrays, self.source.constant
+        self._decline_if = self.source.decline_if
         self._numbers = {name: self._constant(number) for name, number in numbers.items()}  # unless a call has its own
         self._given: dict[str, tuple[str, Any]] = {}  # for each array, its variable and its value in this call
         self._arrays: dict[str, str] = {}
         self._addresses: dict[str, str] = {}
         self._owners: dict[str, str] = {}
         self._verdicts: list[str] = []  # of index checks, to be asked for after the launch
-
-    def _decline_if(self, condition: str) -> None:
-        self.source.add(f"if {condition}: return")
 
     def check_arguments(self, arguments: Mapping[str, Any], operands: Mapping[str, Sequence[str]]) -> None:
         """All but the arrays, which cost the most."""
@@ -114,6 +120,8 @@ class _Call:
         """`names` has those of the operands in `value`, or is None in an option."""
         if value is None or (names is None and isinstance(value, bool)):
             return self._decline_if(f"{at} is not {value}")
+        if _is_literal(value, names is None):
+            return self._decline_if(self._differs(at, value))
         self._decline_if(f"type({at}) is not {self._constant(type(value))}")
         if isinstance(value, list | tuple):
             self._decline_if(f"len({at}) != {len(value)}")
@@ -130,9 +138,15 @@ class _Call:
         else:
             self._given[next(names)] = at, value
 
+    def _differs(self, at: str, literal: Any) -> str:
+        """A default, or a literal in the caller's code, is the very same object in each call."""
+        known, kind = self._constant(literal), self._constant(type(literal))
+        ways = [f"{at} != {known}"]
+        if type(literal) is tuple:
+            ways = [f"len({at}) != {len(literal)}", *(self._differs(f"{at}[{i}]", x) for i, x in enumerate(literal))]
+        return f"{at} is not {known} and (type({at}) is not {kind} or {' or '.join(ways)})"
+
     def _check_option(self, at: str, value: Any) -> None:
-        if type(value) in (int, str):
-            return self._decline_if(f"{at} != {self._constant(value)}")
         differs = f"{self._constant(_option_key)}({at}) != {self._constant(_option_key(value))}"
         is_immutable = isinstance(value, Hashable) and frozen(value) is value
         self._decline_if(f"{at} is not {self._constant(value)} and {differs}" if is_immutable else differs)
@@ -149,12 +163,10 @@ class _Call:
         """Returns whether each has a guard that passes it."""
         runner = self._runner
         for name, (at, array) in self._given.items():
-            guard = guard_for(array, self._data[name], name in runner.outputs)
-            if guard is None or guard(array) is None:
+            model = array, self._data[name], name in runner.outputs
+            if not ((guard := guard_for(*model)) and guard(array) and (found := add_guard(self.source, at, *model))):
                 return False
-            found = self.source.assign(f"{self._constant(guard)}({at})")
-            self._decline_if(f"{found} is None")
-            self._arrays[name], self._addresses[name], self._owners[name] = at, *self._unpacked(found, 2)
+            self._arrays[name], self._addresses[name], self._owners[name] = at, *found
         for output, name, low, high, may_coincide in runner.overlaps:
             if output in self._given and name in self._given:
                 gap = self.source.assign(f"{self._addresses[name]} - {self._addresses[output]}")
@@ -190,13 +202,12 @@ class _Call:
             if name in self._given and library.note_write:
                 self.source.add(f"{constant(library.note_write)}({self._owners[name]})")
 
-        program = runner.program
-        addresses, owners = (", ".join(x[name] for name in program.tensors) for x in (self._addresses, self._owners))
-        numbers = ", ".join(f"{name!r}: {at}" for name, at in self._numbers.items())
-        event = f"{constant(program.launch)}([{addresses}], [{owners}], {{{numbers}}}, {constant(library)}, depends)"
-        if like and (quick := program.quick_launch(library)):
-            event = f"{constant(quick)}([{addresses}], {{{numbers}}}) or {event}"
-        event = self.source.assign(event)
+        call = Spelt(self._addresses, self._owners, self._numbers, library)
+        if like:
+            self.source.add(runner.program.spell_quick_launch(self.source, call))
+            results = ", ".join(self._arrays[name] for name in runner.outputs)
+        else:
+            results = self.source.assign(runner.program.spell_launch(self.source, call, "depends"))
         for verdict in self._verdicts:
             self._decline_if(f"not {verdict}()")
-        self.source.add(f"return {', '.join(self._arrays[name] for name in runner.outputs) if like else event}")
+        self.source.add(f"return {results}")

@@ -27,9 +27,15 @@ def words_of(launch: Launch) -> list[Word]:
 
 
 def packer(words: Iterable[Word], buffers: Sequence[str]) -> Callable[[Sequence[int], Mapping[str, Number]], bytes]:
-    """`pack(addresses, numbers)`, with an address for each of `buffers`. All the other words are packed only once."""
-    source, formats, values = Source("pack(addresses, numbers)"), [], []
-    positions = {name: position for position, name in enumerate(buffers)}
+    """`pack(addresses, numbers)`, with an address for each of `buffers`."""
+    source, addresses = Source("pack(addresses, numbers)"), {name: f"addresses[{i}]" for i, name in enumerate(buffers)}
+    source.add(f"return {packing(source, words, addresses, 'numbers[{!r}]'.format)}")
+    return source.function()
+
+
+def packing(source: Source, words: Iterable[Word], addresses: Mapping[str, str], number: Callable[[str], str]) -> str:
+    """An expression for the block, from those for each address and number. The other words are packed only once."""
+    formats, values = [], []
     for varies, run in groupby(words, lambda word: isinstance(word[1], Buffer | Scalar)):
         if not varies:
             its_formats, numbers = zip(*run, strict=True)
@@ -40,9 +46,8 @@ def packer(words: Iterable[Word], buffers: Sequence[str]) -> Callable[[Sequence[
         for its_format, x in run:
             formats.append(its_format)
             if isinstance(x, Scalar):
-                values.append(f"{source.constant(x.value)}(numbers[{x.name!r}])")
+                values.append(f"{source.constant(x.value)}({number(x.name)})")
             else:
                 offset = x.offset + (x.tensor_map.start if x.tensor_map else 0)
-                values.append(f"addresses[{positions[x.name]}]" + (f" + {source.constant(offset)}" if offset else ""))
-    source.add(f"return {source.constant(struct.Struct('<' + ''.join(formats)).pack)}({', '.join(values)})")
-    return source.function()
+                values.append(addresses[x.name] + (f" + {source.constant(offset)}" if offset else ""))
+    return f"{source.constant(struct.Struct('<' + ''.join(formats)).pack)}({', '.join(values)})"

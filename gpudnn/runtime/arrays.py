@@ -13,6 +13,7 @@ from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.types import DataType, as_type, u8
 from gpudnn.runtime import dlpack, registry
 from gpudnn.runtime.engine import Data, Engine, new_data
+from gpudnn.runtime.source import Source
 from gpudnn.runtime.untraced import untraced
 
 Guard = Callable[[Any], tuple[int, Any] | None]  # an array's address and owner, or None unless it is as expected
@@ -25,23 +26,24 @@ class Library:
     array_class: Any = None
     namespace: Any = None  # its module, if that has NumPy's functions. Only then are its operators fused
     keeps_order = True  # whether an operator's result has its axes in the memory order of the operands
+    own_stream: Any = None  # that an array has named. Such a library serves that array alone, and keeps it alive
     note_write: Callable[[Any], None] | None = None  # `mark_written`, for the owner that a guard has just returned
 
     def inspect(self, array: Any) -> Data:
         raise NotImplementedError
 
-    def guard(self, array: Any, data: Data, is_written: bool) -> Guard:
-        """For arrays of exactly this one's class. It passes only those that `inspect` would describe as it did this.
+    def guard(self, source: Source, at: str, array: Any, data: Data, is_written: bool) -> tuple[str, str]:
+        """Makes `source` decline unless `inspect` would describe the array `at` as it did this one of the same class.
 
-        A library overrides it to be quicker. It must not keep the array alive.
+        Returns expressions for its address and its owner. A library overrides it to be quicker. The code must not keep
+        `array` alive.
         """
-        expected = data.desc, data.engine, data.library
-
-        def guard(array: Any) -> tuple[int, Any] | None:
-            desc, address, owner, engine, library, is_writable = self.inspect(array)
-            return (address, owner) if (desc, engine, library) == expected and is_writable >= is_written else None
-
-        return guard
+        found = source.assign(f"{source.constant(self.inspect)}({at})")
+        expected = source.constant((data.desc, data.engine, data.library))
+        source.decline_if(f"({found}.desc, {found}.engine, {found}.library) != {expected}")
+        if is_written:
+            source.decline_if(f"not {found}.is_writable")
+        return f"{found}.address", f"{found}.owner"
 
     def from_dlpack(self, exporter: Any) -> Any:
         raise NotImplementedError
@@ -229,21 +231,24 @@ def _inspect_tensor(tensor: Tensor) -> Data:
     return raw._replace(desc=desc, address=raw.address + _start(desc))
 
 
-def guard_for(array: Any, data: Data, is_written: bool) -> Guard | None:
-    """For arrays of exactly this one's class. None if it is not a library's own, and must be adopted on each call."""
+def add_guard(source: Source, at: str, array: Any, data: Data, is_written: bool) -> tuple[str, str] | None:
+    """As `Library.guard`, for a `Tensor` too. None if the array is no library's own, and is adopted on each call."""
     if not isinstance(array, Tensor):
-        return data.library.guard(array, data, is_written) if type(array) in _inspectors else None
-    desc, start, kind = array.desc, _start(array.desc), type(array._memory())
-    if (memory_guard := guard_for(array._memory(), inspect(array._memory()), is_written)) is None:
+        return data.library.guard(source, at, array, data, is_written) if type(array) in _inspectors else None
+    desc, memory, inner = source.constant(array.desc), array._memory(), source.assign(f"{at}._memory()")
+    source.decline_if(f"{at}.desc is not {desc} and {at}.desc != {desc}")
+    source.decline_if(f"type({inner}) is not {source.constant(type(memory))}")
+    found = add_guard(source, inner, memory, inspect(memory), is_written)
+    return found and (source.assign(f"{found[0]} + {source.constant(_start(array.desc))}"), found[1])
+
+
+def guard_for(array: Any, data: Data, is_written: bool) -> Guard | None:
+    """`add_guard`, as a function of its own."""
+    source = Source("guard(array)")
+    if (found := add_guard(source, "array", array, data, is_written)) is None:
         return None
-
-    def guard(tensor: Tensor) -> tuple[int, Any] | None:
-        if (tensor.desc is not desc and tensor.desc != desc) or type(memory := tensor._memory()) is not kind:
-            return None
-        found = memory_guard(memory)
-        return found and (found[0] + start, found[1])
-
-    return guard
+    source.add(f"return {', '.join(found)}")
+    return source.function()
 
 
 @untraced

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_int32
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
 
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
@@ -17,6 +18,7 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
 from gpudnn.runtime.forks import COMPILING
 from gpudnn.runtime.interrupts import uninterrupted
+from gpudnn.runtime.source import Source
 from gpudnn.runtime.timeline import COMPILER, spending
 from gpudnn.runtime.toolchain import Recent, Toolchain
 from gpudnn.runtime.untraced import untraced
@@ -46,7 +48,23 @@ def leader_of(arrays: Mapping[str, Data]) -> Data:
     return arrays.get("dst") or next(iter(arrays.values()))
 
 
-QuickLaunch = Callable[[list[int], Numbers], bool]  # of addresses. If it returns False, it has launched nothing
+class Spelt(NamedTuple):
+    """The arguments of `Program.launch`, as expressions in generated code. Those in mappings go by name."""
+
+    addresses: Mapping[str, str]
+    owners: Mapping[str, str]
+    numbers: Mapping[str, str]
+    library: Any  # itself, since it is the same in every call
+
+
+class Mailbox(NamedTuple):
+    """Zeroed memory of the host's that kernels can write, so that reading it takes no copy."""
+
+    address: int
+    owner: Any
+
+
+MAILBOX_BYTES = 1 << 16
 
 
 class Program:
@@ -75,9 +93,16 @@ class Program:
         """It takes an address and an owner for each of `tensors`, and may append those of its scratch memory."""
         raise NotImplementedError
 
-    def quick_launch(self, library: Any) -> QuickLaunch | None:
-        """For calls that neither wait for events nor want one, where the engine has a quicker way."""
-        return None
+    def spell_launch(self, source: Source, call: Spelt, depends: str = "()") -> str:
+        """An expression that calls `launch`."""
+        addresses, owners = (", ".join(x[name] for name in self.tensors) for x in (call.addresses, call.owners))
+        numbers = ", ".join(f"{name!r}: {number}" for name, number in call.numbers.items())
+        launch, library = source.constant(self.launch), source.constant(call.library)
+        return f"{launch}([{addresses}], [{owners}], {{{numbers}}}, {library}, {depends})"
+
+    def spell_quick_launch(self, source: Source, call: Spelt) -> str:
+        """A statement, for a call that neither waits for events nor wants one. An engine may go round `launch`."""
+        return self.spell_launch(source, call)
 
 
 class _Opens(type):
@@ -137,9 +162,14 @@ class Engine(metaclass=_Opens):
     def follow(self, event: Event, data: Data) -> None:
         """Make later calls on `data` wait for `event`."""
 
-    def mapped_word(self) -> c_int32 | None:
-        """A zero in the host's memory that kernels can overwrite, where that spares reading it back a wait."""
-        return None
+    @cached_property
+    def mailbox(self) -> Mailbox:
+        memory = np.zeros(MAILBOX_BYTES, np.uint8)
+        return Mailbox(memory.ctypes.data, memory)
+
+    def await_mail(self, event: Event, has_come: Callable[[], bool]) -> None:
+        """Block until the work of `event` is done, or at least until what it was to write to the mailbox is there."""
+        event.wait()
 
     def program(self, plan: Plan) -> Program:
         raise NotImplementedError

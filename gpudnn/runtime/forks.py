@@ -11,16 +11,16 @@ from gpudnn.descriptors.errors import DeviceError
 # Held while a kernel is compiled or loaded. A fork waits for it, or the child would inherit the compilers' own locks
 # from a thread that is no longer there to release them.
 COMPILING = threading.RLock()
-_inherited: set[str] = set()
+INHERITED: set[str] = set()  # the runtimes that a parent had loaded
 
 
 def _start_child() -> None:
     COMPILING.release()
-    _inherited.update(name for name in ("dpctl", "cuda.bindings") if name in sys.modules)
+    INHERITED.update(name for name in ("dpctl", "cuda.bindings") if name in sys.modules)
 
 
 def refuse_after_fork(runtime: str) -> None:
-    if runtime in _inherited:
+    if runtime in INHERITED:
         raise DeviceError(
             f"this process was forked after {runtime} was loaded, and cannot use its devices; "
             "start workers with multiprocessing.get_context('spawn')"

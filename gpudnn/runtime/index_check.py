@@ -4,67 +4,62 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from gpudnn.descriptors.desc import Desc
-from gpudnn.kernels.elementwise import take
+from gpudnn.descriptors.types import u64
+from gpudnn.kernels.elementwise import check_indices
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.plan import Plan
-from gpudnn.runtime.arrays import Library, Tensor, inspect, read_bytes
-from gpudnn.runtime.engine import Data, Engine, Event
+from gpudnn.runtime.arrays import Library, Tensor, read_bytes
+from gpudnn.runtime.engine import MAILBOX_BYTES, Data, Engine, Event
 from gpudnn.runtime.runner import Runner
 
-_FLAG = Desc((1,), "i4")
-
-
-def _stays_clear(flag: Data, event: Event) -> bool:
-    event.wait()
-    if not isinstance(word := flag.owner, ctypes.c_int32):
-        flag.library.copy(flag, ctypes.addressof(word := ctypes.c_int32()), flag.address, 4)
-    return not word.value
+_WORDS = Desc((check_indices.MOST_GROUPS,), u64)
+# Checks take the mailbox's slots in turn. Should two share one, neither sees the other's ticket as a pass.
+_SLOTS, _TICKETS = MAILBOX_BYTES // _WORDS.nbytes, count(1)
+Verdict = Callable[[], bool]  # waits for a check. It is False if an index may be out of range
 
 
 class IndexCheck:
-    """Only a flag comes back from the device, unless an index is out of range."""
+    """The indices stay on the device, unless one may be out of range."""
 
     def __init__(self, engine: Engine, name: str, desc: Desc, size: int) -> None:
         self.engine, self.name, self.size = engine, name, size
-        self.plan = Plan(engine.device)
-        self.plan.add(take.launch_check(Operand.of(name, desc), size, engine.device))
-        self._run = Runner(engine, self.plan, {name: desc, "dst": _FLAG})
-        self.alignment = self.plan.alignments().get(name, 1)
-        # Calls share a flag. Once set it is replaced, never cleared, so no thread can hide another's finding.
-        self._flags: dict[Any, Data] = {}
+        self.plan, self.descs = Plan(engine.device), {name: desc, "dst": _WORDS}
+        self.plan.add(check_indices.launch(Operand.of(name, desc), size, engine.device))
+        self._run, self._groups = Runner(engine, self.plan, self.descs), self.plan.launches[0].groups
+        self._alignment = self.plan.alignments().get(name, 1)
 
-    def start(self, address: int, owner: Any, library: Library, depends: Sequence[Any]) -> Callable[[], bool]:
-        """For a bound call. The verdict is False if an index may be out of range, or if it takes the long way to tell.
+    @cached_property
+    def _slots(self) -> list[tuple[int, Any, Any]]:
+        """The address of each, its owner, and the words in it that this check fills."""
+        (first, owner), words = self.engine.mailbox, ctypes.c_char * u64.nbytes(self._groups)
+        return [(at, owner, words.from_address(at)) for at in range(first, first + MAILBOX_BYTES, _WORDS.nbytes)]
 
-        Where it can be read without waiting for later launches, it is not waited for until it is asked.
-        """
-        flag = self._flags.get(library)
-        if flag is None or address % self.alignment:
+    def _verdict(self, ticket: int, words: Any, event: Event) -> bool:
+        passed = ticket.to_bytes(8, "little") * self._groups
+        self.engine.await_mail(event, lambda: words.raw == passed)
+        return words.raw == passed  # type: ignore[no-any-return]
+
+    def start(self, address: int, owner: Any, library: Library, depends: Sequence[Any]) -> Verdict:
+        """For a bound call, which can launch more before it asks."""
+        if address % self._alignment:
             return lambda: False
-        event: Any = self._run.program.launch([address, flag.address], [owner, flag.owner], {}, library, depends)
-        if isinstance(flag.owner, ctypes.c_int32):
-            return partial(_stays_clear, flag, event.recorded())
-        return partial(bool, _stays_clear(flag, event))
-
-    def _new_flag(self, library: Library) -> Data:
-        if (word := self.engine.mapped_word()) is None:
-            return inspect(library.upload(self.engine, np.zeros(1, np.int32)))
-        return Data(_FLAG, ctypes.addressof(word), word, self.engine, library)
+        slot, mailbox, words = self._slots[(ticket := next(_TICKETS)) % _SLOTS]
+        event = self._run.program.launch([address, slot], [owner, mailbox], {"ticket": ticket}, library, depends)
+        return partial(self._verdict, ticket, words, event)
 
     def __call__(self, indices: Data, depends: Sequence[Any] = ()) -> None:
-        library = indices.library
-        flag = self._flags.get(library) or self._new_flag(library)
-        if not hasattr(library, "own_stream"):  # such a library serves one array, and would keep it alive
-            self._flags[library] = flag
-        if _stays_clear(flag, self._run({self.name: indices, "dst": flag}, {}, depends, is_fresh=True)):
+        slot, mailbox, words = self._slots[(ticket := next(_TICKETS)) % _SLOTS]
+        dst = Data(_WORDS, slot, mailbox, self.engine, indices.library)
+        event = self._run({self.name: indices, "dst": dst}, {"ticket": ticket}, depends, is_fresh=True)
+        if self._verdict(ticket, words, event):
             return
-        self._flags.pop(library, None)
         values = Tensor(indices.desc, read_bytes(indices)).numpy().astype(object)
         strays = np.argwhere((values < -self.size) | (values >= self.size))
         if len(strays):

@@ -1,4 +1,4 @@
-"""Picks positions along one axis by a tensor of indices; and finds indices that are out of range."""
+"""Picks positions along one axis by a tensor of indices."""
 
 from __future__ import annotations
 
@@ -12,20 +12,15 @@ from gpudnn.kernels.language import (
     Index,
     Lanes,
     Launch,
-    Pointer,
     Value,
     argument,
-    buffer,
-    constant,
     index,
     minimum,
     select,
-    when,
 )
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Sweep, ceil_div, merged_axes, schedule, widest
+from gpudnn.kernels.layout.sweep import Sweep, ceil_div
 from gpudnn.kernels.layout.view import BYTES_AHEAD, Place, View
-from gpudnn.kernels.math.branches import any_lane
 from gpudnn.kernels.math.convert import convert
 
 from gpudnn.descriptors.device import Device
@@ -44,7 +39,7 @@ class Taking(NamedTuple):
     output: Output
 
 
-def _position(stored: Value, size: Value) -> Value:
+def position_of(stored: Value, size: Value) -> Value:
     """A negative index counts from the end. The result is unsigned, so one comparison tells if it is in range."""
     signed = convert(stored, s64)
     return select(signed < 0, signed + size.view(s64), signed).view(u64)
@@ -79,7 +74,7 @@ class Take(NamedTuple):
 
     def _positions(self, listed: Place) -> Value:
         """An index that is out of range reads the last element, never a stray address."""
-        return minimum(_position(self.indices.load(listed), self.size), self.size - 1)
+        return minimum(position_of(self.indices.load(listed), self.size), self.size - 1)
 
     def _row(self, place: Place, number: Index) -> Place:
         return place.at_position(0, index(self._positions(Place((number,)))))
@@ -135,28 +130,3 @@ def _ahead(dst: Operand, src: Operand) -> RowAhead | LineAhead | None:
     row = src.dtype.nbytes(prod(dst.shape[axis] for axis in order[: order.index(0)]))
     rows = ceil_div(BYTES_AHEAD, max(row, 64)) if row <= 8 * BYTES_AHEAD else 0
     return RowAhead(argument(rows), argument(0 if rows else BYTES_AHEAD), argument(dst.shape[0] - 1))
-
-
-class FindStrays(NamedTuple):
-    sweep: Sweep
-    indices: View
-    size: Value
-    flag: Pointer
-
-    def inspect(self, place: Place) -> None:
-        is_stray = (_position(self.indices.load(place), self.size) >= self.size) & place.lanes.mask()
-        when(any_lane(is_stray), lambda: self.flag.store(0, constant(1, s32)))
-
-
-def find_strays(p: FindStrays) -> None:
-    for place in p.sweep.places():
-        p.inspect(place)
-
-
-def launch_check(indices: Operand, size: int, device: Device) -> Launch:
-    """Sets the one s32 of "dst" if an index lies outside an axis of this size."""
-    indices = indices.arranged(*merged_axes([indices]))
-    vectors = widest(device, indices.order()[0], [indices])
-    grid = schedule(indices, vectors)
-    record = FindStrays(grid.sweep, vectors.view(indices), argument(size, u64), buffer("dst", s32, 1, is_written=True))
-    return grid.launch(find_strays, record)

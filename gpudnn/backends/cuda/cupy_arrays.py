@@ -12,9 +12,10 @@ import cupy
 from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.cuda.driver import GraphMemory, Stream
 from gpudnn.descriptors.desc import Desc
-from gpudnn.runtime.arrays import Allocator, Guard, Library, strided_desc
+from gpudnn.runtime.arrays import Allocator, Library, strided_desc
 from gpudnn.runtime.engine import Data, new_data
 from gpudnn.runtime.forks import refuse_after_fork
+from gpudnn.runtime.source import Source
 
 
 def _wrapped(stream: Stream) -> Any:
@@ -33,16 +34,11 @@ class Cupy(Library):
         desc, memory = strided_desc(array.shape, array.strides, array.dtype, array.itemsize), array.data
         return new_data((desc, memory.ptr, array, cuda.engine_of(max(memory.device_id, 0)), self, True))
 
-    def guard(self, array: Any, data: Data, is_written: bool) -> Guard:
-        shape, strides, dtype, ordinal = array.shape, array.strides, array.dtype, array.data.device_id
-
-        def guard(array: Any) -> tuple[int, Any] | None:
-            if array.shape != shape or array.strides != strides or array.dtype != dtype:
-                return None
-            memory = array.data
-            return (memory.ptr, array) if memory.device_id == ordinal else None
-
-        return guard
+    def guard(self, source: Source, at: str, array: Any, data: Data, is_written: bool) -> tuple[str, str]:
+        source.require_alike(at, array, "shape", "strides", "dtype")
+        memory = source.assign(f"{at}.data")
+        source.require_alike(memory, array.data, "device_id")
+        return source.assign(f"{memory}.ptr"), at
 
     def from_dlpack(self, exporter: Any) -> Any:
         return cupy.from_dlpack(exporter)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import c_int32
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 from gpudnn.descriptors.errors import DeviceError
 from gpudnn.runtime.interrupts import poll
@@ -16,7 +13,6 @@ from gpudnn.runtime.interrupts import poll
 INSTALL = "install gpudnn with its [cuda] extra"
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _PER_THREAD = 2  # the handle that means another stream in each thread
-_PAGE = 4096
 
 
 @cache
@@ -95,8 +91,11 @@ class Stream:
     def is_capturing(self) -> bool:
         return bool(int(check(driver().cuStreamIsCapturing(self.handle))))
 
+    def is_busy(self) -> bool:
+        return bool(driver().cuStreamQuery(self.handle)[0] == _NOT_READY)
+
     def wait(self) -> None:
-        poll(lambda: driver().cuStreamQuery(self.handle)[0] != _NOT_READY)
+        poll(lambda: not self.is_busy())
         check(driver().cuStreamSynchronize(self.handle))
 
     def holds(self, event: Any) -> bool:
@@ -124,26 +123,6 @@ class GraphMemory:
     def __del__(self) -> None:
         with suppress(Exception), Current(self._context):  # the allocation may have failed
             driver().cuMemFreeAsync(self.address, self._stream.handle)
-
-
-class MappedWord(c_int32):
-    """In page-locked memory, which all GPUs can address. Freeing that would wait for them, so words are reused."""
-
-    _spare: ClassVar[deque[int]] = deque()
-
-    @classmethod
-    def zero(cls) -> MappedWord:
-        """It needs a current context."""
-        try:
-            address = cls._spare.pop()
-        except IndexError:
-            with outside_capture():
-                address = int(check(driver().cuMemHostAlloc(_PAGE, driver().CU_MEMHOSTALLOC_PORTABLE)))
-            cls._spare.extend(range(address + 4, address + _PAGE, 4))
-        word = cls.from_address(address)
-        word.value = 0
-        weakref.finalize(word, cls._spare.append, address).atexit = False
-        return word
 
 
 class _Mark:

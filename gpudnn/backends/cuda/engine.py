@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 import math
 import weakref
@@ -14,7 +15,6 @@ from gpudnn.backends.cuda.driver import (
     INSTALL,
     CudaEvent,
     Current,
-    MappedWord,
     Stream,
     check,
     driver,
@@ -30,13 +30,16 @@ from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.language.records import ENTRY
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import registry
-from gpudnn.runtime.arguments import packer
-from gpudnn.runtime.engine import Data, Engine, Event, Program, QuickLaunch, leader_of
-from gpudnn.runtime.forks import refuse_after_fork
+from gpudnn.runtime.arguments import packer, packing
+from gpudnn.runtime.engine import MAILBOX_BYTES, Data, Engine, Event, Mailbox, Program, Spelt, leader_of
+from gpudnn.runtime.forks import INHERITED, refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
+from gpudnn.runtime.interrupts import poll
+from gpudnn.runtime.source import Source
 from gpudnn.runtime.toolchain import Recent, Toolchain
 
 _SCRATCH_ALIGNMENT = 512  # as that of the allocators of torch and CuPy
+_QUICK_LOOKS = 200  # at the mailbox, which outlast a launch on an idle GPU
 
 
 def gpu_device(capability: int, units: int, group_memory: int, f64_slowdown: int = 2) -> Device:
@@ -72,9 +75,9 @@ class _Program(Program):
         super().__init__(plan)
         self._templates = Templates(engine.context)
         launches = ((int(engine.kernel(part.kernel)), part) for launch in plan.launches for part in launch.parts())
-        jobs = jobs_of(launches, self._templates.address, starts_early(engine.device))
+        self._jobs = jobs_of(launches, self._templates.address, starts_early(engine.device))
         self._engine, self._launch = engine, _launcher(engine.ordinal)
-        self._pack = packer(jobs, [*self.buffers, STREAM.name])
+        self._pack = packer(self._jobs, [*self.buffers, STREAM.name])
         sizes = (size + -size % _SCRATCH_ALIGNMENT for size in self.scratch_sizes)  # it is all one allocation
         *self._scratch_starts, self._scratch_bytes = accumulate(sizes, initial=0)
 
@@ -86,7 +89,7 @@ class _Program(Program):
             if data.library is library:
                 continue
             if (other := data.library.current_stream(engine)).handle != library.current_stream(engine).handle:
-                if not any(hasattr(x, "own_stream") for x in (library, data.library)):
+                if not (library.own_stream or data.library.own_stream):
                     raise TypeError("these arrays belong to libraries whose current streams differ; make them the same")
                 others.append(other)
         if not others:
@@ -115,10 +118,8 @@ class _Program(Program):
             owners.append(owner)
         if not depends and stream.handle == usual.handle:
             error = self._launch(self._pack([*addresses, stream.handle], numbers))
-            if not error:
+            if not (error and _is_other_context(error)):
                 return CudaEvent(engine.context, stream)
-            if error != OTHER_CONTEXT:
-                _raise(error)
 
         with engine.current():
             for event in depends:
@@ -134,18 +135,14 @@ class _Program(Program):
                 engine.in_flight.hold(event.recorded(), owners)
         return event
 
-    def quick_launch(self, library: Any) -> QuickLaunch | None:
-        engine, launch, pack, handle = self._engine, self._launch, self._pack, library.stream_handles(self._engine)
-
-        def quick(addresses: list[int], numbers: Numbers) -> bool:
-            refuse_after_fork("cuda.bindings")
-            engine.last_library = library
-            addresses.append(handle())
-            if (error := launch(pack(addresses, numbers))) and error != OTHER_CONTEXT:
-                _raise(error)
-            return not error
-
-        return None if engine.stream or self._scratch_starts else quick
+    def spell_quick_launch(self, source: Source, call: Spelt) -> str:
+        engine, usual, c = self._engine, self.spell_launch(source, call), source.constant
+        if engine.stream or self._scratch_starts:
+            return usual
+        addresses = {**call.addresses, STREAM.name: f"{c(call.library.stream_handles(engine))}()"}
+        launch = f"{c(self._launch)}({packing(source, self._jobs, addresses, call.numbers.__getitem__)})"
+        is_unusual = f"{c(INHERITED)} or {c(engine)}.last_library is not {c(call.library)}"
+        return f"if {is_unusual} or (error := {launch}) and {c(_is_other_context)}(error): {usual}"
 
     def start(self, addresses: list[int], numbers: Numbers, stream: int) -> None:
         """In the engine's context."""
@@ -155,6 +152,21 @@ class _Program(Program):
 
 def _raise(error: int) -> None:
     check([driver().CUresult(error)])
+
+
+def _is_other_context(error: int) -> bool:
+    """After which a launch can be made again. Any other error is raised."""
+    if error != OTHER_CONTEXT:
+        _raise(error)
+    return True
+
+
+@cache
+def _mailbox(ordinal: int) -> Mailbox:
+    """In page-locked memory. It is never freed, since that would wait for the GPU."""
+    with engine_of(ordinal).current(), outside_capture():
+        address = int(check(driver().cuMemHostAlloc(MAILBOX_BYTES, driver().CU_MEMHOSTALLOC_PORTABLE)))
+    return Mailbox(ctypes.memset(address, 0, MAILBOX_BYTES), None)
 
 
 @cache
@@ -225,9 +237,19 @@ class CudaEngine(Engine):
             check(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare))
         return function
 
-    def mapped_word(self) -> MappedWord:
+    @cached_property
+    def mailbox(self) -> Mailbox:
+        return _mailbox(self.ordinal)
+
+    def await_mail(self, event: Any, has_come: Callable[[], bool]) -> None:
+        """Watching the memory takes 4 µs less than an event does on an H200, and needs none ahead of later launches."""
+        for _ in range(_QUICK_LOOKS):
+            if has_come():
+                return
         with self.current():
-            return MappedWord.zero()
+            poll(lambda: has_come() or not event.stream.is_busy())
+        if not has_come():
+            event.wait()  # which reports a failure
 
     def program(self, plan: Plan) -> _Program:
         return _Program(self, plan)

@@ -15,10 +15,11 @@ from dpnp.tensor import usm_ndarray
 from gpudnn.backends.sycl.engine import engine_of
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.types import DataType, f16, f64
-from gpudnn.runtime.arrays import Allocator, Guard, Library, lowest_address, strided_desc
+from gpudnn.runtime.arrays import Allocator, Library, lowest_address, strided_desc
 from gpudnn.runtime.engine import Data, new_data
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.pool import Lease
+from gpudnn.runtime.source import Source
 
 _POOLED_BYTES = 8 << 10  # from about here on, the CPU driver takes 20 µs to allocate and free
 
@@ -65,19 +66,16 @@ class Dpnp(Library):
             self._last = queue, (engine := engine_of(queue))
         return new_data((desc, usm._pointer, memory, engine, library, usm.flags.writable))
 
-    def guard(self, array: Any, data: Data, is_written: bool) -> Guard:
-        wraps, usm = self._wraps, array.get_array() if self._wraps else array
-        shape, strides, dtype, queue, kind = usm.shape, usm.strides, usm.dtype, usm.sycl_queue, type(data.owner)
-
-        def guard(array: Any) -> tuple[int, Any] | None:
-            usm = array.get_array() if wraps else array
-            if usm.shape != shape or usm.strides != strides or usm.dtype != dtype or type(usm.usm_data) is not kind:
-                return None
-            if (usm.sycl_queue is not queue and usm.sycl_queue != queue) or (is_written and not usm.flags.writable):
-                return None
-            return usm._pointer, usm.usm_data
-
-        return guard
+    def guard(self, source: Source, at: str, array: Any, data: Data, is_written: bool) -> tuple[str, str]:
+        if self._wraps:
+            at, array = source.assign(f"{at}.get_array()"), array.get_array()
+        source.require_alike(at, array, "shape", "strides", "dtype")
+        queue, memory = source.constant(array.sycl_queue), source.assign(f"{at}.usm_data")
+        source.decline_if(f"{at}.sycl_queue is not {queue} and {at}.sycl_queue != {queue}")
+        source.decline_if(f"type({memory}) is not {source.constant(type(data.owner))}")
+        if is_written:
+            source.decline_if(f"not {at}.flags.writable")
+        return source.assign(f"{at}._pointer"), memory
 
     def from_dlpack(self, exporter: Any) -> Any:
         return dpnp.from_dlpack(exporter)

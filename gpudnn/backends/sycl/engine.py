@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from gpudnn.backends.sycl import binaries
@@ -24,7 +24,7 @@ from gpudnn.kernels.language import Kernel
 from gpudnn.kernels.language.records import ENTRY, uses_type
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime import interrupts, registry
-from gpudnn.runtime.engine import Data, Engine, Event, Program
+from gpudnn.runtime.engine import MAILBOX_BYTES, Data, Engine, Event, Mailbox, Program
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
 from gpudnn.runtime.interrupts import Duration
@@ -173,6 +173,15 @@ class SyclEngine(Engine):
             table = dpctl.memory.MemoryUSMShared(len(words), queue=self.queue)
         memoryview(table)[:] = words
         return table
+
+    @cached_property
+    def mailbox(self) -> Mailbox:
+        import dpctl.memory
+
+        with _failures(f"allocate {MAILBOX_BYTES} bytes"):
+            memory = dpctl.memory.MemoryUSMHost(MAILBOX_BYTES, queue=self.queue)
+        memoryview(memory)[:] = bytes(MAILBOX_BYTES)
+        return Mailbox(memory._pointer, memory)
 
     def wait(self) -> None:
         interrupts.block(self.queue.wait, self._in_flight.durations())

@@ -21,7 +21,7 @@ from gpudnn.graph.library.viewing import copy
 from gpudnn.graph.schedule import VECTOR_ALIGNMENT, Schedule
 from gpudnn.graph.trace import Storage, Traced
 from gpudnn.runtime.arrays import guard_for, inspect
-from gpudnn.runtime.engine import Data
+from gpudnn.runtime.engine import Data, Spelt
 from gpudnn.runtime.runner import extent, snapshot
 
 _MOST_PARTS = 256
@@ -173,14 +173,11 @@ class Rehearsal(Fusing):
         fixed = {name: x for name, x in numbers.items() if is_short and type(x) is not Varying}
         if schedule.launches:
             program = schedule.program_with(fixed) if fixed else schedule.program
-            held: list[_Held] = [homes[int(name)].array for name in program.tensors]
-            addresses, owners = ", ".join(x.address for x in held), ", ".join(x.owner for x in held)
+            held: dict[str, _Held] = {name: homes[int(name)].array for name in program.tensors}
+            addresses, owners = {k: x.address for k, x in held.items()}, {k: x.owner for k, x in held.items()}
             given = {name: x for name, x in numbers.items() if name not in fixed}
-            spelt = [f"{name!r}: {x._at}" for name, x in given.items() if type(x) is Varying]
-            constants = {name: x for name, x in given.items() if type(x) is not Varying}
-            spelt += [f"**{script.constant(constants)}"] if constants else []
-            launch, library = script.constant(program.launch), script.constant(self.library)
-            script.act(f"{launch}([{addresses}], [{owners}], {{{', '.join(spelt)}}}, {library}, ())")
+            spelt = {name: x._at if type(x) is Varying else script.constant(x) for name, x in given.items()}
+            script.act(program.spell_quick_launch(script.source, Spelt(addresses, owners, spelt, self.library)))
         for _, dropped in [result for result in self._results if result[0]() is None]:
             script.act(f"del {dropped.array}, {dropped.owner}")
         results = (homes[n] for n, buffer in enumerate(schedule.graph.buffers) if buffer.role == "result")

@@ -31,14 +31,14 @@ class Script:
     """Its checks have no effects, and all come before its first action. `at` is always the name of a variable."""
 
     def __init__(self) -> None:
-        self._source = Source("bound(arguments, keywords)")
+        self.source = Source("bound(arguments, keywords)")
         self._checks: dict[str, str] = {}  # the line for each expression or condition
         self._actions: list[str] = []
         self._constants: dict[int, str] = {}
-        self.variable = self._source.variable
+        self.variable = self.source.variable
 
     def constant(self, value: Any) -> str:
-        return self._constants.get(id(value)) or self._constants.setdefault(id(value), self._source.constant(value))
+        return self._constants.get(id(value)) or self._constants.setdefault(id(value), self.source.constant(value))
 
     def _check(self, key: str, line: str) -> str:
         if len(self._checks) > _MOST_CHECKS:
@@ -83,5 +83,5 @@ class Script:
 
     def finish(self, result: str) -> Bound:
         checks = [f"    {line}" for line in self._checks.values()]
-        self._source.add("try:", *checks, "except Exception: return", *self._actions, f"return {result},")
-        return self._source.function()
+        self.source.add("try:", *checks, "except Exception: return", *self._actions, f"return {result},")
+        return self.source.function()
