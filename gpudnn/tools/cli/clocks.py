@@ -30,11 +30,12 @@ def wall_times(
     """The median seconds of a call and a `wait` for it. Each contender is timed for about `seconds` in all.
 
     With `is_queued`, short calls are made in a row and share one wait, as they would in a program.
+    Contenders without threads need no rest between them, and so take more turns.
     """
     if seconds:
         _keep_freed_memory()
     samples: dict[Key, list[float]] = {key: [] for key in contenders}
-    rounds = _ROUNDS if seconds >= 0.1 else 2 if seconds else 1
+    rounds = 1 if not seconds else 3 * _ROUNDS if not has_threads else _ROUNDS if seconds >= 0.1 else 2
     for _ in range(rounds):
         for key, run in contenders.items():
             time.sleep(_REST if seconds and has_threads else 0)
@@ -42,7 +43,10 @@ def wall_times(
             calls = _calls_in_a_row(min(first, _timed(run, wait)) if first < _ROW * 4 else first) if is_queued else 1
             block: list[float] = []
             spent = 0.0
-            while len(block) < (1 if is_queued and spent > seconds else 3) or spent < seconds / rounds:
+            while (
+                len(block) < (1 if not has_threads or (is_queued and spent > seconds) else 3)
+                or spent < seconds / rounds
+            ):
                 block.append(_timed(run, wait, calls))
                 spent += block[-1] * calls
             samples[key] += block
