@@ -19,6 +19,7 @@ from gpudnn.descriptors.types import TENSOR_MAP
 from gpudnn.kernels.language import Kernel, numba_types
 from gpudnn.kernels.language.records import ENTRY
 
+_RESIDENTS = ".minnctapersm"
 _AWAIT_EARLIER = "griddepcontrol.wait;"
 # Only a kernel that leaves multiprocessors idle admits the next at once. That gains 10% on ResNet-50 at batch 1 on an
 # H200. After a full wave it costs up to 4%.
@@ -77,17 +78,32 @@ def compile_kernel(kernel: Kernel, device: Device) -> bytes:
 
 class Assembled(NamedTuple):
     cubin: bytes
-    log: str  # the assembler's, with the registers that it spilled
+    log: str  # the assembler's
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
 
 
 def assemble(ptx: str, device: Device) -> Assembled:
-    """Machine code, since a driver refuses PTX from any toolkit that is newer than itself."""
+    """Machine code, since a driver refuses PTX from any toolkit that is newer than itself.
+
+    A plan can only estimate how many work-groups' registers fit a multiprocessor. Where a tensor-core kernel would
+    spill, it gets those of one work-group fewer.
+    """
+    assembled, residents = _link(ptx, device), re.search(rf"{_RESIDENTS} (\d+)", ptx)
+    if assembled.spilled_bytes and "mma" in ptx and residents and (fewer := int(residents[1]) - 1):
+        return assemble(ptx.replace(residents[0], f"{_RESIDENTS} {fewer}"), device)
+    return assembled
+
+
+def _link(ptx: str, device: Device) -> Assembled:
     from cuda.bindings import nvjitlink
 
     kind, code = nvjitlink.InputType.PTX, ptx.encode()
     options = [f"-arch={architecture(device)}", "-Xptxas=-v", "-verbose"]
     # In a whole program, a kernel that names no residents gets too few registers to batch its loads.
-    if ".minnctapersm" in ptx or "wgmma" in ptx:
+    if _RESIDENTS in ptx or "wgmma" in ptx:
         kind, code, options = nvjitlink.InputType.LTOIR, _whole_program(ptx, device), [*options, "-lto"]
     linker = nvjitlink.create(len(options), options)
     try:
