@@ -59,6 +59,7 @@ PRODUCTS = {
     "overlapping rows": linear(a=Stored(Desc((2, 72, 88), bf16, strides=(8, 16, 1)), RNG.integers(-3, 4, (2, 72, 88)))),
 }
 SMALL, SHARED, HALO = TmaTile(64, 64, 2), TmaTile(128, 64, 1), TmaTile(64, 64, 2, has_halo=True)
+HALVED = TmaTile(192, 128, 1)
 
 
 @pytest.fixture
@@ -77,13 +78,13 @@ def check(call, engine, tile, monkeypatch):
     call.check(engine)
 
 
-@pytest.mark.parametrize("tile", [SMALL, SHARED], ids=tile_id)
+@pytest.mark.parametrize("tile", [SMALL, SHARED, HALVED], ids=tile_id)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_operands_of_every_kind(hopper, name, tile, monkeypatch):
     check(PRODUCTS[name], hopper, tile, monkeypatch)
 
 
-@pytest.mark.parametrize("tile", [HALO, TmaTile(128, 256, 1, has_halo=True)], ids=tile_id)
+@pytest.mark.parametrize("tile", [HALO, TmaTile(128, 256, 1, True), TmaTile(192, 160, 1, True)], ids=tile_id)
 @pytest.mark.parametrize(
     "name", ["bf16", "tf32", "bytes", "1-D", "3-D", "dilated", "short lines", "backward data", "NaN weight"]
 )
@@ -94,7 +95,7 @@ def test_a_source_with_a_halo(hopper, name, tile, monkeypatch):
 @pytest.mark.parametrize("tile", TILES, ids=tile_id)
 @pytest.mark.parametrize(("name", "splits"), [("bf16", 1), ("bytes", 2), ("backward weights", 2)])
 def test_every_tile(hopper, tile, name, splits, monkeypatch):
-    if tile.columns % 64 and name == "backward weights":
+    if tile.own_columns % 64 and name == "backward weights":
         pytest.skip("a transposed operand comes in slabs of 64")
     check(PRODUCTS[name], hopper, tile._replace(splits=splits), monkeypatch)
 
@@ -133,6 +134,8 @@ def test_tensor_maps_follow_the_arrays_of_each_call(hopper, monkeypatch):
         ("heads", SMALL),
         ("short lines", HALO),
         ("fp8", SHARED),
+        ("operands of every kind", TmaTile(64, 64, 1)),
+        ("short lines", TmaTile(64, 32, 1, has_halo=True)),
     ],
 )
 def test_interpreted(interpret, name, tile, monkeypatch):  # noqa: F811

@@ -136,7 +136,7 @@ class _Pipelines(NamedTuple):
         copying, by_tma = self.copying(sizes, device), self.tma(sizes, device) if self.tma else {}
         if self.doubles_accumulators:
             copying = {tile: cycles for tile, cycles in copying.items() if tile.accumulators <= 32}
-            by_tma = {tile: cycles for tile, cycles in by_tma.items() if tile.slabs * tile.columns <= 192}
+            by_tma = {tile: cycles for tile, cycles in by_tma.items() if tile.slabs * tile.own_columns <= 192}
         if by_tma and sizes.is_channels_first and sizes.row_elements:  # only splits share kernels with ragged planes
             copying = {tile: cycles for tile, cycles in copying.items() if tile.splits > 1}
         return {**copying, **by_tma}

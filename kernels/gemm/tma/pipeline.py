@@ -1,8 +1,8 @@
 """Hopper's pipeline. One work-group stays on each multiprocessor, and its warps specialize.
 
 Warp 0 is the producer, which fills a ring of stages by TMA. Warps 1 and 2 are porters (see `store.py`). The two warp
-groups after them are the consumers, which multiply. Either each takes half the rows of every tile, or they take whole
-tiles in turn (ping-pong), so that one's epilogue hides behind the other's main loop.
+groups after them are the consumers, which multiply. Either each takes half of every tile, or they take whole tiles
+in turn (ping-pong), so that one's epilogue hides behind the other's main loop.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from gpudnn.kernels.gemm.tensor_core.instructions import SWIZZLE_BYTES, dynamic_
 from gpudnn.kernels.gemm.tensor_core.units import Wgmma
 from gpudnn.kernels.gemm.tma import instructions as ptx
 from gpudnn.kernels.gemm.tma.instructions import elect
-from gpudnn.kernels.gemm.tma.loader import SLAB, BoxLoader
+from gpudnn.kernels.gemm.tma.loader import BoxLoader
 from gpudnn.kernels.gemm.tma.ring import BARRIER_BYTES, Ring, arrive_as_warp
-from gpudnn.kernels.gemm.tma.schedule import Schedule
+from gpudnn.kernels.gemm.tma.schedule import Portion, Schedule
 from gpudnn.kernels.gemm.tma.stages import Halo, Stages
 from gpudnn.kernels.gemm.tma.store import BoxStore, Early
-from gpudnn.kernels.language import Index, Span, Truth, barrier, either, group_id, index, select, when
+from gpudnn.kernels.language import Index, Truth, barrier, either, group_id, index, select, when
 
 WORK_ITEMS = 384
 RESERVED_BYTES = 2 * SWIZZLE_BYTES  # of shared memory: for aligning it, and for the barriers
@@ -82,17 +82,17 @@ class Pipeline(NamedTuple):
     def give_registers(self) -> None:
         self.share_registers(False)
 
-    def _share(self, consumer: Index) -> tuple[Span, Index]:
-        """A consumer's tiles, and its first slab in each."""
+    def _portion(self, consumer: Index) -> Portion:
         if self.turns > 1:
-            return self.schedule.numbers(consumer, self.turns), 0
-        return self.schedule.numbers(), consumer * self.unit.slabs
+            return Portion(self.schedule, self.schedule.numbers(consumer, self.turns), 0, 0)
+        if self.unit.columns < self.schedule.columns:
+            return Portion(self.schedule, self.schedule.numbers(), 0, consumer * self.unit.columns)
+        return Portion(self.schedule, self.schedule.numbers(), consumer * self.unit.slabs, 0)
 
     def carry(self, consumer: Index) -> None:
-        tiles, first_slab = self._share(consumer)
         if self.store.inputs:  # or they would delay the first stage
             ptx.await_phase(dynamic_shared_memory() + _STARTED, 0)
-        self.store.carry(self.buffers(consumer), self.schedule, tiles, first_slab * SLAB)
+        self.store.carry(self.buffers(consumer), self._portion(consumer))
 
     def consumer(self, warp: Index) -> Consumer:
         self.share_registers(True)
@@ -103,9 +103,9 @@ class Pipeline(NamedTuple):
         if self.turns > 1:
             first = self.schedule.corner(group_id())
             stages = stages.skipped(select(number == 0, 0, first.stop_step - first.first_step))
-        tiles, first_slab = self._share(number)
-        unit = self.unit._replace(first_slab=first_slab)
-        return Consumer(self, unit, number, tiles, stages, stages.ring.slot, self.buffers(number), index(number) ^ 1)
+        portion = self._portion(number)
+        unit = self.unit._replace(first_slab=portion.first_slab)
+        return Consumer(self, unit, number, portion, stages, stages.ring.slot, self.buffers(number), index(number) ^ 1)
 
 
 class Consumer(NamedTuple):
@@ -114,15 +114,11 @@ class Consumer(NamedTuple):
     pipeline: Pipeline
     unit: Wgmma
     number: Index
-    tiles: Span
+    portion: Portion
     stages: Stages
     previous: Index  # the slot of the step before, which the unit may still be reading
     buffers: Ring
     turn_parity: Index
-
-    def corner(self, tile: Index) -> Corner:
-        corner = self.pipeline.schedule.corner(tile)
-        return corner._replace(row=corner.row + self.unit.first_slab * SLAB)
 
     def _turn(self, number: Index) -> Index:
         return self.stages.ring.barriers + _TURNS + 8 * number
@@ -134,7 +130,9 @@ class Consumer(NamedTuple):
 
     def multiply(self, sums: Accumulators, step: Index, shift: Index) -> Accumulators:
         loader, quarters = self.pipeline.loaders[0], self.pipeline.last_quarters
-        multiply = partial(self.unit.multiply, sums, *self.stages.addresses(shift), lambda: None)
+        left, right = self.stages.addresses(shift)
+        right += self.portion.first_column * loader.step_bytes
+        multiply = partial(self.unit.multiply, sums, left, right, lambda: None)
         is_short = 32 * quarters < loader.step_bytes and loader.ends_tap(step)
         self.stages.ring.await_filled()
         return either(is_short, partial(multiply, quarters), multiply)
@@ -173,8 +171,8 @@ def tensor_core_tma(p: Pipeline) -> None:
                 p.carry(warp - 1)
     else:
         consumer = p.consumer(warp)
-        for tile in consumer.tiles:
-            corner = consumer.corner(tile)
+        for tile in consumer.portion.tiles:
+            corner = consumer.portion.corner(tile)
             early, sums = p.store.load_early(corner), consumer.unit.zeros()
             consumer.await_turn()
             for step in range(corner.first_step, corner.stop_step):

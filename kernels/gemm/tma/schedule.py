@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.tiling import Corner
+from gpudnn.kernels.gemm.tma.loader import SLAB
 from gpudnn.kernels.language import Index, Span, group_id, index, maximum, minimum, select
 from gpudnn.kernels.language.divisor import Divisor
 
@@ -41,3 +42,16 @@ class Schedule(NamedTuple):
         row, first = band * whole.value + row, split * self.steps_each
         stop = self.steps if self.splits is None else minimum(first + self.steps_each, self.steps)
         return Corner(*map(index, (group, row * self.rows, column * self.columns, first, stop, split)))
+
+
+class Portion(NamedTuple):
+    """The tiles of one consumer and its porter, and where their part of each starts."""
+
+    schedule: Schedule
+    tiles: Span
+    first_slab: Index
+    first_column: Index
+
+    def corner(self, tile: Index) -> Corner:
+        corner = self.schedule.corner(tile)
+        return corner._replace(row=corner.row + self.first_slab * SLAB, column=corner.column + self.first_column)

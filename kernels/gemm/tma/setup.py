@@ -39,7 +39,7 @@ def _type_of(view: View) -> View:
 def _store(product: Product, tile: TmaTile, device: Device) -> BoxStore | None:
     """None if TMA cannot address the destination, or an input that is as large."""
     gemm, output = product.gemm, product.gemm.output
-    box_columns = gcd(tile.columns, CHUNK, product.pitch if product.has_halo else 0)
+    box_columns = gcd(tile.own_columns, CHUNK, product.pitch if product.has_halo else 0)
 
     def streamed(tensor: Operand, offset: int, is_written: bool = False) -> Streamed | None:
         lines = product.result_lines(tensor, tile.splits)
@@ -67,7 +67,7 @@ def _store(product: Product, tile: TmaTile, device: Device) -> BoxStore | None:
         tuple(inputs),
         tuple(is_early),
         tile.slabs,
-        tile.columns,
+        tile.own_columns,
         argument(box_columns) if product.has_halo else box_columns,
         nbytes,
         tuple(map(argument, product.shape)),
@@ -149,7 +149,7 @@ def launch(product: Product, tile: TmaTile, rings: Rings, device: Device) -> Lau
     assert loaders and store
     types = (gemm.weights.dtype, gemm.src.dtype) if product.is_swapped else (gemm.src.dtype, gemm.weights.dtype)
     transposes = tuple(loader.is_transposed for loader in loaders)
-    fragments = gemm.dtype, types, transposes, tile.slabs, tile.columns, 2, True, product.is_swapped
+    fragments = gemm.dtype, types, transposes, tile.slabs, tile.own_columns, 2, True, product.is_swapped
     unit = Wgmma(*fragments, is_async=True, step_bytes=product.step_bytes)
     schedule, work_groups = _schedule(product, tile, device)
     halo = None

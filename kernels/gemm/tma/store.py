@@ -27,7 +27,7 @@ from gpudnn.kernels.gemm.tma import instructions as ptx
 from gpudnn.kernels.gemm.tma.loader import SLAB, Planes
 from gpudnn.kernels.gemm.tma.matrix import Matrix
 from gpudnn.kernels.gemm.tma.ring import Ring
-from gpudnn.kernels.gemm.tma.schedule import Schedule
+from gpudnn.kernels.gemm.tma.schedule import Portion
 from gpudnn.kernels.gemm.transposed.recheck import Recheck, may_hold_nan
 from gpudnn.kernels.language import (
     Index,
@@ -120,7 +120,7 @@ class BoxStore(NamedTuple):
     streamed: tuple[Streamed | None, ...]  # for each input
     is_early: tuple[bool, ...]  # whether it is the same in every column, as a bias is
     slabs: int  # of each warp group
-    columns: int  # of the tile
+    columns: int  # of each warp group
     box_columns: Index
     buffer_bytes: int
     sizes: tuple[Index, ...]  # all the rows, and all the columns
@@ -244,12 +244,9 @@ class BoxStore(NamedTuple):
             ptx.arrive(filled)
         self._each_box(at, self.inputs, lambda matrix, to, *place: matrix.load(to, filled, *place))
 
-    def carry(self, buffers: Ring, schedule: Schedule, tiles: Span, first_row: Index) -> None:
-        """All the work of a porter, whose warp group has the rows from `first_row` on of these tiles."""
-
-        def corner_of(tile: Index) -> Corner:
-            corner = schedule.corner(tile)
-            return corner._replace(row=corner.row + first_row)
+    def carry(self, buffers: Ring, portion: Portion) -> None:
+        """All the work of a porter."""
+        tiles, corner_of = portion.tiles, portion.corner
 
         def advanced(at: Cursor) -> Cursor:
             wraps = at.chunk + 1 == self.chunks

@@ -28,9 +28,23 @@ class TmaTile(NamedTuple):
     splits: int = 1
 
     @property
+    def halves_columns(self) -> bool:
+        """Consumers that share a tile take half of its slabs each, unless those are an odd number."""
+        return self.turns == 1 and self.rows % (2 * SLAB) > 0
+
+    @property
     def slabs(self) -> int:
         """Of each consumer."""
-        return self.rows * self.turns // (2 * SLAB)
+        return self.rows // SLAB if self.halves_columns else self.rows * self.turns // (2 * SLAB)
+
+    @property
+    def own_columns(self) -> int:
+        return self.columns // 2 if self.halves_columns else self.columns
+
+    @property
+    def chunks(self) -> int:
+        """Of each consumer's epilogue."""
+        return self.slabs * ceil_div(self.own_columns, CHUNK)
 
 
 class Rings(NamedTuple):
@@ -46,8 +60,8 @@ class Rings(NamedTuple):
 @lru_cache(4096)
 def _rings(tile: TmaTile, step_bytes: int, most: int, buffer_bytes: int, shifts: int, halo: int, memory: int) -> Rings:
     """The buffers get room for a few chunks, but not at the cost of the fourth stage."""
-    rows, columns, slabs = tile.rows, tile.columns, tile.slabs
-    wanted = max(min(slabs * ceil_div(columns, CHUNK), _BUFFERED_BYTES // buffer_bytes), 2)
+    rows, columns = tile.rows, tile.columns
+    wanted = max(min(tile.chunks, _BUFFERED_BYTES // buffer_bytes), 2)
     source_bytes = ceil_div((columns + halo) * step_bytes, SWIZZLE_BYTES) * SWIZZLE_BYTES
     for stages in range(most, 2, -1):
         sources = halo_slots(stages, shifts)
@@ -63,6 +77,7 @@ TILES = (
     *(TmaTile(128, columns, 2) for columns in (64, 96, 128, 160, 192, 208)),
     *(TmaTile(128, columns, 1) for columns in (32, 64, 96, 128, 160, 192, 224, 256)),
     *(TmaTile(192, columns, 2) for columns in (64, 80, 96, 128)),
+    *(TmaTile(192, columns, 1) for columns in (128, 160, 192, 256)),
     *(TmaTile(256, columns, 1) for columns in (96, 128, 144, 192)),
 )
 _CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2)
@@ -139,7 +154,7 @@ class CostModel(NamedTuple):
         return found + [tile._replace(has_halo=True)] * (self.shifts > 1 and counts[0] == 1)
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[TmaTile, float]:
-        shapes = [tile for tile in TILES if tile.columns % SLAB == 0 or not self.has_transposed_columns]
+        shapes = [tile for tile in TILES if tile.own_columns % SLAB == 0 or not self.has_transposed_columns]
         if sizes.is_channels_first and sizes.row_elements:  # its copies and its ragged planes need many kernels already
             shapes = [min(_CHANNELS_FIRST, key=lambda tile: -sizes.columns % tile.columns)]
         allowed = sizes.split_counts(self.steps)
@@ -163,7 +178,7 @@ class CostModel(NamedTuple):
         loop = steps * together(area * self.fill * costs.product, copying, waiting)
         nbytes, instructions = (4, 0) if is_split else (self.output_bytes, self.instructions)
         epilogue = area * tile.turns * (nbytes * costs.store + instructions * costs.operation)
-        epilogue += tile.slabs * ceil_div(tile.columns, CHUNK) * costs.chunk
+        epilogue += tile.chunks * costs.chunk
         later_tile = loop + epilogue if tile.turns == 1 else together(loop, epilogue / 2)
         computing = loop + epilogue + (ceil_div(tiles, device.units) - 1) * later_tile
 
