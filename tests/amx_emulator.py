@@ -66,7 +66,7 @@ class Emulating:
 
 
 def compile_kernel(kernel, device):
-    is_sycl = bool(device.group_lanes)
+    is_sycl = bool(device.largest_group)
     compiler = import_module("gpudnn.backends.sycl.compiler" if is_sycl else "gpudnn.host_fallback.compiler")
     name = "SpirvCpuTarget" if is_sycl else "HostTarget"
     with mock.patch.object(compiler, name, type(name, (Emulating, getattr(compiler, name)), {})):

@@ -5,8 +5,8 @@ from gpudnn.backends.sycl import engine as sycl
 from gpudnn.runtime.offline import OfflineEngine
 
 
-def _intel(units, group_lanes, group_memory, **reported):
-    device = sycl.gpu_device(units, group_lanes, group_memory, argument_bytes=sycl.ARGUMENT_BYTES, **reported)
+def _intel(units, largest_group, group_memory, **reported):
+    device = sycl.gpu_device(units, largest_group, group_memory, argument_bytes=sycl.ARGUMENT_BYTES, **reported)
     return OfflineEngine(sycl.toolchain(device))
 
 

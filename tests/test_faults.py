@@ -215,7 +215,7 @@ def relay(p):
 
 @pytest.mark.parametrize("lanes", [16, 32])
 def test_a_barrier_is_not_copied_into_both_branches(every_engine, lanes):
-    if not every_engine.device.group_lanes:
+    if not every_engine.device.largest_group:
         pytest.skip("this engine has no work-groups")
     plan, src, dst = Plan(every_engine.device), every_engine.array(floats([5, 6])), every_engine.array(floats([0, 0]))
     plan.add(Launch.of(relay, Relay(buffer("src", dnn.f32, 2), buffer("dst", dnn.f32, 2)), 2, lanes))

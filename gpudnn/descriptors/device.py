@@ -15,7 +15,7 @@ class Device:
     units: int  # CPU threads, or GPU multiprocessors
     vector_bytes: int  # the widest access of one thread
     registers: int  # vector registers of a CPU thread; 32-bit registers that a work-item can use without spilling
-    group_lanes: int = 0  # the largest work-group; 0 where there are no work-groups
+    largest_group: int = 0  # in work-items; 0 where there are no work-groups
     group_memory: int = 0  # bytes
     has_f64: bool = True
     features: frozenset[str] = frozenset()  # instruction sets: LLVM's names on a CPU, "sm_80" and "sm_90a" on NVIDIA

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpudnn.api import functions
 from gpudnn.api.reductions import reduce
+from gpudnn.graph.subscripts import axis_labels
 from gpudnn.onnx.shapes import gather
 from gpudnn.onnx.table import operator
 from gpudnn.onnx.values import (
@@ -40,16 +41,6 @@ def gemm(
     return y if c is None or not beta else apply("add", y, c if beta == 1 else apply("mul", c, beta))
 
 
-def _labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """Those of each operand's axes and of the result's, with digits in place of an ellipsis."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = list(zip(left.split(","), ranks, strict=True))
-    digits = "0123456789"[: max(rank - len(term) + 3 if "..." in term else 0 for term, rank in terms)]
-    once = "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
-    operands = [term.replace("...", digits[len(digits) - (rank - len(term) + 3) :]) for term, rank in terms]
-    return operands, right.replace("...", digits) if arrow else digits + once
-
-
 def _arranged(x: Value, labels: str, kept: str) -> Value:
     """With the axes `kept`, in that order. It takes the diagonal of a label that repeats, and sums over the others."""
     while label := next((c for c in labels if labels.count(c) > 1), ""):
@@ -65,7 +56,7 @@ def _arranged(x: Value, labels: str, kept: str) -> Value:
 @operator("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
     """From left to right, each pair is one batched product."""
-    (own, *terms), result = _labels(equation, [x.ndim for x in operands])
+    (own, *terms), result = axis_labels(equation, [x.ndim for x in operands])
     x = lazy(operands[0])
     for position, (y, theirs) in enumerate(zip(map(lazy, operands[1:]), terms, strict=True)):
         needed = result + "".join(terms[position + 1 :])

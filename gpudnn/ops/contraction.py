@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpudnn.descriptors.attributes import PostOp, Quant
 from gpudnn.descriptors.desc import Desc, Shape
 from gpudnn.descriptors.tags import Layout
-from gpudnn.descriptors.types import DataType, f32, f64, promote, s32
+from gpudnn.descriptors.types import DataType, f32, f64, s32
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import Factor, sum_bound
 from gpudnn.kernels.layout.operand import Operand
@@ -35,10 +35,10 @@ class Contraction(Op):
             raise ValueError(f"math must be 'strict' or 'fast', got {self.math!r}")
         return self.math == "fast"
 
-    def _float_type(self, a: DataType, b: DataType) -> DataType:
-        promoted = promote(a, b)
-        lacks_f64 = promoted is f64 and not self.has_f64 and f64 not in (a, b)
-        return f32 if lacks_f64 or not promoted.is_float else promoted
+    @staticmethod
+    def _float_type(chain: Chain, *types: DataType) -> DataType:
+        promoted = chain.promoted(types)
+        return promoted if promoted and promoted.is_float else f32
 
     def _sums(
         self,
@@ -61,7 +61,7 @@ class Contraction(Op):
         types = [operand.dtype for operand in operands]
         bound = sum_bound([Factor(operands[0], zero_point), Factor(operands[1])], depth)
         are_bytes = all(x.bits <= 8 and x.kind in ("signed", "unsigned") for x in types)
-        stored = (f32 if quant else s32) if are_bytes else self._float_type(*types)
+        stored = (f32 if quant else s32) if are_bytes else self._float_type(chain, *types)
         x = chain.computed(stored, *types, bound=bound and max(bound, 2**30))  # most sums then share their kernels
         x = dequantized(chain, x, quant, shape, "src_scale", "weights_scale")
         if bias is not None:

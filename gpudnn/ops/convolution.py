@@ -165,7 +165,7 @@ class ConvolutionBackwardWeights(_Convolving):
         """The problem, and where the bias's gradient goes."""
         src, diff_dst = chain.image("src", self.src), chain.image("diff_dst", self.diff_dst)
         windows, shape = self.windows, as_shape(self.weights_shape)
-        stored, extra = self._float_type(src.dtype, diff_dst.dtype), len(shape) - src.rank
+        stored, extra = self._float_type(chain, src.dtype, diff_dst.dtype), len(shape) - src.rank
         is_channels_last = chain.tensors["src"].layout == channels_last(src.rank)
         usual = Layout((*range(extra + 1), *range(extra + 2, len(shape)), extra + 1)) if is_channels_last else None
         bound = sum_bound([Factor(src), Factor(diff_dst)], diff_dst.size)

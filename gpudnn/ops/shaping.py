@@ -11,6 +11,7 @@ from typing import Any
 from gpudnn.descriptors import resampling
 from gpudnn.descriptors.attributes import PostOp
 from gpudnn.descriptors.desc import Desc
+from gpudnn.descriptors.geometry import check_rank
 from gpudnn.descriptors.limits import MAX_ELEMENTS
 from gpudnn.descriptors.numbers import Number, Scalar, nearest, rounded_to_odd
 from gpudnn.descriptors.resampling import Resampling
@@ -145,8 +146,7 @@ class Resize(Op):
 
     def infer(self, chain: Chain) -> Resizing:
         src, is_nearest = chain.image("src", self.src), self.mode == "nearest"
-        if not 3 <= src.rank <= 5:
-            raise ValueError(f"src must be (batch, channels, *spatial) with 1 to 3 spatial axes, got {src.shape}")
+        check_rank(src.shape)
         if self.mode not in tuple(resampling.MODES):
             raise ValueError(f"mode must be one of {', '.join(resampling.MODES)}; got {self.mode!r}")
         if is_nearest and (self.align_corners or self.antialias):

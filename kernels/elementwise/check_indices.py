@@ -46,7 +46,7 @@ def _either(one: State, other: State) -> State:
 
 class Check(NamedTuple):
     indices: View  # along one axis
-    count: Index
+    length: Index
     stretch: Index
     width: int
     team: Team
@@ -57,14 +57,14 @@ class Check(NamedTuple):
     def starts(self) -> Span:
         """Of this work-item's vectors."""
         first = group_id() * self.stretch
-        stop = minimum(first + self.stretch, self.count)
+        stop = minimum(first + self.stretch, self.length)
         return Span(first + self.team.member() * self.width, stop, self.team.size * self.width)
 
     def no_strays(self) -> Value:
         return constant(0, u32, self.width)
 
     def with_strays(self, strays: Value, start: Index) -> Value:
-        lanes = Lanes(self.width, self.count - start if self.width > 1 else None)
+        lanes = Lanes(self.width, self.length - start if self.width > 1 else None)
         is_stray = (position_of(self.indices.load(Place((start,), 0, lanes)), self.size) >= self.size) & lanes.mask()
         return select(is_stray, 1, strays)
 
@@ -88,7 +88,7 @@ def launch(indices: Operand, size: int, device: Device) -> Launch:
     """It takes the number "ticket", and "dst" is a u64 for each work-group."""
     indices = indices.arranged(tuple(reversed(indices.order())))
     if device.is_gpu:
-        vectors, team = Vectors(device), Team(min(GROUP_SIZE, device.group_lanes))
+        vectors, team = Vectors(device), Team(min(GROUP_SIZE, device.largest_group))
         groups = ceil_div(indices.size, team.size * _FEW_TRIPS)
     else:
         vectors, team = widest(device, 0, [indices]), ALONE

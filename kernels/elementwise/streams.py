@@ -52,5 +52,5 @@ def launch(launches: Sequence[Launch]) -> Launch:
     for each, first in zip(launches, accumulate((x.groups for x in launches), initial=0), strict=False):
         record: Stream = rebuild(each.kernel.structure, iter(each.arguments))
         parts.append(record._replace(sweep=record.sweep._replace(first_group=argument(first))))
-    groups, lanes = sum(x.groups for x in launches), launches[0].kernel.lanes
-    return Launch.of(streams, Streams(tuple(parts[:-1]), parts[-1]), groups, lanes)
+    groups, group_size = sum(x.groups for x in launches), launches[0].kernel.group_size
+    return Launch.of(streams, Streams(tuple(parts[:-1]), parts[-1]), groups, group_size)

@@ -189,7 +189,7 @@ def launch(output: Output, device: Device) -> Launch:
     src, dst = output.inputs[source], output.dst
     if device.is_gpu:
         tiles = _tile_shape(src, dst)
-        work_items = min(GROUP_SIZE, device.group_lanes)
+        work_items = min(GROUP_SIZE, device.largest_group)
         widths = [widest(device, axis, [x], min(tiles[axis], 8)).width for axis, x in enumerate((src, dst))]
     else:
         # Whole cache lines, even if one takes two registers: half a line is fetched twice, and streams out very slowly.

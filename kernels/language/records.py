@@ -143,7 +143,7 @@ class Kernel:
 
     body: Callable[[Any], None]
     structure: Structure
-    lanes: int  # work-items in a work-group
+    group_size: int  # in work-items
     index_bits: int
     residents: int = 0  # work-groups that should fit a multiprocessor at once, which caps registers; 0 for no cap
     is_split: bool = False  # whether it runs as several launches, whose last argument is their first work-group
@@ -156,7 +156,7 @@ class Kernel:
 
     @cached_property
     def key(self) -> str:
-        launch = self.lanes, self.index_bits, self.residents, self.is_split, self.sub_group
+        launch = self.group_size, self.index_bits, self.residents, self.is_split, self.sub_group
         return f"{spell(self.body)}{launch}({spell(self.structure)})"
 
     def __eq__(self, other: object) -> bool:
@@ -176,7 +176,7 @@ class Launch(NamedTuple):
 
     def parts(self) -> list[Launch]:
         """The same work as launches that a GPU's driver accepts."""
-        most = MOST_WORK_ITEMS // self.kernel.lanes
+        most = MOST_WORK_ITEMS // self.kernel.group_size
         if self.groups <= most:
             return [self]
         kernel = replace(self.kernel, index_bits=64, is_split=True)
@@ -201,7 +201,7 @@ class Launch(NamedTuple):
         body: Callable[[Any], None],
         record: Any,
         groups: int,
-        lanes: int = 1,
+        group_size: int = 1,
         residents: int = 0,
         shared_bytes: int = 0,
         sub_group: int = 0,
@@ -210,6 +210,6 @@ class Launch(NamedTuple):
         structure = flatten(record, leaves)
         pairs = zip(slots(structure), leaves, strict=True)
         reaches = [leaf.reach if slot.space else abs(leaf) for slot, leaf in pairs if slot.space or slot.dtype is INDEX]
-        narrow = lanes > 1 and max(groups * lanes, *reaches) < _NARROW_LIMIT
-        kernel = Kernel(body, structure, lanes, 32 if narrow else 64, residents, sub_group=sub_group)
+        narrow = group_size > 1 and max(groups * group_size, *reaches) < _NARROW_LIMIT
+        kernel = Kernel(body, structure, group_size, 32 if narrow else 64, residents, sub_group=sub_group)
         return cls(kernel, groups, tuple(leaves), shared_bytes)

@@ -235,7 +235,7 @@ def schedule(
     columns, rows = trips[0], prod(trips[1:])
     share: Stretches | Team
     if device.is_gpu:
-        share = team if team.size > 1 else Team(1, min(GROUP_SIZE, device.group_lanes))
+        share = team if team.size > 1 else Team(1, min(GROUP_SIZE, device.largest_group))
         groups, work_items = ceil_div(rows * columns, share.count), share.count * share.size
     else:
         share, groups, work_items = *_stretches(rows, columns, cpu_groups(device, rows * columns * work)), 1

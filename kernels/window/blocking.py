@@ -59,7 +59,7 @@ class Blocking(NamedTuple):
 
 
 def small_groups(device: Device) -> Device:
-    return replace(device, group_lanes=min(device.group_lanes, _WORK_ITEMS))
+    return replace(device, largest_group=min(device.largest_group, _WORK_ITEMS))
 
 
 def _row_run(window: Window) -> int:

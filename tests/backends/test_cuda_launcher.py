@@ -24,7 +24,7 @@ class Config(ctypes.Structure):
 
 def launch_of(groups, *arguments):
     slots = [SimpleNamespace(space=isinstance(x, Buffer), dtype=getattr(x, "dtype", dnn.s64)) for x in arguments]
-    kernel = SimpleNamespace(lanes=128, slots=slots)
+    kernel = SimpleNamespace(group_size=128, slots=slots)
     return SimpleNamespace(kernel=kernel, groups=groups, shared_bytes=48, arguments=arguments)
 
 

@@ -64,7 +64,7 @@ def test_a_launch_runs_in_parts(every_engine, monkeypatch):
     values = np.arange(3 * 100_003, dtype=np.int32).reshape(-1, 3)
     x, row, y = (every_engine.array(array) for array in (values, values[1], values * 0))
     (whole,) = dnn.Binary(every_engine, "add", dnn.describe(x), dnn.describe(row)).plan.launches
-    monkeypatch.setattr(records, "MOST_WORK_ITEMS", whole.kernel.lanes * max(1, whole.groups // 3))
+    monkeypatch.setattr(records, "MOST_WORK_ITEMS", whole.kernel.group_size * max(1, whole.groups // 3))
     assert len(whole.parts()) >= min(3, whole.groups)
     dnn.Binary(every_engine, "add", dnn.describe(x), dnn.describe(row))(a=x, b=row, dst=y)
     assert_array_equal(dnn.to_numpy(y), values + values[1])
@@ -73,7 +73,7 @@ def test_a_launch_runs_in_parts(every_engine, monkeypatch):
 def test_the_parts_of_a_huge_launch_fit_an_int_and_cover_it():
     (whole,) = dnn.Binary(HOPPER, "add", Desc((2**40 // 3, 3), dnn.u8), Desc((3,), dnn.u8)).plan.launches
     parts = whole.parts()
-    assert len(parts) > 1 and all(0 < part.groups * part.kernel.lanes < 2**31 for part in parts)
+    assert len(parts) > 1 and all(0 < part.groups * part.kernel.group_size < 2**31 for part in parts)
     ends = np.cumsum([part.groups for part in parts]).tolist()
     assert [part.arguments[-1] for part in parts] + [whole.groups] == [0, *ends]
 

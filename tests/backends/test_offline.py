@@ -210,7 +210,7 @@ def test_intel_s_gpus_accept(sycl, name, tmp_path):
     """The driver builds these for Iris Xe and Arc, in test_intel_driver_launches.py, but does not tell of spills."""
     for kernel in kernels_of(PROBLEMS[name](INTEL)):
         spirv = INTEL.toolchain.build(kernel)
-        assert kernel.lanes <= INTEL.device.group_lanes
+        assert kernel.group_size <= INTEL.device.largest_group
         assert not has_float64(spirv)
         is_tile = kernel.body.__name__.startswith("tiled")
         assert spills_on_intel(kernel, spirv, INTEL_MODELS if is_tile else ["pvc"], tmp_path) == [] or not is_tile

@@ -27,6 +27,7 @@ ARITHMETIC = [
     "return xp.outer(v, v), xp.add.outer(v, x), xp.cross(x[:, :3], y[:, 3:])",
     "return xp.einsum('...j,...j->...', x, v), xp.einsum('i,j->ji', v, v), xp.tensordot(x, y, ([0], [0]))",
     "w = xp.tile(x, 4); return xp.einsum('ij,kj->ki', w, w[:3])",
+    "return xp.einsum('...j,...j', x, v), xp.einsum('i...,i...', x, y)",
 ]
 ONLY_NUMPY = [
     "return xp.divide(x, y, out=xp.zeros_like(x), where=y > 0), xp.add(x, y, dtype='f8'), xp.maximum.reduce(x)",

@@ -165,7 +165,7 @@ def test_any_shape_fills_a_gpu(shape, axis):
     device = hardware.HOPPER.device
     for op in (ops.Reduce("sum", Desc(shape), axis), ops.Softmax(Desc(shape), axis)):
         first = plan(op, device).plan.launches[0]
-        assert first.groups >= 4 * device.units and first.groups * first.kernel.lanes <= np.prod(shape) // 2
+        assert first.groups >= 4 * device.units and first.groups * first.kernel.group_size <= np.prod(shape) // 2
 
 
 def test_a_graph_s_reduction_computes_its_source_and_may_wrap(every_engine):

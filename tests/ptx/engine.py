@@ -57,5 +57,5 @@ class Interpreted(Program):
             work_group = partial(SpecializedWorkGroup, maps=maps) if any(maps) else WorkGroup
             for group in range(launch.groups):
                 code = _code(launch.kernel, self.engine.device)
-                work_group(code, group, launch.kernel.lanes, launch.shared_bytes, parameters, tensors).run()
+                work_group(code, group, launch.kernel.group_size, launch.shared_bytes, parameters, tensors).run()
         return self.engine

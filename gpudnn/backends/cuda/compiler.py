@@ -51,7 +51,7 @@ def compile_ptx(kernel: Kernel, device: Device) -> str:
     body, record = numba_types.for_numba(kernel, PtxTarget(device, kernel.index_bits, kernel.is_split))
     number, suffix = re.findall(r"sm_(\d+)(a?)", architecture(device))[0]
     capability = (*divmod(int(number), 10), *suffix)
-    bounds = (kernel.lanes, kernel.residents) if kernel.residents else kernel.lanes
+    bounds = (kernel.group_size, kernel.residents) if kernel.residents else kernel.group_size
     ptx, _ = _numba_cuda().compile_ptx(body, types.void(record), cc=capability, launch_bounds=bounds)
     ptx = ptx.replace(re.findall(r"\.entry\s+([\w$]+)", ptx)[0], ENTRY)
     if starts_early(device):

@@ -122,7 +122,7 @@ class _OnStream(Cupy):
     """For an array that names a stream of its own. The engine orders a call with that stream, before and after."""
 
     def __init__(self, stream: Stream) -> None:
-        self.own_stream = stream
+        self.own_stream: Stream = stream
 
     def current_stream(self, engine: Any) -> Stream:
         return self.own_stream

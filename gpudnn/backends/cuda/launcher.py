@@ -39,7 +39,7 @@ def jobs_of(launches: Iterable[tuple[int, Launch]], template: Callable[[TensorMa
     words: list[Word] = []
     for function, launch in launches:
         sizes = struct.unpack(
-            "4Q", struct.pack("8I", launch.groups, 1, 1, launch.kernel.lanes, 1, 1, launch.shared_bytes, 0)
+            "4Q", struct.pack("8I", launch.groups, 1, 1, launch.kernel.group_size, 1, 1, launch.shared_bytes, 0)
         )
         config = *sizes, STREAM, ctypes.addressof(_EARLY_START), int(early)
         maps = [x.tensor_map if isinstance(x, Buffer) else None for x in launch.arguments]

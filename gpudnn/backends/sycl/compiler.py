@@ -182,7 +182,7 @@ def _translate(module: llvm.ModuleRef, options: Sequence[str]) -> bytes:
 def compile_kernel(kernel: Kernel, device: Device) -> bytes:
     if reason := missing_compiler():
         raise CannotCompile(reason)
-    is_vectorized = not device.is_gpu and kernel.lanes == 1
+    is_vectorized = not device.is_gpu and kernel.group_size == 1
     target = (SpirvCpuTarget if is_vectorized else SpirvTarget)(device, kernel.index_bits, kernel.is_split)
     body = (dpex_adapter if dpex_adapter.is_usable() else lowering).lower(kernel, target)
     module = _with_entry(body, kernel, device)

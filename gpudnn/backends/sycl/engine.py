@@ -43,16 +43,16 @@ def toolchain(device: Device) -> Toolchain:
     return Toolchain("gpudnn.backends.sycl.compiler", ("numba", "llvmlite", "numba-dpex", "dpcpp-llvm-spirv"), device)
 
 
-def gpu_device(units: int, group_lanes: int, group_memory: int, **reported: Any) -> Device:
+def gpu_device(units: int, largest_group: int, group_memory: int, **reported: Any) -> Device:
     """Intel's threads have 128 registers of 8 or 16 lanes, and their compiler keeps a good part for addresses."""
-    return Device(True, units, 16, 72, group_lanes, group_memory, **reported)
+    return Device(True, units, 16, 72, largest_group, group_memory, **reported)
 
 
 def build_options(kernel: Kernel, device: Device) -> str:
     options = ["-cl-fp32-correctly-rounded-divide-sqrt"]
     # GPUs with no sub-groups of 8 (Max, Xe2) can trade half of their threads for registers, or the int8 tile spills.
     # So can Arc, and a kernel that sets the size of its sub-groups is written for that.
-    is_crowded = 8 not in device.sub_group_sizes and 0 < kernel.residents * kernel.lanes <= 512
+    is_crowded = 8 not in device.sub_group_sizes and 0 < kernel.residents * kernel.group_size <= 512
     if device.is_gpu and (is_crowded or kernel.sub_group):
         options.append("-ze-opt-large-register-file")
     if device.is_gpu and device.allocation_bytes > 1 << 32:  # Arc and Iris Xe would address it with 32 bits
@@ -77,7 +77,7 @@ def _describe(device: Any) -> Device:
         )
     left_out = _DRIVER_CAPS.get(os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""), ())
     processor = cpu.describe(device.max_compute_units, cpu.usable_features(left_out))
-    return replace(processor, group_lanes=limits[0], group_memory=limits[1], **reported)
+    return replace(processor, largest_group=limits[0], group_memory=limits[1], **reported)
 
 
 @cache
@@ -242,8 +242,8 @@ class SyclEngine(Engine):
         for other in depends:
             events.append(other) if isinstance(other, self._event_type) else other.wait()
         try:
-            for kernel, arguments, work_items, lanes in calls:
-                event = queue.submit_async(kernel, arguments, work_items, lanes, events)
+            for kernel, arguments, work_items, group_size in calls:
+                event = queue.submit_async(kernel, arguments, work_items, group_size, events)
                 events = [event]
         except Exception as error:
             raise DeviceError(f"SYCL could not launch a kernel: {error}") from error

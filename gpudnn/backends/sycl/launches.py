@@ -38,8 +38,8 @@ def caller(engine: Any, launch: Launch, buffers: Sequence[str]) -> Caller:
     """Settles all of a launch's arguments but the tensors and the scalars."""
     from dpctl import RawKernelArg
 
-    kernel, lanes = engine.kernel(launch.kernel), [launch.kernel.lanes]
-    work_items, has_table = [launch.groups * launch.kernel.lanes], takes_a_table(launch.kernel, engine.device)
+    kernel, group_size = engine.kernel(launch.kernel), [launch.kernel.group_size]
+    work_items, has_table = [launch.groups * launch.kernel.group_size], takes_a_table(launch.kernel, engine.device)
     pointers = [x for x in launch.arguments if isinstance(x, Buffer) and takes_allocations(engine.device)]
     positions = [buffers.index(x.name) for x in pointers]
     pack = packer(words_of(launch) + [("q", 0)] * (-len(launch.arguments) % BUNDLE_WORDS), buffers)
@@ -54,6 +54,6 @@ def caller(engine: Any, launch: Launch, buffers: Sequence[str]) -> Caller:
         else:
             for bundle in bundles:
                 arguments.append(RawKernelArg(words[bundle]))
-        return kernel, arguments, work_items, lanes
+        return kernel, arguments, work_items, group_size
 
     return call

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import re
 from functools import partial, reduce
 from math import prod
-from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,15 @@ from gpudnn.graph.library.arithmetic import isclose, where
 from gpudnn.graph.library.table import FUNCTIONS, checked_axis, floats, lazy, records, require
 from gpudnn.graph.library.viewing import along, astype, indexed, ravel, reshape, viewed
 from gpudnn.graph.selections import Selection, selection_of
+from gpudnn.graph.subscripts import axis_labels
 from gpudnn.graph.trace import Trace
 
 _REDUCTIONS = {name: name for name in ("sum", "mean", "prod", "max", "min", "argmax", "argmin", "any", "all")}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 REDUCING_UFUNCS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _LONGEST_SCAN, _LEAST_SCANNED = 512, 1 << 18  # elements of a line, and in all
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_SUBSCRIPTS = re.compile(f"{_TERM}(,{_TERM})*(->{_TERM})?")
 _FEW_TERMS = 16  # up to which a contraction is quicker as a sum of products than as a product of matrices
 
 
@@ -169,24 +171,12 @@ def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
     return _contracted(trace, [(a, [*range(a.ndim)]), (b, labels)], kept)
 
 
-def _spelt_out(subscripts: str, operands: Sequence[Any]) -> str:
-    """With letters in place of each "...", where the output is given."""
-    inputs, arrow, output = subscripts.partition("->")
-    if "..." not in output:
-        return subscripts
-    pairs = zip(inputs.split(","), operands, strict=True)
-    ranks = [(term, x.ndim - len(term) + 3 if "..." in term else 0) for term, x in pairs]
-    spare = "".join(x for x in ascii_letters if x not in subscripts)[: max(rank for _, rank in ranks)]
-    terms = [term.replace("...", spare[len(spare) - rank :], 1) for term, rank in ranks]
-    return ",".join(terms) + arrow + output.replace("...", spare, 1)
-
-
 @records()
 def einsum(trace: Trace, subscripts: str, *operands: Any, optimize: Any = False) -> Any:
-    inputs, arrow, output = _spelt_out(subscripts.replace(" ", ""), operands).partition("->")
-    letters, terms = inputs.replace(",", ""), inputs.split(",")
-    output = output if arrow else "".join(sorted(x for x in letters if letters.count(x) == 1))
-    require(letters.isascii() and letters.isalpha() and all(len({*x}) == len(x) for x in [*terms, output]))
+    require(_SUBSCRIPTS.fullmatch(subscripts.replace(" ", "")))
+    terms, output = axis_labels(subscripts, [getattr(x, "ndim", 0) for x in operands])
+    letters = "".join(terms)
+    require(all(len({*x}) == len(x) for x in [*terms, output]) and {*filter(str.isdigit, letters)} <= {*output})
     require({*output} <= {*letters} and (len(terms) > 1 or len(output) < len(letters)), "it would be a view")
     require(len(terms) < 3 or not optimize)
     return _contracted(trace, [*zip(operands, map(list, terms), strict=True)], [*output])

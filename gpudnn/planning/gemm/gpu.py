@@ -25,7 +25,7 @@ _FEW_PRODUCTS = 1 << 27  # for which reading scattered weights costs less than a
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:
-    return degenerate(gemm) or (None if device.group_lanes else "this engine has no work-groups")
+    return degenerate(gemm) or (None if device.largest_group else "this engine has no work-groups")
 
 
 def wants_copy(gemm: Gemm, device: Device) -> str | None:

@@ -22,7 +22,7 @@ _LEAST_ACCESS, _SECTOR = 4, 32  # bytes that are worth a load: of one work-item,
 
 
 def _usual_group(lines: Lines) -> int:
-    return min(GROUP_SIZE, lines.device.group_lanes)
+    return min(GROUP_SIZE, lines.device.largest_group)
 
 
 def _shortfall(lines: Lines, size: int) -> int:
@@ -97,13 +97,13 @@ def holding_route(lines: Lines) -> Route | None:
         route = lines.route(_held(lines), Team(size, max(_usual_group(lines) // size, 1)))
         return route._replace(walk=route.walk._replace(bundle=_held(lines), whole=0))
     team = _holding_along(lines) if lines.is_along else _holding_across(lines)
-    largest = min(device.group_lanes, 1024 if lines.is_along and device.sub_group_sizes == (32,) else 512)
+    largest = min(device.largest_group, 1024 if lines.is_along and device.sub_group_sizes == (32,) else 512)
     return lines.route(_held(lines), team) if team.size * team.count <= largest else None
 
 
 def passes_route(lines: Lines) -> Route:
     """A whole work-group goes down each line twice. A large one has fewer lines under way, so more stay in L2."""
-    size = _usual_group(lines) if lines.lengths_vary else min(2 * GROUP_SIZE, lines.device.group_lanes)
+    size = _usual_group(lines) if lines.lengths_vary else min(2 * GROUP_SIZE, lines.device.largest_group)
     bundle = max(min(_held(lines) * GROUP_SIZE // max(size, GROUP_SIZE), _PASSES_BUNDLE), 1)
     return lines.route(bundle, Team(size), may_be_short=False)
 

@@ -120,7 +120,7 @@ def _plan_tiles(plan: Plan, problem: Filter) -> None:
 def _vectors(problem: Filter, device: Device) -> tuple[int, int]:
     """Their width, and how many are computed together. A row holds at least that many."""
     width = device.lanes(problem.dtype)
-    width = min(width, 16) if device.group_lanes else width  # SPIR-V has none wider
+    width = min(width, 16) if device.largest_group else width  # SPIR-V has none wider
     options = [(width, 4), (width, 2), (min(width, 16), 1), (min(width, _SHORTEST_LINE), 1)]
     if problem.src.shape[LINE] >= 32 * width and (problem.weights or problem.taps or problem.dtype.nbytes(width) < 64):
         return width, 8  # which hide the latency of a long chain, and the cost of a loop

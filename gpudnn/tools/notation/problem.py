@@ -73,6 +73,13 @@ def read_keys(text: str, known: str, *required: str) -> dict[str, int]:
     return keys
 
 
+def spatial_axes(present: str) -> str:
+    """The axis to read each size from. The first that is present sets the rank. If it is alone, the others copy it."""
+    if present in ("dh", "dw"):
+        raise ValueError("with a d axis, expected both h and w, or neither")
+    return {"d": "ddd", "h": "hh"}.get(present, present)
+
+
 def read_size(digits: str) -> int:
     if int(digits) < 0:
         raise CannotRun(f"the number {excerpt(digits)} is negative")

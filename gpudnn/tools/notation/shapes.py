@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpudnn.descriptors.desc import Shape, broadcast_shapes
-from gpudnn.tools.notation.problem import AXES, CannotRun, Problem, check_shapes, read_keys, read_size
+from gpudnn.tools.notation.problem import AXES, CannotRun, Problem, check_shapes, read_keys, read_size, spatial_axes
 
 _SHAPE = re.compile(r"[0-9]+(x[0-9]+)*")
 _EPS = re.compile(r"eps([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)_?")
@@ -97,11 +97,9 @@ class ImageProblem(Problem):
     def read(cls, text: str) -> ImageProblem:
         keys, eps = read_keys(_EPS.sub("", text), "mb|ic|g|[io][dhw]", "ic"), _EPS.findall(text)
         present = "".join(axis for axis in AXES if "i" + axis in keys)
-        if present in ("dh", "dw"):
-            raise ValueError("with a d axis, expected both h and w, or neither")
+        axes = spatial_axes(present)
         if (resampled := "".join(axis for axis in AXES if "o" + axis in keys)) not in ("", present):
             raise ValueError(f"it has input sizes for the axes {present!r}, but output sizes for {resampled!r}")
-        axes = {"d": "ddd", "h": "hh"}.get(present, present)
         src = (keys.get("mb", 2), keys["ic"], *(keys["i" + axis] for axis in axes))
         outputs = tuple(keys["o" + axis] for axis in axes if resampled)
         return cls(src, outputs, keys.get("g"), float(eps[-1]) if eps else None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from gpudnn.descriptors.desc import Shape
 from gpudnn.descriptors.window import Window
-from gpudnn.tools.notation.problem import AXES, CannotRun, Problem, check_shapes, read_keys
+from gpudnn.tools.notation.problem import AXES, CannotRun, Problem, check_shapes, read_keys, spatial_axes
 
 _KEYS = "mb|ic|oc|g|[iokspd][dhw]"
 
@@ -147,11 +147,8 @@ class DeconvProblem(ConvProblem):
 
 
 def _axes(keys: dict[str, int], telling: str) -> str:
-    """The first axis present sets the rank. If it is the only one, the others copy it."""
-    present = "".join(x for x in AXES if keys.get("s" + x, 1) != 1 or any(keys.get(key + x) for key in telling))
-    if present in ("dh", "dw"):
-        raise ValueError("with a d axis, expected both h and w, or neither")
-    return {"d": "ddd", "h": "hh"}.get(present, present)
+    present = (x for x in AXES if keys.get("s" + x, 1) != 1 or any(keys.get(key + x) for key in telling))
+    return spatial_axes("".join(present))
 
 
 def _window(keys: dict[str, int], axis: str) -> Window:

@@ -64,7 +64,7 @@ def tiles(groups: Groups, device: Device) -> dict[Tile, Groups]:
     for tile, efficiency in _TILES.items():
         memory = (BLOCK_KEYS * (tile.rows + 4) + 2 * _STEP * (BLOCK_KEYS + 4)) * 4 + _SPARE_BYTES
         spills = tile.accumulators(groups) > device.registers * 2 // 3 or (_is_cramped(device) and tile.rows < 32)
-        if spills or memory > device.group_memory or tile.work_items > device.group_lanes:
+        if spills or memory > device.group_memory or tile.work_items > device.largest_group:
             continue
         count = groups.count * ceil_div(groups.rows, tile.rows)
         for splits in groups.split_counts(BLOCK_KEYS, ceil_div(8 * device.units, count)):

@@ -112,9 +112,9 @@ class Shape(NamedTuple):
             run //= 2
         busy = _BUSY * device.units // vectors.shape[_OUTER]  # each further vector makes a team's merge dearer
         wanted = max(ceil_div(busy, gemm.groups * places), run if along == _DEPTH else 1)
-        largest = min(512, device.group_lanes) // (min(run, power_of_two_above(places)) if along == _OUTER else 1)
+        largest = min(512, device.largest_group) // (min(run, power_of_two_above(places)) if along == _OUTER else 1)
         size = min(power_of_two_above(min(wanted, ceil_div(steps, 2))), largest)
-        count = max(128 // size, min(512, device.group_lanes) // largest)
+        count = max(128 // size, min(512, device.largest_group) // largest)
         return Shape(matrix, vectors, axis, loads, Team(size, count, along == _OUTER))
 
     @property

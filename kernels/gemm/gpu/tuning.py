@@ -63,7 +63,7 @@ def tile_cycles(gemm: Sizes, device: Device) -> dict[FmaTile, float]:
         tile = full._replace(depth=full.depth // words) if full.own_rows > 4 else full
         memory = 2 * tile.depth * (tile.rows + tile.columns + 8) * 4 * words
         spills = tile.registers(gemm.dtype) > most_registers and tile.own_rows > 4  # the smallest share has to do
-        if spills or memory > device.group_memory or tile.work_items > device.group_lanes:
+        if spills or memory > device.group_memory or tile.work_items > device.largest_group:
             continue
         tiles = gemm.groups * ceil_div(gemm.rows, tile.rows) * ceil_div(gemm.columns, tile.columns)
         for splits in gemm.split_counts(ceil_div(gemm.depth, tile.depth), part=1 << 10):
