@@ -39,10 +39,16 @@ def convert(x: Value | Wide, dtype: DataType) -> Any:
     if is_narrow_float(dtype):
         return narrow_float(_round_to_odd(x), dtype)
     if dtype.is_float:
-        return x.cast(dtype)
+        return to_double(x) if x.dtype is f32 else x.cast(dtype)
     if dtype.bits > 64:
         return _float_to_wide(x, dtype) if x.dtype.is_float else Wide.of(x, dtype)
     return round_to_integer(x, dtype) if x.dtype.is_float else _saturate(x, dtype)
+
+
+@shortcut
+def to_double(x: Value) -> Value:
+    """From f32."""
+    return x.cast(f64)
 
 
 @shortcut

@@ -147,6 +147,10 @@ class PtxTarget(Target):
         text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
         return vector([half for word in words for half in ptx(text, [f32, f32], word)][: x.width])
 
+    def to_double(self, x: Value) -> Value:
+        """NVVM would fold the conversion into a vector's load, as an instruction that does not exist."""
+        return vector([ptx("cvt.f64.f32 $0, $1;", [f64], lane)[0] for lane in x.lanes()])
+
     def narrow_float(self, x: Value, dtype: DataType) -> Value | None:
         """The instruction for f8_e5m2 is left out: it saturates, though that type has infinity."""
         spelt = {
