@@ -273,10 +273,10 @@ def ptx_of(target, kernel):
 
     ptx = cuda_compiler.compile_ptx(kernel, target.device)
     assert len(re.findall(r"\.param ", re.search(rf"\.entry {ENTRY}\(.*?\)", ptx, re.S)[0])) == len(kernel.slots)
-    cubin, log = cuda_compiler.assemble(ptx, target.device)
-    assert cubin.startswith(b"\x7fELF")
+    assembled = cuda_compiler.assemble(ptx, target.device)
+    assert assembled.cubin.startswith(b"\x7fELF")
     if "mma" in ptx:
-        assert " 0 bytes spill stores" in log and "Performance Loss" not in log, f"{kernel.body.__name__}: {log}"
+        assert not assembled.spilled_bytes and "Performance Loss" not in assembled.log, kernel.body.__name__
     return ptx
 
 

@@ -196,17 +196,3 @@ def test_a_strided_transposed_convolution_is_one_launch(target, layout, size, ke
 def test_a_matrix_times_few_vectors(any_gpu, call):
     assert [x.kernel.body.__name__ for x in call.primitive(any_gpu).plan.launches] == ["matrix_vector"]
     call.check(any_gpu)
-
-
-@pytest.mark.parametrize("impl", ["tensor_core_f64", "tiled"])
-@pytest.mark.parametrize("target", [hardware.AMPERE, hardware.HOPPER], ids=["Ampere", "Hopper"])
-def test_large_f64_products_spill_no_register(target, impl):
-    pytest.importorskip("numba_cuda")
-    from gpudnn.backends.cuda import compiler
-
-    matrix, image = dnn.Desc((4096, 4096), f64), dnn.Desc((64, 64, 56, 56), f64)
-    product = dnn.Matmul(target, matrix, matrix, impl=impl)
-    layer = dnn.Convolution(target, image, dnn.Desc((64, 64, 3, 3), f64, "any"), padding=1, impl=impl)
-    for primitive in product, layer:
-        ptx = compiler.compile_ptx(primitive.plan.launches[0].kernel, target.device)
-        assert " 0 bytes spill stores" in compiler.assemble(ptx, target.device).log

@@ -1,14 +1,12 @@
 """Hopper's pipeline, on a GPU and in the interpreter, with so few work-groups that each takes many tiles."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpudnn.kernels.gemm.tensor_core import tuning as copy_tuning
 from gpudnn.kernels.gemm.tma.tuning import TILES, TmaTile
 from gpudnn.kernels.plan import Direction, Plan
-from hardware import AMPERE, HOPPER
+from hardware import HOPPER
 from harness import Stored, make_call
 from numpy.testing import assert_array_equal
 from test_tensor_core import CALLS, RNG, conv, data, force, gradient, interpret, tile_id  # noqa: F401
@@ -151,25 +149,3 @@ def test_launches_take_turns_in_their_direction():
     product, joined = dnn.Matmul(HOPPER, *[Desc((2048, 2048), bf16)] * 2).plan, Plan(HOPPER.device)
     joined.add(*product.launches * 3)
     assert (directions(product), directions(joined)) == ([0], [0, 1, 0])
-
-
-def largest(tiles):
-    """For each way of sharing a tile, the one with the most accumulators."""
-    return list({(x.rows, x.slabs): x for x in sorted(tiles, key=lambda x: x.columns)}.values())
-
-
-@pytest.mark.parametrize(
-    ("target", "tile"),
-    [(HOPPER, x) for x in largest(TILES) + largest(copy_tuning.TILES)] + [(AMPERE, copy_tuning.TILES[-1])],
-    ids=lambda x: tile_id(x) if isinstance(x, tuple) else max(x.device.features),
-)
-def test_no_kernel_spills_or_serializes_its_multiplies(target, tile, monkeypatch):
-    """Either would leave the result right, and make the kernel many times slower."""
-    pytest.importorskip("numba_cuda")
-    from gpudnn.backends.cuda import compiler
-
-    force(tile, monkeypatch)
-    (launch,) = conv(padding=1).primitive(target).plan.launches
-    log = compiler.assemble(compiler.compile_ptx(launch.kernel, target.device), target.device).log
-    assert re.findall(r"(\d+) bytes (?:stack|spill)", log) == ["0"] * 3
-    assert "Performance Loss" not in log

@@ -16,8 +16,8 @@ from gpudnn.kernels.gemm.gpu.sizes import Model, Sizes
 from gpudnn.kernels.gemm.im2col import has_plain_windows
 from gpudnn.kernels.gemm.problem import CHANNEL, GROUP, IC, IMAGE, OC, TAP, Conv, Gemm, used_taps
 from gpudnn.kernels.gemm.tensor_core import setup
+from gpudnn.kernels.gemm.tensor_core.registers import Room, room
 from gpudnn.kernels.gemm.tensor_core.setup import Operands
-from gpudnn.kernels.gemm.tensor_core.units import sums_by_steps
 from gpudnn.kernels.gemm.tma import setup as tma
 from gpudnn.kernels.gemm.tma import tuning as tma_tuning
 from gpudnn.kernels.gemm.tma.operands import Product
@@ -130,13 +130,12 @@ class _Pipelines(NamedTuple):
 
     copying: Model
     tma: tma_tuning.CostModel | None
-    doubles_accumulators: bool
+    room: Room
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[Any, float]:
         copying, by_tma = self.copying(sizes, device), self.tma(sizes, device) if self.tma else {}
-        if self.doubles_accumulators:
-            copying = {tile: cycles for tile, cycles in copying.items() if tile.accumulators <= 32}
-            by_tma = {tile: cycles for tile, cycles in by_tma.items() if tile.slabs * tile.own_columns <= 192}
+        copying = {tile: cycles for tile, cycles in copying.items() if tile.accumulators <= self.room.copying}
+        by_tma = {tile: cycles for tile, cycles in by_tma.items() if tile.accumulators <= self.room.tma}
         if by_tma and sizes.is_channels_first and sizes.row_elements:  # only splits share kernels with ragged planes
             copying = {tile: cycles for tile, cycles in copying.items() if tile.splits > 1}
         return {**copying, **by_tma}
@@ -144,9 +143,7 @@ class _Pipelines(NamedTuple):
 
 def _add_launches(plan: Plan, operands: Operands) -> None:
     device, product = plan.device, Product.of(*operands)
-    model = _Pipelines(
-        operands.cost_model(device), tma.cost_model(product, device), sums_by_steps(operands.gemm.src.dtype)
-    )
+    model = _Pipelines(operands.cost_model(device), tma.cost_model(product, device), room(operands.gemm))
     tile = choose_tile(plan, model, Sizes.of(*operands), device, model._replace(tma=model.tma and model.tma.typical()))
 
     def launch(part: Gemm) -> Launch:

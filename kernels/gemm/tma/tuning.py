@@ -42,6 +42,11 @@ class TmaTile(NamedTuple):
         return self.columns // 2 if self.halves_columns else self.columns
 
     @property
+    def accumulators(self) -> int:
+        """Of each thread."""
+        return self.slabs * self.own_columns // 2
+
+    @property
     def chunks(self) -> int:
         """Of each consumer's epilogue."""
         return self.slabs * ceil_div(self.own_columns, CHUNK)
