@@ -75,6 +75,12 @@ def test_padding_holds_the_zero_point(every_engine):
     assert_holds(result, np.zeros((1, 8, 9, 9)))
 
 
+def test_groups_may_cut_through_the_blocks_of_a_zero_point(every_engine):
+    src, weights = stored(RNG.integers(0, 9, (1, 6, 5, 5)), dnn.u8), stored(whole_numbers(4, 3, 3, 3), dnn.s8)
+    quant = dnn.Quant(src_zero_point=stored(np.arange(6), dnn.s32, "A4a"))
+    make_call("conv", src, weights, groups=2, padding=1, quant=quant).check(every_engine)
+
+
 @pytest.mark.parametrize("name", ["groups", "stride", "dilation", "kernel"])
 def test_a_parameter_of_zero_is_refused_by_name(engine, name):
     x = engine.array(whole_numbers(1, 1, 3, 3))

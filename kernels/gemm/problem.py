@@ -201,7 +201,7 @@ class Conv(_OfWeights):
         return self.weights.shape[GROUP]
 
     def as_gemm(self) -> Gemm:
-        """With several groups, the source's channels must not be blocked."""
+        """With several groups, the channels of the source and of its zero point must not be blocked."""
         spatial, groups, zero_point = range(2, self.src.rank), self.groups, self.zero_point
         if groups == 1:
             src = self.src.arranged((), 1, 0, *spatial)

@@ -22,7 +22,10 @@ from gpudnn.planning.window import depthwise
 
 
 def _as_gemm(plan: Plan, conv: Conv) -> Gemm:
-    return replace(conv, src=unblocked(plan, conv.src, 1) if conv.groups > 1 else conv.src).as_gemm()
+    if conv.groups > 1:
+        zero_point = unblocked(plan, conv.zero_point, 0) if isinstance(conv.zero_point, Operand) else conv.zero_point
+        conv = replace(conv, src=unblocked(plan, conv.src, 1), zero_point=zero_point)
+    return conv.as_gemm()
 
 
 def _prepared(plan: Plan, problem: tuple[Conv, int, str]) -> Conv:
