@@ -1,8 +1,9 @@
-"""Times each GPU tile on real problems, to check the models that choose one, or to fit them to another GPU.
+"""Times each GPU tile on real problems, to check the models that choose one.
 
     python benchmarks/tiles.py --log tiles.jsonl "resnet50 --mb 64 --dtype bf16" "other --mb 64"
 
 Each argument holds the words of a `gpudnn bench` command. Results are not checked here; `gpudnn bench` does that.
+`fit_tiles.py` reads the log.
 """
 
 from __future__ import annotations
@@ -42,11 +43,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--engine", help="in place of the default one")
     options = parser.parse_args(arguments)
     engine = dnn.Engine(options.engine)
-    cases = [(words, case) for words in options.commands for case in read_cases(parse(["bench", *words.split()]))]
-    ops = [case.primitive(OfflineEngine(engine.toolchain)).op for _, case in cases]
+    cases = [case for words in options.commands for case in read_cases(parse(["bench", *words.split()]))]
+    ops = [case.primitive(OfflineEngine(engine.toolchain)).op for case in cases]
     rivals = [contenders(op, engine, options.splits) for op in ops]
     engine.toolchain.build_all(x.kernel for each in rivals for planned in each for x in planned.plan.launches)
-    for (words, case), op, plans in zip(cases, ops, rivals, strict=True):
+    for case, op, plans in zip(cases, ops, rivals, strict=True):
         descs = plans[0].tensors
         traffic = sum(desc.nbytes for desc in descs.values())
         count = min(int(ROTATED_BYTES // traffic) + 2, 16)
@@ -61,11 +62,8 @@ def main(arguments: list[str] | None = None) -> None:
             flush=True,
         )
         if options.log:
-            print(
-                json.dumps({"words": words, "problem": str(case.problem), "tiles": tiles, "us": times}),
-                file=options.log,
-                flush=True,
-            )
+            line = {"words": " ".join(case.words), "tiles": [[type(x).__name__, *x] for x in tiles], "us": times}
+            print(json.dumps(line), file=options.log, flush=True)
 
 
 if __name__ == "__main__":

@@ -288,6 +288,14 @@ def test_every_kernel_compiles_for_nvidia(target):
             assert ".local" not in ptx_of(target, kernel), f"{body.__name__} keeps an array in memory"
 
 
+def test_loads_of_f32_that_become_f64_compile_for_nvidia():
+    """NVVM has folded the conversion into the load of a vector."""
+    weights, chain = Desc((136, 40, 3, 3), s8, "nhwc"), [post.add(image(f32, shape=(8, 136, 28, 28))), post.relu()]
+    operands = image(u8, shape=(8, 40, 28, 28)), weights, Desc((136,), dnn.s32)
+    for kernel in kernels_of(dnn.Convolution(HOPPER, *operands, padding=1, post=chain, dtype=u8)):
+        ptx_of(HOPPER, kernel)
+
+
 def test_every_ufunc_compiles_for_nvidia_without_float64():
     assert not re.search(r"\.f64|\.local", ptx_of(HOPPER, kernel_of_every_ufunc(HOPPER)))
 

@@ -34,7 +34,7 @@ def quantized(target, *chain):
 
 
 def assert_no_spills(launches, target):
-    kernels = [x.kernel for x in launches if x.kernel.body.__name__.startswith(("tensor_core", "tiled", "persistent"))]
+    kernels = [x.kernel for x in launches if re.fullmatch("tensor_core.*|persistent.*|tiled", x.kernel.body.__name__)]
     for kernel in kernels:
         assembled = compiler.assemble(compiler.compile_ptx(kernel, target.device), target.device)
         assert set(re.findall(r"(\d+) bytes (?:stack|spill)", assembled.log)) == {"0"}

@@ -29,4 +29,4 @@ def test_it_times_a_problem_and_logs_it(script, host, tmp_path, capsys):
     log = tmp_path / "tiles.jsonl"
     script["main"](["--engine", "host", "--log", str(log), "mb1_ic8oc8_ih8kh3ph1"])
     (line,) = map(json.loads, log.read_text().splitlines())
-    assert line["us"][0] > 0 and line["problem"] in capsys.readouterr().out
+    assert line["us"][0] > 0 and line["words"].split()[1] in capsys.readouterr().out

@@ -73,12 +73,6 @@ def overlapped(overlap: float, *costs: float) -> float:
     return float(sum(cost**overlap for cost in costs) ** (1 / overlap))
 
 
-def merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:
-    """What split-K adds: a launch, as the host feels it, a chain of loads, and the partial sums' way through memory."""
-    nbytes = sizes.dtype.nbytes(sizes.groups * sizes.rows * sizes.columns * splits)
-    return 11000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
-
-
 class Model(Hashable, Protocol):
     def __call__(self, sizes: Sizes, device: Device, /) -> Mapping[Any, float]:
         """The cycles that each tile would take. A tile is a named tuple whose last field is `splits`."""

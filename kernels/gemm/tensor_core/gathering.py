@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.gemm.gpu.loaders import RegisterLoader, Share, shares
 from gpudnn.kernels.gemm.gpu.pipeline import DoubleBuffer, tiled
-from gpudnn.kernels.gemm.gpu.sizes import Sizes, merge_cycles
+from gpudnn.kernels.gemm.gpu.sizes import Sizes
 from gpudnn.kernels.gemm.gpu.store import TileStore
 from gpudnn.kernels.gemm.gpu.tiling import Corner, make_tiling
 from gpudnn.kernels.gemm.problem import Gemm
@@ -68,6 +68,12 @@ def _loader(share: Share, stage: SwizzledStage) -> RegisterLoader:
     )
 
 
+def _merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:
+    """What split-K adds: a launch, as the host feels it, a chain of loads, and the partial sums' way through memory."""
+    nbytes = sizes.dtype.nbytes(sizes.groups * sizes.rows * sizes.columns * splits)
+    return 11000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
+
+
 class CostModel(NamedTuple):
     """Calling it gives the cycles of each split, as on an H200."""
 
@@ -84,7 +90,7 @@ class CostModel(NamedTuple):
         for splits in sizes.split_counts(steps):
             alone = ceil_div(steps, splits) * (150 + 30 * self.loads) + 300
             crowd = max(ceil_div(tiles * splits, device.units), 2)  # fewer cannot hide each other's latency
-            times[TILE._replace(splits=splits)] = crowd * alone + merge_cycles(sizes, splits, device)
+            times[TILE._replace(splits=splits)] = crowd * alone + _merge_cycles(sizes, splits, device)
         return times
 
 

@@ -82,35 +82,35 @@ TILES = (
     *(TmaTile(128, columns, 2) for columns in (64, 96, 128, 160, 192, 208)),
     *(TmaTile(128, columns, 1) for columns in (32, 64, 96, 128, 160, 192, 224, 256)),
     *(TmaTile(192, columns, 2) for columns in (64, 80, 96, 128)),
-    *(TmaTile(192, columns, 1) for columns in (128, 160, 192, 256)),
+    *(TmaTile(192, columns, 1) for columns in (160, 256)),
     *(TmaTile(256, columns, 1) for columns in (96, 128, 144, 192)),
 )
 _CHANNELS_FIRST = TmaTile(128, 128, 2), TmaTile(128, 192, 2), TmaTile(128, 64, 2)
 
 
 class Costs(NamedTuple):
-    """In cycles of one multiprocessor. They are fitted to the tiles' times on 260 varied products, on an H200."""
+    """In cycles of one multiprocessor, fitted by `benchmarks/fit_tiles.py` to 200 varied products on an H200."""
 
-    product: float = 0.032  # for each accumulator of a tile, in a step
-    issue: float = 223  # of a step
-    latency: float = 1270  # of a copy
-    outside: float = 2.74  # for each line that TMA fills with zeros
-    ragged_line: float = 5.89  # and for as many zeros at the ends of lines
-    line: float = 0.21  # for each line that it copies
-    cache: float = 3.74  # for each line that the L2 cache supplies, if no other tile reads it too
-    sharing: float = 1.59  # the power of the number of those that do, by which it falls
-    straddle: float = 1.12  # the factor on those two where a line straddles the cache's
-    split_sector: float = 13  # and where it straddles its sectors
-    start: float = 4740
-    chunk: float = 167  # for each chunk of a consumer's epilogue
-    store: float = 0.00476  # for each byte of the epilogue
-    operation: float = 0.00884  # for each of its instructions, and each result
-    memory: float = 0.0581  # for each byte that must come from or go to device memory
-    ragged_store: float = 0.218  # more of that, for each degree of the destination's misalignment
-    merge: float = 48.2  # of the kernel that adds up a split
-    merge_byte: float = 0.066
-    merge_part: float = 16.8
-    overlap: float = 3.03  # the higher, the better two costs hide each other
+    product: float = 0.0321  # for each accumulator of a tile, in a step
+    issue: float = 205  # of a step
+    latency: float = 1190  # of a copy
+    outside: float = 2.94  # for each line that TMA fills with zeros
+    ragged_line: float = 5.86  # and for as many zeros at the ends of lines
+    line: float = 0.229  # for each line that it copies
+    cache: float = 3.38  # for each line that the L2 cache supplies, if no other tile reads it too
+    sharing: float = 1.55  # the power of the number of those that do, by which it falls
+    straddle: float = 1.27  # the factor on those two where a line straddles the cache's
+    split_sector: float = 12.4  # and where it straddles its sectors
+    start: float = 4710
+    chunk: float = 163  # for each chunk of a consumer's epilogue
+    store: float = 0.00339  # for each byte of the epilogue
+    operation: float = 0.00908  # for each of its instructions, and each result
+    memory: float = 0.0565  # for each byte that must come from or go to device memory
+    ragged_store: float = 0.208  # more of that, for each degree of the destination's misalignment
+    merge: float = 1330  # of the kernel that adds up a split
+    merge_byte: float = 0.064
+    merge_part: float = 20.3
+    overlap: float = 2.79  # the higher, the better two costs hide each other
 
 
 class CostModel(NamedTuple):
