@@ -30,7 +30,7 @@ def launch_of(groups, *arguments):
 
 @pytest.fixture
 def driver():
-    driver = SimpleNamespace(context=CONTEXT, error=0, map_error=0, launches=[])
+    driver = SimpleNamespace(context=CONTEXT, error=0, map_error=0, launches=[], attributes=[])
     words = {11: (1, 1, 1), 12: (16, 1, 16)}  # of each argument
 
     @ctypes.CFUNCTYPE(INT, ctypes.POINTER(WORD))
@@ -47,7 +47,7 @@ def driver():
     def launch_kernel(config, function, table, extra):
         arguments = [word for i, count in enumerate(words[function]) for word in table[i][:count]]
         driver.launches.append((function, *config[0].sizes, config[0].stream, arguments, extra))
-        driver.attributes = config[0].attribute_count, config[0].attributes[:3]
+        driver.attributes.append([config[0].attributes[18 * i : 18 * i + 3] for i in range(config[0].attribute_count)])
         return driver.error
 
     mapped = [Buffer(name, 0, 16, False, 16, MAP) for name in "ab"]
@@ -72,7 +72,8 @@ def test_each_kernel_gets_its_sizes_and_arguments(driver):
         (11, 5, 1, 1, 128, 1, 1, 48, STREAM, [2**47 + 8, 7, bits], 0),
         (12, 2**31 - 1, 1, 1, 128, 1, 1, 48, STREAM, [1048, *range(1, 16), 1000, 2**47 + 48, *range(1, 16)], 0),
     ]
-    assert driver.attributes == (1, [6, 0, 1])
+    early, all_shared_memory = [6, 0, 1], [14, 0, 100]
+    assert driver.attributes == [[early, all_shared_memory], [early]]
     assert list(TEMPLATE) == list(range(16))
 
 

@@ -13,6 +13,7 @@ from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from gpudnn.backends.cuda.engine import architecture, starts_early
+from gpudnn.backends.cuda.launcher import FEW_GROUPS
 from gpudnn.backends.cuda.target import PtxTarget
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.types import TENSOR_MAP
@@ -21,10 +22,8 @@ from gpudnn.kernels.language.records import ENTRY
 
 _RESIDENTS = ".minnctapersm"
 _AWAIT_EARLIER = "griddepcontrol.wait;"
-# Only a kernel that leaves multiprocessors idle admits the next at once. That gains 10% on ResNet-50 at batch 1 on an
-# H200. After a full wave it costs up to 4%.
 _ADMIT_NEXT = (
-    "{.reg .pred few; .reg .b32 groups; mov.u32 groups, %nctaid.x; setp.lt.u32 few, groups, 120; "
+    f"{{.reg .pred few; .reg .b32 groups; mov.u32 groups, %nctaid.x; setp.lt.u32 few, groups, {FEW_GROUPS}; "
     "@few griddepcontrol.launch_dependents;}"
 )
 

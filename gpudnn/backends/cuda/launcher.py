@@ -17,12 +17,18 @@ from gpudnn.kernels.language import Launch
 from gpudnn.kernels.language.records import Buffer, TensorMap
 from gpudnn.runtime.arguments import Word, words_of
 
+# Only a launch of fewer, which leaves multiprocessors idle, admits the next kernel at once. That gains 10% on ResNet-50
+# at batch 1 on an H200. After a full wave it costs up to 4%.
+FEW_GROUPS = 120
 OTHER_CONTEXT = -1  # in place of a `CUresult`: nothing was launched, since another context is the current one
 STREAM = Buffer("<stream>", 0, 1, False)  # each call supplies its handle as it does an address
 # The words of a job: a kernel's handle, the number of its arguments, a `CUlaunchConfig`, a table of the arguments'
 # addresses, and the arguments. The table starts with zeros, but for the address of each tensor map's template.
 _COUNT, _CONFIG, _TABLE = 1, 2, 9
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)  # a `CUlaunchAttribute` that allows programmatic stream serialization
+# Two `CUlaunchAttribute`s. The first allows programmatic stream serialization, and the second, which only small
+# launches get, asks for all the shared memory that a multiprocessor can have. One that is busy cannot change its share,
+# so the next kernel's early work-groups would crowd onto the others, and take up to 1.7 times as long.
+_ATTRIBUTES = (ctypes.c_uint64 * 18)(6, 1, *[0] * 7, 14, 100)
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
 _WORDS, _MAP = _WORD.as_pointer(), ir.ArrayType(_WORD, 16)
 _MOST_MAPS = 16  # of one kernel
@@ -41,7 +47,7 @@ def jobs_of(launches: Iterable[tuple[int, Launch]], template: Callable[[TensorMa
         sizes = struct.unpack(
             "4Q", struct.pack("8I", launch.groups, 1, 1, launch.kernel.group_size, 1, 1, launch.shared_bytes, 0)
         )
-        config = *sizes, STREAM, ctypes.addressof(_EARLY_START), int(early)
+        config = *sizes, STREAM, ctypes.addressof(_ATTRIBUTES), early * (1 + (launch.groups < FEW_GROUPS))
         maps = [x.tensor_map if isinstance(x, Buffer) else None for x in launch.arguments]
         assert len(maps) - maps.count(None) <= _MOST_MAPS
         header = function, len(launch.arguments), *config, *(template(x) if x else 0 for x in maps)
