@@ -22,6 +22,7 @@ from gpudnn.kernels.window.sliding import Sliding
 from gpudnn.descriptors.device import Device
 
 _MOST_PRODUCTS = 81  # for each output, that are unrolled
+_FEW_OUTPUTS = 3000  # for each multiprocessor, which large blocks would leave with under four warps
 
 
 class Depthwise(NamedTuple):
@@ -40,13 +41,14 @@ class Depthwise(NamedTuple):
         channels = place if place.axis == 1 else place._replace(lanes=Lanes(place.lanes.width))
         for output, tap, read in sliding.taps(place, is_interior):
             x = read.value if self.zero_point.stored is None else select(read.exists, read.value - zero_point, 0)
+            total = sums[output]
             for member in range(size):
                 if (member, tap) not in weights:
                     at = *place.at, member, number(tap)
                     weights[member, tap] = convert(self.weights.load(channels._replace(at=at)), sliding.dtype)
                 spread = x if size == 1 else shuffle([x], (lane - lane % size + member for lane in range(x.width)))
-                total = fma(spread, weights[member, tap], sums[output])
-                sums[output] = select(not self.skips_padding or read.exists, total, sums[output])
+                total = fma(spread, weights[member, tap], total)
+            sums[output] = select(not self.skips_padding or read.exists, total, sums[output])
         return [[total] for total in sums]
 
     def store(self, sliding: Sliding, place: Place, states: list[State]) -> None:
@@ -64,8 +66,11 @@ def passes(conv: Conv, blocking: Blocking) -> Passes | None:
     return None if is_unrolled(conv) else Passes.of(conv.windows, blocking, conv.weights.shape[IC])
 
 
-def _gpu_options(conv: Conv) -> list[tuple[tuple[int, ...], int]]:
-    shared, wide = [((2, 4), 4), ((4,), 4), ((2, 2), 4), ((2, 2), 8), ((2,), 8), ((4, 4), 2)], [((1,), 8)]
+def _gpu_options(conv: Conv, device: Device) -> list[tuple[tuple[int, ...], int]]:
+    shared = [((2, 4), 4), ((4,), 4), ((2, 2), 4), ((2, 2), 8), ((2,), 8), ((4, 4), 2)]
+    wide = [((1,), 8)]
+    if conv.output.dst.size < _FEW_OUTPUTS * device.units:
+        shared.insert(0, ((2,), 4))
     if conv.src.order()[0] > 1 and len(conv.windows) > 1 and conv.windows[-2].dilation == 1:
         has_vectors = (conv.windows[-1].size | conv.windows[-1].outputs) % 2 == 0  # along the row
         return [((4,), 4) if has_vectors else ((8,), 1), *wide, *shared]
@@ -87,7 +92,7 @@ def candidate_blockings(conv: Conv, device: Device) -> list[Blocking]:
     tensors = [conv.src, *conv.output.tensors]
     if not is_unrolled(conv):
         return [blocking_for_passes(tensors, conv.windows, device, 8)]
-    options = _gpu_options(conv) if device.is_gpu else [(_cpu_runs(conv), 16)]
+    options = _gpu_options(conv, device) if device.is_gpu else [(_cpu_runs(conv), 16)]
     blockings = [choose_blocking(tensors, conv.windows, device, *option) for option in options]
     whole_groups = [blocking for blocking in blockings if blocking.width % conv.weights.shape[IC] == 0]
     return list(dict.fromkeys(whole_groups or blockings))
