@@ -73,14 +73,15 @@ def test_extreme_calls_match_the_reference(every_engine, extreme_key, request):
 
 
 def is_for(device, impl):
-    if impl.startswith("tensor_core"):
+    if impl.startswith(("tensor_core", "joined_groups")):
         return "sm_80" in device.features
     if impl == "xmx":
         return "xmx" in device.features
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
     for_cpus = ("register_tile", "winograd", "direct", "scatter", "reduction")
-    return not impl.startswith(for_cpus if device.is_gpu else ("tiled", "all_phases", "few_channels", "matrix_vector"))
+    for_gpus = ("tiled", "all_phases", "few_channels", "matrix_vector", "narrow")
+    return not impl.startswith(for_cpus if device.is_gpu else for_gpus)
 
 
 @pytest.mark.parametrize("generator", dict.fromkeys(GENERATORS), ids=lambda generator: generator.__name__)

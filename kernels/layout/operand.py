@@ -114,6 +114,10 @@ class Operand:
         shape = (*self.shape[:axis], outer, self.shape[axis] // outer, *self.shape[axis + 1 :])
         return replace(self, shape=shape, axes=(*self.axes[:axis], *axes, *self.axes[axis + 1 :]))
 
+    def diagonal(self, axis: int, other: int) -> Operand:
+        """Of two plain axes of one size. A step along `axis` is then one along `other` too."""
+        return self._with(axis, Digit(self.shape[axis], self.stride(axis) + self.stride(other)))
+
     def sliced(self, axis: int, first: int, count: int, step: int = 1) -> Operand:
         """`count` elements of a plain axis."""
         stride = self.stride(axis)

@@ -65,6 +65,45 @@ PHASES = {
 }
 
 
+def grouped_gradient(function, layout="axb", kernel=(3, 3), groups=6, spoiled=False):
+    """Groups that take 4 channels to 8. If `spoiled`, `diff_dst` has an infinity that only its group may see."""
+    keywords = {"groups": groups, "padding": [size // 2 for size in kernel]}
+    src, weights = data((2, 4 * groups, 5, 6), bf16, layout), data((8 * groups, 4, *kernel), bf16)
+    values = RNG.integers(1, 4, (2, 8 * groups, 5, 6)).astype(np.float32)
+    values[1, 9, 2, 3] = np.inf if spoiled else 1
+    diff_dst = stored(values, bf16, layout)
+    operands = (diff_dst, weights, src.shape) if function == "data" else (src, diff_dst, weights.shape)
+    return make_call(f"conv_backward_{function}", *operands, **keywords, dtype=f32, layout=layout)
+
+
+JOINED = {
+    "data": (grouped_gradient("data", groups=16), "joined_groups"),
+    "data, spoiled": (grouped_gradient("data", spoiled=True), "joined_groups"),
+    "data, channels-first": (grouped_gradient("data", "abx", spoiled=True), "joined_groups"),
+    "data, pointwise": (grouped_gradient("data", kernel=(1, 1), spoiled=True), "joined_groups"),
+    "weights": (grouped_gradient("weights", groups=16), "tensor_core"),
+    "weights, spoiled": (grouped_gradient("weights", "abx", (1, 1), spoiled=True), "tensor_core"),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_small_groups_are_joined(cuda, name):
+    call, impl = JOINED[name]
+    call.check(cuda, impl)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "dtype", "kernel"),
+    [((3, 40, 10), (3, 10, 12), bf16, "tiled"), ((50, 5, 8), (50, 8, 7), dnn.s8, "general")],
+    ids=["tall", "tiny"],
+)
+def test_narrow_products(any_gpu, a, b, dtype, kernel):
+    call = make_call("matmul", data(a, dtype), data(b, dtype), dtype=f32)
+    chosen = call.primitive(hardware.HOPPER)
+    assert (chosen.impl, [x.kernel.body.__name__ for x in chosen.plan.launches]) == ("narrow", [kernel])
+    call.check(any_gpu, "narrow")
+
+
 @pytest.mark.parametrize("name", F64)
 def test_the_f64_tensor_cores(cuda, name):
     if not {"sm_90", "fast_f64"} <= cuda.device.features and F64[name].arguments[0].desc.dtype is f32:
@@ -75,7 +114,7 @@ def test_the_f64_tensor_cores(cuda, name):
 @pytest.mark.parametrize("tile", tuning.TILES, ids=lambda tile: "x".join(map(str, tile[:5])))
 @pytest.mark.parametrize(("name", "splits"), [("f64 abc acb", 1), ("odd sizes", 1), ("channels-last", 2)])
 def test_every_f64_tile(cuda, tile, name, splits, monkeypatch):
-    if not tuning.CostModel((8, 8), (2, 2), 2).residents(tile, cuda.device):
+    if not tuning.CostModel((8, 8), (2, 2), 0, True).residents(tile, cuda.device):
         pytest.skip("this GPU has too little shared memory")
     monkeypatch.setattr("gpudnn.planning.gemm.tensor_core_f64.choose_tile", lambda *_: tile._replace(splits=splits))
     F64[name].check(cuda, "tensor_core_f64")
@@ -127,8 +166,9 @@ def test_all_phases_on_the_tensor_cores(gpu, name, dtype):  # noqa: F811
         (GATHERED["abc abc"], "tensor_core_gather", 90),
         (GATHERED["stem"], "tensor_core_gather", 80),
         (PHASES["rounded up"](f32), "all_phases", 90),
+        *((*JOINED[name], 90) for name in ("data, spoiled", "data, pointwise", "weights, spoiled")),
     ],
-    ids=["f64", "f32", "gathered", "gathered stem", "all phases"],
+    ids=["f64", "f32", "gathered", "gathered stem", "all phases", "joined", "joined pointwise", "joined weights"],
 )
 def test_interpreted_products(interpret, call, impl, capability):  # noqa: F811
     call.check(interpret(capability), impl)

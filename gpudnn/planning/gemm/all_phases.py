@@ -151,9 +151,7 @@ def _drawback(problem: TransposedConv, device: Device) -> str | None:
 
 
 def _plan(plan: Plan, problem: TransposedConv) -> None:
-    conv = _forward(plan, problem)
-    able = [x for x in convolution.PRODUCTS[:-1] if not x.objection(conv, plan.device)]
-    next((x for x in able if not x.drawback(conv, plan.device)), able[-1]).plan(plan, conv)
+    convolution.plan_rechecked(plan, _forward(plan, problem))
 
 
 IMPLEMENTATION = Implementation("all_phases", _plan, _objection, _drawback)

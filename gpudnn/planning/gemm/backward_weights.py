@@ -22,6 +22,7 @@ from gpudnn.planning.elementwise import staged, unblocked, with_padding
 from gpudnn.planning.gemm import amx, cpu, tensor_core, tensor_core_f64, xmx
 from gpudnn.planning.gemm.accumulators import Part, exact_parts, exactly
 from gpudnn.planning.gemm.direct_gradient import DIRECT_GRADIENT
+from gpudnn.planning.gemm.joined_groups import plan_weights_gradient
 from gpudnn.planning.gemm.staging import Question, tiny
 from gpudnn.planning.reduce.reduction import plan_sum
 from gpudnn.planning.selection import Implementation, first_of, named
@@ -118,7 +119,7 @@ def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     DIRECT_GRADIENT,
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
-    Implementation("tensor_core", tensor_core.plan_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
+    Implementation("tensor_core", plan_weights_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
     first_of("tensor_core_f64", tensor_core_f64.IMPLEMENTATIONS).after(_unfolded),
     replace(first_of("xmx", xmx.IMPLEMENTATIONS).after(_unfolded), drawback=_asks(_costly_copy)),
     Implementation("amx", _plan_amx, _asks(amx.objection), _asks(_costly_copy)),

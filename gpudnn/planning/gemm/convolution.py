@@ -61,3 +61,9 @@ SPECIALISTS: tuple[Implementation[Conv], ...] = (WINOGRAD, THIN.after(_as_gemm),
 PRODUCTS = tuple(shared.after(_as_gemm) for shared in (gemm.POINTWISE, *gemm.IMPLEMENTATIONS))
 IMPLEMENTATIONS = (*SPECIALISTS, *PRODUCTS)
 OF_OP = tuple(exactly(x).after(partial(_with_padding, x.name)).after(_prepared) for x in IMPLEMENTATIONS)
+
+
+def plan_rechecked(plan: Plan, conv: Conv) -> None:
+    """With the best of the kernels that can recheck their sums, which are all the products but the general one."""
+    able = [x for x in PRODUCTS[:-1] if not x.objection(conv, plan.device)]
+    next((x for x in able if not x.drawback(conv, plan.device)), able[-1]).plan(plan, conv)

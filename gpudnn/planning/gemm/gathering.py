@@ -41,7 +41,7 @@ def _drawback(gemm: Gemm, device: Device) -> str | None:
         return "the operands are fit for asynchronous copies as they are"
     sizes = Sizes.of(gemm)
     gathered, aligned = (
-        min(x(sizes, device).values()) for x in (CostModel.of(gemm, device), CostModel(_ALIGNED_LOADS))
+        min(x(sizes, device).values()) for x in (CostModel.of(gemm, device), CostModel(_ALIGNED_LOADS, 0))
     )
     copying = sum(_LAUNCH_CYCLES + x.size * _COPY_CYCLES / device.units for x in copied)
     return "aligned copies of the operands pay for themselves" if gathered > aligned + copying else None

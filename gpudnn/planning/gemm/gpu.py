@@ -21,7 +21,7 @@ from gpudnn.kernels.plan import Plan
 from gpudnn.planning.gemm.staging import SourceFormat, degenerate, in_place_and_staged, pack_weights
 from gpudnn.planning.selection import Implementation
 
-_FEW_PRODUCTS = 1 << 27  # for which reading scattered weights costs less than a launch that packs them
+_FEW_PRODUCTS = 1 << 24  # for which reading scattered weights costs less than a launch that packs them
 
 
 def _objection(gemm: Gemm, device: Device) -> str | None:

@@ -35,7 +35,8 @@ def _objection(gemm: Gemm, device: Device) -> str | None:
 def _drawback(gemm: Gemm, device: Device) -> str | None:
     shape = Shape.of(gemm.flattened(), device)
     count, matrix = shape.vectors.shape[1], shape.matrix
-    if has_matrix_units(device) and matrix_types(gemm) and count > 1 and matrix.size > _FEW_ELEMENTS:
+    is_large = matrix.size > _FEW_ELEMENTS and gemm.depth > MOST_VECTORS
+    if has_matrix_units(device) and matrix_types(gemm) and count > 1 and is_large:
         return f"with {count} vectors of narrow values, the matrix units are faster"
     work_items = matrix.size // (shape.loads.width * shape.longest_sum)
     if shape.longest_sum > _FEW_STEPS and work_items < 256 * device.units:

@@ -71,8 +71,9 @@ def stage_source(plan: Plan, gemm: Gemm, dtype: DataType, multiple: int) -> Gemm
     src, zero_point, minus = gemm.src, gemm.zero_point, None
     if dtype is gemm.dtype:
         zero_point, minus = None, gemm.factors[0].zero_point
-    pixels = range(IMAGE, src.rank)  # on a CPU each group is contiguous, since a thread takes one at a time
-    order = (*pixels, GROUP, CHANNEL) if plan.device.is_gpu else (GROUP, *pixels, CHANNEL)
+    # Each group is contiguous where a CPU's thread takes one at a time, or where a pixel of one is under a sector.
+    pixels, is_apart = range(IMAGE, src.rank), not plan.device.is_gpu or (gemm.groups > 1 and gemm.channels <= multiple)
+    order = (GROUP, *pixels, CHANNEL) if is_apart else (*pixels, GROUP, CHANNEL)
     blocks = (Block(multiple, CHANNEL),) if src.shape[CHANNEL] % multiple else ()
     desc = Desc(src.shape, dtype, Layout(order, blocks))
     copy = staged(plan, src, desc, minus)

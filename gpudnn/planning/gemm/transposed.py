@@ -14,6 +14,7 @@ from math import prod
 from gpudnn.descriptors.desc import Desc
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.tags import Layout
+from gpudnn.descriptors.types import bf16, f16, f32
 from gpudnn.descriptors.window import Window, phases
 from gpudnn.kernels.epilogue.output import Output
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, StridePhase, TransposedConv
@@ -24,6 +25,8 @@ from gpudnn.planning import elementwise
 from gpudnn.planning.gemm import all_phases, convolution
 from gpudnn.planning.gemm.accumulators import exactly
 from gpudnn.planning.gemm.convolution import group_axis
+from gpudnn.planning.gemm.joined_groups import block_diagonal, joined_count
+from gpudnn.planning.gemm.matrix_units import no_tensor_cores
 from gpudnn.planning.selection import Implementation, named
 
 _FEW_PHASES = 16  # that are worth a launch each, which saves a pass through scratch memory
@@ -31,6 +34,8 @@ _MOST_PHASES = 1024
 _PHASE_PRODUCTS = 1 << 21  # that the general kernel does in the time that planning a phase takes
 _FEW_WINDOW_ELEMENTS = 1 << 24  # of scratch memory
 _MOST_TERMS, _FARTHEST = 320, 1 << 29
+_FEWEST_JOINED = 4  # channels of a group
+_HALVES = {f16}, {bf16}
 _POINTWISE = named(convolution.IMPLEMENTATIONS, "matmul")
 
 
@@ -101,6 +106,34 @@ def _by_phases(implementation: Implementation[Conv]) -> Implementation[Transpose
         return reasons[0] if reasons and all(reasons) else None
 
     return Implementation(implementation.name, plan_phases, objection, drawback)
+
+
+# The one phase of small groups, joined for the tensor cores.
+
+
+def _cannot_join(problem: TransposedConv, device: Device) -> str | None:
+    if reason := no_tensor_cores(device):
+        return reason
+    if not problem.src.size or problem.dtype is not f32 or {problem.src.dtype, problem.weights.dtype} not in _HALVES:
+        return "it is for a source and weights that are both f16 or both bf16, with sums in f32"
+    if any(window.stride > 1 for window in problem.windows) or not _can_be_sliced(problem.output):
+        return "it takes no stride, and no result with 4-bit values or a blocked spatial axis"
+    if joined_count(problem.weights) == 1 or not isinstance(next(_phases(problem)), Conv):
+        return "there are no small groups to join"
+    return None
+
+
+def _joining_loses(problem: TransposedConv, device: Device) -> str | None:
+    if min(problem.weights.shape[OC:TAP]) < _FEWEST_JOINED or problem.products < _PHASE_PRODUCTS * device.units // 4:
+        return "its groups or its work are too small to pay for the zeros between the blocks"
+    return None
+
+
+def _plan_joined(plan: Plan, problem: TransposedConv) -> None:
+    (conv,) = _phases(replace(problem, weights=block_diagonal(plan, problem.weights)))
+    assert isinstance(conv, Conv)
+    conv = replace(conv, phase=StridePhase(problem, (0,) * len(conv.windows), conv.output.dst.shape[2:]))
+    convolution.plan_rechecked(plan, conv)
 
 
 # One GEMM whose columns are the taps and the output channels.
@@ -212,6 +245,7 @@ OF_OP: tuple[Implementation[tuple[Conv, int]], ...] = tuple(
     for implementation in (
         Implementation("overlap_add", _plan_overlap_add, _no_gemm, _few_phases),
         Implementation("few_channels", _plan_few_channels, _cannot_unroll, _forward_wins),
+        Implementation("joined_groups", _plan_joined, _cannot_join, _joining_loses),
         *map(_by_phases, convolution.SPECIALISTS),
         all_phases.IMPLEMENTATION,
         *map(_by_phases, convolution.PRODUCTS[:-1]),

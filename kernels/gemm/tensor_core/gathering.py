@@ -78,6 +78,7 @@ class CostModel(NamedTuple):
     """Calling it gives the cycles of each split, as on an H200."""
 
     loads: int  # that a work-item makes in a step
+    latency: float = 2400  # of a step, since its loads are only one step ahead
 
     @staticmethod
     def of(gemm: Gemm, device: Device) -> CostModel:
@@ -88,9 +89,9 @@ class CostModel(NamedTuple):
         steps, times = ceil_div(sizes.depth, DEPTH), {}
         tiles = sizes.groups * ceil_div(sizes.rows, TILE.rows) * ceil_div(sizes.columns, TILE.columns)
         for splits in sizes.split_counts(steps):
-            alone = ceil_div(steps, splits) * (150 + 30 * self.loads) + 300
             crowd = max(ceil_div(tiles * splits, device.units), 2)  # fewer cannot hide each other's latency
-            times[TILE._replace(splits=splits)] = crowd * alone + _merge_cycles(sizes, splits, device)
+            loop = ceil_div(steps, splits) * max(crowd * (150 + 30 * self.loads), self.latency)
+            times[TILE._replace(splits=splits)] = loop + crowd * 300 + _merge_cycles(sizes, splits, device)
         return times
 
 

@@ -28,6 +28,7 @@ from gpudnn.kernels.layout.view import Vectors
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.window import Window
 
+_SECTOR_BYTES = 32
 _BATCH_WORDS = 64  # registers for the epilogue's inputs that are loaded together
 
 
@@ -81,7 +82,10 @@ class Operands(NamedTuple):
         gemm, is_transposed = self.gemm, self.loaders(device)[1].is_transposed
         steps = ceil_div(gemm.taps * pitch(gemm), 8 * chunk(gemm.src))
         output_bits = sum(x.dtype.bits for x in gemm.output.tensors if not x.is_broadcast)
-        return CostModel(gemm.stores_along_rows, is_transposed, steps, gemm.src.dtype.bits // 8, output_bits // 8)
+        factors = () if gemm.has_fixed_channels or self.forward else (gemm.src, gemm.weights)  # a matmul's
+        misaligned = sum(x.dtype.nbytes(x.alignment(x.order()[0])) % _SECTOR_BYTES > 0 for x in factors)
+        nbytes = gemm.src.dtype.bits // 8, output_bits // 8
+        return CostModel(gemm.stores_along_rows, is_transposed, steps, *nbytes, misaligned)
 
 
 def _store(gemm: Gemm, tile: TensorTile, columns: int, width: int, steps: int, device: Device) -> TileStore:

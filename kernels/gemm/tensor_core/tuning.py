@@ -68,6 +68,7 @@ class Costs(NamedTuple):
     line: float = 2.9  # for each line that a step copies
     issue: float = 200  # of a step, which only other work-groups can hide
     latency: float = 1200  # of a copy
+    split_sector: float = 0.25  # more of all its work, for each factor whose lines straddle the L2 cache's sectors
     launch: float = 1600
     start: float = 920  # of a work-group
     store: float = 0.031  # for each byte of the epilogue
@@ -85,6 +86,7 @@ class CostModel(NamedTuple):
     steps: int
     input_bytes: int  # of an element
     output_bytes: int  # that the epilogue moves for each result
+    misaligned: int  # of the two factors
     costs: Costs = Costs()
 
     def __call__(self, sizes: Sizes, device: Device) -> dict[TensorTile, float]:
@@ -113,6 +115,7 @@ class CostModel(NamedTuple):
         residents = tile.residents(steps, device)
         waves, rest = divmod(ceil_div(groups, device.units), residents)
         computing = waves * together(residents * busy, alone) + (together(rest * busy, alone) if rest else 0)
+        computing *= 1 + self.misaligned * costs.split_sector
         results, inputs = sizes.groups * rows * columns / device.units, sizes.stored_elements / device.units
         merging = costs.merge + results * (4 * tile.splits + self.output_bytes) * costs.merge_byte
         moving = (inputs * self.input_bytes + results * self.output_bytes * (tile.splits == 1)) * costs.memory

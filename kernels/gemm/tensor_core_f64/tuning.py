@@ -15,9 +15,7 @@ from gpudnn.kernels.layout.sweep import ceil_div
 from gpudnn.descriptors.device import Device
 
 WIDEST_COPY = 4  # elements
-_LEAST_GAIN = (
-    3500  # cycles that a split must save: outside a capture, its launch costs the host more than that
-)
+_LEAST_GAIN = 1750  # cycles that a split must save: outside a capture, its launch costs the host more than that
 
 
 class DoubleTile(NamedTuple):

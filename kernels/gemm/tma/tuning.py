@@ -106,6 +106,7 @@ class Costs(NamedTuple):
     store: float = 0.00339  # for each byte of the epilogue
     operation: float = 0.00908  # for each of its instructions, and each result
     memory: float = 0.0565  # for each byte that must come from or go to device memory
+    reread: float = 0.1  # more of that for factors that several tiles read. Not fitted: it is for products of few rows
     ragged_store: float = 0.208  # more of that, for each degree of the destination's misalignment
     merge: float = 1330  # of the kernel that adds up a split
     merge_byte: float = 0.064
@@ -189,6 +190,7 @@ class CostModel(NamedTuple):
 
         results, inputs = sizes.groups * sizes.rows * sizes.columns / device.units, sizes.stored_elements / device.units
         passes = tile.splits if is_split else 1 + costs.ragged_store * self.misalignments[2]
+        inputs *= 1 + costs.reread * (1 - 1 / min(counts))
         moving = (inputs * self.input_bytes + results * nbytes * passes) * costs.memory
         merging = costs.merge + tile.splits * costs.merge_part
         merging += results * (4 * tile.splits + self.output_bytes) * costs.merge_byte
