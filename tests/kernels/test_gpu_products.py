@@ -50,6 +50,7 @@ F64 = {
 GATHERED = {
     **{f"{a} {b}": matmul(bf16, 67, 77, 69, (a, b)) for a, b in LAYOUTS},
     "even sizes": matmul(f16, 66, 76, 72),
+    "pairs and whole chunks": matmul(f16, 66, 74, 72),
     "fp8": matmul(dnn.f8_e4m3, 20, 70, 24, out=f32),
     "dilated": conv(f16, 1, 16, (5, 5), (9, 8), "abx", dilation=2, padding=4),
     "stem": conv(bf16, 3, 16, (5, 5), (9, 8), stride=2, padding=2),
@@ -165,10 +166,21 @@ def test_all_phases_on_the_tensor_cores(gpu, name, dtype):  # noqa: F811
         (F64["channels-first"], "tensor_core_f64", 90),
         (GATHERED["abc abc"], "tensor_core_gather", 90),
         (GATHERED["stem"], "tensor_core_gather", 80),
+        (GATHERED["pairs and whole chunks"], "tensor_core_gather", 90),
         (PHASES["rounded up"](f32), "all_phases", 90),
         *((*JOINED[name], 90) for name in ("data, spoiled", "data, pointwise", "weights, spoiled")),
     ],
-    ids=["f64", "f32", "gathered", "gathered stem", "all phases", "joined", "joined pointwise", "joined weights"],
+    ids=[
+        "f64",
+        "f32",
+        "gathered",
+        "gathered stem",
+        "vectors",
+        "all phases",
+        "joined",
+        "joined pointwise",
+        "joined weights",
+    ],
 )
 def test_interpreted_products(interpret, call, impl, capability):  # noqa: F811
     call.check(interpret(capability), impl)

@@ -19,7 +19,7 @@ from gpudnn.kernels.gemm.tensor_core.instructions import LINE_BYTES, SWIZZLE_BYT
 from gpudnn.kernels.gemm.tensor_core.setup import multiply_unit, vector_width
 from gpudnn.kernels.gemm.tensor_core.store import staged_store
 from gpudnn.kernels.gemm.tensor_core.tuning import TensorTile
-from gpudnn.kernels.language import Index, Launch, Value
+from gpudnn.kernels.language import Index, Launch, Value, vector
 from gpudnn.kernels.layout.sweep import ceil_div
 
 from gpudnn.descriptors.device import Device
@@ -50,22 +50,25 @@ class SwizzledStage(NamedTuple):
         ptx.shared_array(self.dtype, address).store(0, value)
 
 
-class ElementLoader(RegisterLoader):
-    """For single 16-bit elements. The portable loader's would be packed in pairs, which waits for them at once."""
+class RawLoader(RegisterLoader):
+    """For elements that need no conversion. The portable loader would pack them in pairs, and so wait for each."""
 
     def fetch(self, corner: Corner, step: Index) -> list[Value]:
-        operand = self.share.operand
+        operand, width = self.share.operand, self.share.width
         places = (operand.locate(corner, anchor, at) for anchor, at in self.share.of_step(step))
-        return [ptx.load_half(operand.view.data + offset, exists) for offset, exists in places]
+        return [word for at, exists in places for word in ptx.load_words(operand.view.data + at, width, exists)]
 
     def stash(self, stage: Index, fetched: list[Value]) -> None:
-        super().stash(stage, [word.cast(u16).view(self.layout.dtype) for word in fetched])
+        count = self.share.width // 2
+        if count:
+            loads = [vector(fetched[first : first + count]) for first in range(0, len(fetched), count)]
+        else:
+            loads = [word.cast(u16) for word in fetched]
+        super().stash(stage, [bits.view(self.layout.dtype) for bits in loads])
 
 
 def _loader(share: Share, stage: SwizzledStage) -> RegisterLoader:
-    return (ElementLoader if share.width == 1 and share.operand.view.dtype is stage.dtype else RegisterLoader)(
-        share, stage
-    )
+    return (RawLoader if share.operand.view.dtype is stage.dtype else RegisterLoader)(share, stage)
 
 
 def _merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:

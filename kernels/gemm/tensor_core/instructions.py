@@ -56,10 +56,13 @@ def copy_async(to: Index, source: Pointer, size: Index, is_reused: bool, nbytes:
     ptx(text, [], word(to), source.address(), word(size), is_pure=False)
 
 
-def load_half(source: Pointer, exists: Truth) -> Value:
-    """16 bits, or zero, in a register of their own."""
-    text = "{.reg .pred held; setp.ne.u32 held, $2, 0; mov.u32 $0, 0; @held ld.global.u16 $0, [$1];}"
-    return ptx(text, [u32], source.address(), word(exists), is_pure=False)[0]
+def load_words(source: Pointer, width: int, exists: Truth) -> list[Value]:
+    """So many 16-bit elements, or zeros. A lone one gets a register of its own."""
+    count = max(width // 2, 1)
+    zeros, kind = "".join(f"mov.u32 ${i}, 0; " for i in range(count)), {1: "u16", 2: "u32"}.get(width, f"v{count}.u32")
+    load = f"@held ld.global.{kind} {registers(0, count) if count > 1 else '$0'}, [${count}];"
+    text = f"{{.reg .pred held; setp.ne.u32 held, ${count + 1}, 0; {zeros}{load}}}"
+    return ptx(text, [u32] * count, source.address(), word(exists), is_pure=False)
 
 
 def commit_copies() -> None:
