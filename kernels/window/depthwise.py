@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpudnn.kernels.epilogue.epilogue import Epilogue
 from gpudnn.kernels.gemm.problem import GROUP, IC, OC, TAP, Conv, used_taps
+from gpudnn.kernels.gemm.transposed.recheck import Recheck, rechecked
 from gpudnn.kernels.gemm.zero_point import ZeroPoint
 from gpudnn.kernels.language import Lanes, Launch, fma, select, shuffle, when
 from gpudnn.kernels.layout.operand import Operand
@@ -33,7 +34,10 @@ class Depthwise(NamedTuple):
     weights: View  # (batch, channel, *spatial, channel within the group, tap), so that a place of the output indexes it
     group_size: int
     epilogue: Epilogue
-    skips_padding: bool  # in a transposed convolution, where a weight that is not finite must not meet it
+    # In a transposed convolution, a weight that is not finite must not meet the padding. A CPU skips those taps, which
+    # only its borders have. A GPU's work-items all take one path, so there the sums are rechecked.
+    skips_padding: bool
+    recheck: Recheck | None
 
     def states(self, sliding: Sliding, place: Place, is_interior: bool, number: TapNumber) -> list[State]:
         sums, size, weights = self.reducer.empty(place.lanes.width) * len(sliding.block), self.group_size, {}
@@ -54,7 +58,8 @@ class Depthwise(NamedTuple):
     def store(self, sliding: Sliding, place: Place, states: list[State]) -> None:
         outputs = list(sliding.outputs(place))
         inputs = [self.epilogue.load(output) for output, _ in outputs]
-        for (output, exists), (total,), loaded in zip(outputs, states, inputs, strict=True):
+        sums = rechecked(self.recheck, [output for output, _ in outputs], [total for (total,) in states])
+        for (output, exists), total, loaded in zip(outputs, sums, inputs, strict=True):
             when(exists, partial(self.epilogue.store, output, total, loaded))
 
 
@@ -121,7 +126,8 @@ def launch(conv: Conv, blocking: Blocking, device: Device) -> Launch:
     vectors, group_size = blocking.vectors(device), conv.weights.shape[IC]
     src, zero_point, weights = channel_views(conv, vectors)
     epilogue = conv.output.epilogue(vectors._replace(may_bypass_cache=blocking.axis == 1))
-    op = Depthwise(Sum(conv.dtype, is_long=False), zero_point, weights, group_size, epilogue, conv.phase is not None)
+    padding = (False, Recheck.of(conv, device)) if device.is_gpu else (conv.phase is not None, None)
+    op = Depthwise(Sum(conv.dtype, is_long=False), zero_point, weights, group_size, epilogue, *padding)
     work = group_size * prod(window.kernel for window in conv.windows)
     schedule = blocking.schedule(conv.src, conv.output.dst, device, work)
     sliding = blocking.sliding(src, conv.windows, device, conv.dtype)._replace(mode=conv.padding_mode)

@@ -225,8 +225,8 @@ def _cannot_unroll(problem: TransposedConv, device: Device) -> str | None:
 
 def _forward_wins(problem: TransposedConv, device: Device) -> str | None:
     outputs, inputs = problem.weights.shape[OC:TAP]
-    if _phase_count(problem) == 1:
-        return "there is only one phase"
+    if _phase_count(problem) == 1 and (inputs in (1, outputs) or problem.weights.shape[GROUP] == 1):
+        return "there is only one phase, which a forward kernel takes well"
     return (
         f"groups that take {inputs} channels to {outputs} are enough for a product" if inputs * outputs > 16 else None
     )
