@@ -32,6 +32,7 @@ KINDS = {"TmaTile": (TmaTile, "tma"), "TensorTile": (TensorTile, "copying"), "Do
 HOPPER = OfflineEngine(toolchain(gpu_device(90, 132, 227 << 10)))
 CYCLES_PER_MICROSECOND = 1750
 SHARED_ERROR = 0.6  # of what all the tiles of a problem are off by, which is forgiven: it changes no choice
+FARTHEST = 2.5  # that the logarithm of a cost may move in one fit
 PRIOR = 0.03  # how firmly a cost that the data say little about is held where it was
 
 
@@ -74,7 +75,10 @@ def fitted(data: list[Sample], evaluations: int) -> Any:
     def errors(logs: Any) -> Any:
         return np.concatenate([*(x.errors(costs._make(np.exp(logs))) for x in data), PRIOR * (logs - start)])
 
-    best = least_squares(errors, start, loss="soft_l1", f_scale=0.1, max_nfev=evaluations, diff_step=1e-3).x
+    bounds = start - FARTHEST, start + FARTHEST
+    best = least_squares(
+        errors, start, bounds=bounds, loss="soft_l1", f_scale=0.1, max_nfev=evaluations, diff_step=1e-3
+    ).x
     return costs._make(float(f"{cost:.3g}") for cost in np.exp(best))
 
 

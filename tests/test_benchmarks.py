@@ -27,7 +27,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_every_script_has_a_smoke_test():
-    assert {path.name for path in FOLDER.glob("*.py") if "__main__" in path.read_text()} == set(SMOKE)
+    scripts = {path.name for path in FOLDER.glob("*.py") if "__main__" in path.read_text()}
+    assert scripts == {*SMOKE, "fit_tiles.py"}  # which needs a log, and is in planning/test_tiles_script.py
 
 
 @pytest.mark.parametrize("script", SMOKE)

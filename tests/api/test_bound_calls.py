@@ -200,6 +200,9 @@ def test_indices_are_checked_on_every_call(engine, bound):
         with pytest.raises(IndexError):
             dnn.take(x, engine.array(np.array([0, 4])), 0, out=out)
         assert_array_equal(dnn.to_numpy(out), X[1:3])
+        same(bound(lambda: dnn.take(x, indices, 0)), X[1:3])
+        with pytest.raises(IndexError):
+            dnn.take(x, engine.array(np.array([0, 4])), 0)
 
 
 def test_another_queue_or_kind_of_usm(sycl, bound):

@@ -1,5 +1,7 @@
 """Concat, pad, take and resize: known results, empty tensors and bad input. Random calls are in test_properties.py."""
 
+import re
+
 import numpy as np
 import pytest
 from harness import make_call, stored
@@ -7,6 +9,8 @@ from numpy.testing import assert_array_equal
 
 import gpudnn as dnn
 from gpudnn import post, reference
+from gpudnn.runtime.arrays import inspect
+from gpudnn.runtime.index_check import IndexCheck
 
 IMAGE = np.ones((1, 2, 3, 4), np.float32)
 
@@ -83,6 +87,29 @@ def test_an_index_out_of_range_is_an_error_before_anything_is_written(every_engi
             dnn.take(x, every_engine.array(np.int64([0] * 36 + [stray])), 0, out=out)
     assert not dnn.to_numpy(out).any()
     assert dnn.to_numpy(dnn.take(x, every_engine.array(np.int64([-1] * 37)), 0)).tolist() == [30] * 37
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (601, 500)], ids=["plain", "strided"])
+def test_every_work_group_s_stretch_of_the_indices_is_checked(every_engine, shape):
+    x, indices = every_engine.array(np.int8([1, 2, 3])), every_engine.array(np.zeros(shape, np.int32))
+    indices = indices[:, ::2] if len(shape) > 1 else indices
+    size = int(np.prod(indices.shape))
+    for at in (np.unravel_index(position, tuple(indices.shape)) for position in (0, size // 3, size - 1)):
+        at = tuple(map(int, at))
+        indices[at] = 3
+        with pytest.raises(IndexError, match=re.escape(f"{list(at)} is 3")):
+            dnn.take(x, indices, 0)
+        indices[at] = -3
+        assert (dnn.to_numpy(dnn.take(x, indices, 0)) == 1).all()
+
+
+def test_checks_that_share_a_slot_of_the_mailbox_hide_no_stray_index(every_engine, monkeypatch):
+    monkeypatch.setattr("gpudnn.runtime.index_check._SLOTS", 1)
+    stray, valid = (inspect(every_engine.array(np.int64([0, last]))) for last in (3, 2))
+    check = IndexCheck(every_engine, "indices", valid.desc, 3)
+    verdicts = [check.start(x.address, x.owner, x.library, ()) for x in (valid, stray, valid)]
+    every_engine.wait()
+    assert [verdict() for verdict in verdicts[1:]] == [False, True]
 
 
 def test_a_take_primitive_checks_its_indices_too(host):

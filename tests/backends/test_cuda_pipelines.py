@@ -5,6 +5,7 @@ A test of order first puts a long delay on the stream, so that wrongly ordered w
 
 import gc
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -304,6 +305,19 @@ def test_a_read_only_array_interface_is_read_and_never_written(cuda):
         with pytest.raises(ValueError, match="read-only"):
             dnn.binary("add", x, 1, out=out)
     assert_array_equal(dnn.to_numpy(x), X)
+
+
+def test_indices_that_name_a_stream_are_checked_and_not_kept_alive(cuda):
+    cupy = Cupy()
+    x, own, references = cupy.array(np.int32([10, 20, 30])), cupy.stream(), []
+    for _ in range(4):
+        indices = cupy.array(np.int64([2, 0]))
+        assert dnn.to_numpy(dnn.take(x, described(indices, stream=own), 0)).tolist() == [30, 10]
+        references.append(weakref.ref(indices))
+    with pytest.raises(IndexError, match="is 3"):
+        dnn.take(x, described(cupy.array(np.int64([3, 0])), stream=own), 0)
+    gc.collect()
+    assert [reference() is None for reference in references[:-1]] == [True] * 3
 
 
 @pytest.mark.parametrize("late", ["its own stream", "the current stream"])

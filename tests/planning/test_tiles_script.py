@@ -1,4 +1,4 @@
-"""`benchmarks/tiles.py` plans, compiles and times the tiles that compete for a problem."""
+"""`benchmarks/tiles.py` times the tiles that compete for a problem, and `fit_tiles.py` fits a model to the times."""
 
 import json
 import runpy
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hardware
 import pytest
+from gpudnn.kernels.gemm.tensor_core_f64.tuning import TILES, Costs
 
 import gpudnn as dnn
 
@@ -30,3 +31,14 @@ def test_it_times_a_problem_and_logs_it(script, host, tmp_path, capsys):
     script["main"](["--engine", "host", "--log", str(log), "mb1_ic8oc8_ih8kh3ph1"])
     (line,) = map(json.loads, log.read_text().splitlines())
     assert line["us"][0] > 0 and line["words"].split()[1] in capsys.readouterr().out
+
+
+def test_a_fit_finds_the_cost_that_the_times_were_made_with(tmp_path):
+    pytest.importorskip("scipy")
+    fit, log = runpy.run_path(str(SCRIPT.with_name("fit_tiles.py"))), tmp_path / "tiles.jsonl"
+    tiles = [["DoubleTile", *tile] for tile in TILES]
+    lines = ({"words": f"matmul {n}x{n}:{n}x{n}", "tiles": tiles, "us": [1] * len(tiles)} for n in (300, 1000, 3000))
+    log.write_text("\n".join(map(json.dumps, lines)))
+    slower = Costs(product=2 * Costs().product)
+    data = [x._replace(times=x.predicted(slower)) for x in fit["samples"]("DoubleTile", [log])]
+    assert fit["fitted"](data, 20).product == pytest.approx(slower.product, rel=0.1)

@@ -64,7 +64,7 @@ def test_a_launch_that_the_driver_rejects(every_engine, monkeypatch):
         pytest.skip("only work-groups can be too large")
     x, plan = every_engine.array(ONES), Plan(every_engine.device)
     (launch,) = dnn.Binary(every_engine, "add", dnn.describe(x), 1).plan.launches
-    plan.add(launch._replace(kernel=replace(launch.kernel, lanes=1 << 20), groups=1))
+    plan.add(launch._replace(kernel=replace(launch.kernel, group_size=1 << 20), groups=1))
     loaded = every_engine.kernel(launch.kernel)
     with monkeypatch.context() as patch, pytest.raises(dnn.DeviceError):
         patch.setattr(type(every_engine), "kernel", lambda *_: loaded)

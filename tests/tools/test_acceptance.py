@@ -10,7 +10,7 @@ from gpudnn.planning.planner import IMPLEMENTATIONS
 from gpudnn.tools.cli import acceptance, main
 
 FOR_OTHER_HARDWARE = {"amx", "direct", "reduction", "scatter", "register_tile", "winograd"}
-FOR_OTHER_HARDWARE |= {"tensor_core", "tensor_core_f64", "tensor_core_gather"}
+FOR_OTHER_HARDWARE |= {"tensor_core", "tensor_core_f64", "tensor_core_gather", "joined_groups"}
 WITHOUT_A_KIND = (ops.Elementwise, ops.JointReduction, ops.Filter)  # which only `fuse` and `ndimage` make
 
 
