@@ -72,16 +72,16 @@ def _loader(share: Share, stage: SwizzledStage) -> RegisterLoader:
 
 
 def _merge_cycles(sizes: Sizes, splits: int, device: Device) -> float:
-    """What split-K adds: a launch, as the host feels it, a chain of loads, and the partial sums' way through memory."""
+    """What split-K adds: a launch, a chain of loads, and the partial sums' way through memory."""
     nbytes = sizes.dtype.nbytes(sizes.groups * sizes.rows * sizes.columns * splits)
-    return 11000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
+    return 5000 + 40 * splits + 0.08 * nbytes / device.units if splits > 1 else 0
 
 
 class CostModel(NamedTuple):
     """Calling it gives the cycles of each split, as on an H200."""
 
     loads: int  # that a work-item makes in a step
-    latency: float = 2400  # of a step, since its loads are only one step ahead
+    latency: float = 1700  # of a step, since its loads are only one step ahead
 
     @staticmethod
     def of(gemm: Gemm, device: Device) -> CostModel:
