@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -13,9 +13,17 @@ from gpudnn.graph.schedule import Linked, Schedule
 from gpudnn.kernels.plan import Plan
 from gpudnn.runtime.arrays import bytes_desc, inspect
 from gpudnn.runtime.engine import Data, Event
-from gpudnn.runtime.index_check import IndexCheck
+from gpudnn.runtime.index_check import IndexCheck, Verdict
 from gpudnn.runtime.observers import Call
 from gpudnn.runtime.timeline import PYTHON, TIMELINE, Timeline, spending
+
+_Started = tuple[Verdict, IndexCheck, Data]
+
+
+def _finish(started: Sequence[_Started]) -> None:
+    """Raises for the first check that fails again. That comes last, since it would overwrite the others' verdicts."""
+    for check, indices in [(check, indices) for passes, check, indices in started if not passes()]:
+        check(indices)
 
 
 class Replay:
@@ -103,18 +111,15 @@ class Replay:
             return self.in_steps()
         self.prepare()
         early = [self._start(*x) for x in self._checks]
-        for finish in () if self.is_pure else early:  # otherwise the device stays busy while we wait for them
-            finish()
+        if not self.is_pure:  # otherwise the device stays busy while we wait for them
+            _finish(early)
         event = self._launch()
-        for finish in early * self.is_pure + [self._start(*x) for x in self._late_checks]:
-            finish()
+        _finish(early * self.is_pure + [self._start(*x) for x in self._late_checks])
         return event
 
-    def _start(self, check: IndexCheck, indices: Data) -> Callable[[], None]:
-        """What it returns waits for the check, and raises if that failed."""
+    def _start(self, check: IndexCheck, indices: Data) -> _Started:
         indices = self.schedule.in_home(indices, self.homes if indices.owner in self.homes else self._own)
-        passes = check.start(indices.address, indices.owner, indices.library, ())
-        return lambda: None if passes() else check(indices)
+        return check.start(indices.address, indices.owner, indices.library, ()), check, indices
 
     @spending(PYTHON)
     def _profiled(self, timeline: Timeline) -> Event:

@@ -36,7 +36,7 @@ from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.numbers import Number, Scalar
 from gpudnn.descriptors.types import DataType, u32, u64
 
-MOST_GROUPS = 256
+_MOST_GROUPS = 256
 _FEW_TRIPS = 4  # of a work-item
 
 
@@ -94,7 +94,7 @@ def launch(indices: Operand, size: int, device: Device) -> Launch:
         vectors, team = widest(device, 0, [indices]), ALONE
         groups = cpu_groups(device, indices.size // vectors.width)
     step = team.size * vectors.width
-    stretch = ceil_div(indices.size, min(groups, MOST_GROUPS) * step) * step
+    stretch = ceil_div(indices.size, min(groups, _MOST_GROUPS) * step) * step
     record = Check(
         vectors.view(indices),
         argument(indices.size),
@@ -103,6 +103,6 @@ def launch(indices: Operand, size: int, device: Device) -> Launch:
         team,
         argument(size, u64),
         argument(Scalar("ticket", u64, _as_it_is), u64),
-        buffer("dst", u64, MOST_GROUPS, is_written=True),
+        buffer("dst", u64, _MOST_GROUPS, is_written=True),
     )
     return Launch.of(check_indices, record, ceil_div(indices.size, stretch), team.size)

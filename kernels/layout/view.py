@@ -37,6 +37,7 @@ from gpudnn.descriptors.types import DataType, s8, u8
 Access = Literal["vector", "splat", "strided", "scattered"]
 _UNCACHED_BYTES = 12 << 20  # a result this large, beside its inputs, would not stay in a CPU's cache anyway
 BYTES_AHEAD = 2048  # that a stream prefetches: a processor's own prefetcher stops at the end of every page
+SECTOR_BYTES = 32  # the least that a GPU's cache fetches
 MOST_INTERLEAVED = 4  # the longest stride at which a CPU picks elements from whole vectors, rather than one by one
 Digits = tuple[tuple[Any, Any], ...]
 

@@ -101,15 +101,25 @@ def test_every_work_group_s_stretch_of_the_indices_is_checked(every_engine, shap
             dnn.take(x, indices, 0)
         indices[at] = -3
         assert (dnn.to_numpy(dnn.take(x, indices, 0)) == 1).all()
+    valid = inspect(indices)  # a false alarm would only be slow, since the host then looks for itself
+    assert IndexCheck(every_engine, "indices", valid.desc, 3).start(valid.address, valid.owner, valid.library, ())()
 
 
 def test_checks_that_share_a_slot_of_the_mailbox_hide_no_stray_index(every_engine, monkeypatch):
-    monkeypatch.setattr("gpudnn.runtime.index_check._SLOTS", 1)
+    monkeypatch.setattr("gpudnn.runtime.index_check.MAILBOX_BYTES", 8)
     stray, valid = (inspect(every_engine.array(np.int64([0, last]))) for last in (3, 2))
     check = IndexCheck(every_engine, "indices", valid.desc, 3)
     verdicts = [check.start(x.address, x.owner, x.library, ()) for x in (valid, stray, valid)]
     every_engine.wait()
     assert [verdict() for verdict in verdicts[1:]] == [False, True]
+
+
+def test_a_capture_of_many_takes_checks_each_once(engine, monkeypatch):
+    x, indices, repeated = engine.array(np.int32([10, 20, 30])), engine.array(np.int64([0, 2])), []
+    captured = dnn.capture(lambda *each: [dnn.take(x, i, 0) for i in each], *[indices] * 40)
+    monkeypatch.setattr(IndexCheck, "__call__", lambda *_: repeated.append(1))
+    assert dnn.to_numpy(captured(*[indices] * 40)[-1]).tolist() == [10, 30]
+    assert not repeated
 
 
 def test_a_take_primitive_checks_its_indices_too(host):

@@ -87,6 +87,13 @@ JOINED = {
 }
 
 
+def test_sixteen_small_groups_take_two_tiles_of_weights():
+    """Each joins eight, so the scratch memory holds two blocks of 64 outputs by 32 inputs."""
+    for name, dtype in (("data", bf16), ("weights", f32)):
+        call, impl = JOINED[name]
+        assert dtype.nbytes(2 * 64 * 32 * 9) in call.primitive(hardware.HOPPER, impl).plan.scratch.values()
+
+
 @pytest.mark.parametrize("name", JOINED)
 def test_small_groups_are_joined(cuda, name):
     call, impl = JOINED[name]

@@ -91,11 +91,8 @@ class Stream:
     def is_capturing(self) -> bool:
         return bool(int(check(driver().cuStreamIsCapturing(self.handle))))
 
-    def is_busy(self) -> bool:
-        return bool(driver().cuStreamQuery(self.handle)[0] == _NOT_READY)
-
     def wait(self) -> None:
-        poll(lambda: not self.is_busy())
+        poll(lambda: driver().cuStreamQuery(self.handle)[0] != _NOT_READY)
         check(driver().cuStreamSynchronize(self.handle))
 
     def holds(self, event: Any) -> bool:

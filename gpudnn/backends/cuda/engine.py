@@ -246,8 +246,7 @@ class CudaEngine(Engine):
         for _ in range(_QUICK_LOOKS):
             if has_come():
                 return
-        with self.current():
-            poll(lambda: has_come() or not event.stream.is_busy())
+        poll(lambda: has_come() or event.is_done())
         if not has_come():
             event.wait()  # which reports a failure
 

@@ -6,7 +6,7 @@ def bound(arguments, keywords):
     factor = 2 * t
     if (u := guard(self.u)) is None: return
     new, address, owner = allocate()
-    launch([u[0], address], [u[1], owner], {"0": factor}, library, ())
+    launch(pack(u[0], address, factor))
     self.u = new
     return None,
 """

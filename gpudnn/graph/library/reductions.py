@@ -22,7 +22,7 @@ _REDUCTIONS = {name: name for name in ("sum", "mean", "prod", "max", "min", "arg
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 REDUCING_UFUNCS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _LONGEST_SCAN, _LEAST_SCANNED = 512, 1 << 18  # elements of a line, and in all
-_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_TERM = r"[a-zA-Z ]*(\.\.\.[a-zA-Z ]*)?"
 _SUBSCRIPTS = re.compile(f"{_TERM}(,{_TERM})*(->{_TERM})?")
 _FEW_TERMS = 16  # up to which a contraction is quicker as a sum of products than as a product of matrices
 
@@ -173,7 +173,7 @@ def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
 
 @records()
 def einsum(trace: Trace, subscripts: str, *operands: Any, optimize: Any = False) -> Any:
-    require(_SUBSCRIPTS.fullmatch(subscripts.replace(" ", "")))
+    require(_SUBSCRIPTS.fullmatch(subscripts))
     terms, output = axis_labels(subscripts, [getattr(x, "ndim", 0) for x in operands])
     letters = "".join(terms)
     require(all(len({*x}) == len(x) for x in [*terms, output]) and {*filter(str.isdigit, letters)} <= {*output})

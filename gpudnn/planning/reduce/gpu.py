@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from gpudnn.kernels.layout.sweep import GROUP_SIZE, Team, ceil_div, power_of_two_above
+from gpudnn.kernels.layout.view import SECTOR_BYTES
 from gpudnn.kernels.reduce.reducers import Reducer
 from gpudnn.planning.reduce.lines import BUNDLE_SIZES, MOST_BUNDLES, Lines, Route
 
@@ -18,7 +19,7 @@ _ACROSS_TEAM = 8  # the largest that merges vectors across lines in one round
 _SMALL_TEAMS = (16, 128)  # the only sizes for a small problem, where lines of many lengths are to share kernels
 _PASSES_BUNDLE = 8
 _FEW_STEPS = 1 << 14  # which one work-group walks in less time than more launches take
-_LEAST_ACCESS, _SECTOR = 4, 32  # bytes that are worth a load: of one work-item, and of a team
+_LEAST_ACCESS = 4  # bytes that are worth a work-item's load
 
 
 def _usual_group(lines: Lines) -> int:
@@ -66,7 +67,7 @@ def _holding_along(lines: Lines) -> Team:
     """A team covers a sector with each access, unless its members would then have under two vectors each."""
     group, size = _usual_group(lines), power_of_two_above(ceil_div(lines.steps, _held(lines)))
     size = size if size >= _LIGHT_TEAM else power_of_two_above(ceil_div(2 * lines.steps, _held(lines)))
-    for_a_sector = _SECTOR // lines.tensors[0].dtype.nbytes(lines.vectors.width)
+    for_a_sector = SECTOR_BYTES // lines.tensors[0].dtype.nbytes(lines.vectors.width)
     size = max(size, min(for_a_sector, power_of_two_above(lines.steps + 1) // 4))
     return Team(size, max(group // size, 1))
 

@@ -23,12 +23,11 @@ from gpudnn.kernels.gemm.tensor_core.units import MmaSync, Wgmma
 from gpudnn.kernels.language import Launch
 from gpudnn.kernels.layout.operand import Operand
 from gpudnn.kernels.layout.sweep import ceil_div
-from gpudnn.kernels.layout.view import Vectors
+from gpudnn.kernels.layout.view import SECTOR_BYTES, Vectors
 
 from gpudnn.descriptors.device import Device
 from gpudnn.descriptors.window import Window
 
-_SECTOR_BYTES = 32
 _BATCH_WORDS = 64  # registers for the epilogue's inputs that are loaded together
 
 
@@ -83,7 +82,7 @@ class Operands(NamedTuple):
         steps = ceil_div(gemm.taps * pitch(gemm), 8 * chunk(gemm.src))
         output_bits = sum(x.dtype.bits for x in gemm.output.tensors if not x.is_broadcast)
         factors = () if gemm.has_fixed_channels or self.forward else (gemm.src, gemm.weights)  # a matmul's
-        misaligned = sum(x.dtype.nbytes(x.alignment(x.order()[0])) % _SECTOR_BYTES > 0 for x in factors)
+        misaligned = sum(x.dtype.nbytes(x.alignment(x.order()[0])) % SECTOR_BYTES > 0 for x in factors)
         nbytes = gemm.src.dtype.bits // 8, output_bits // 8
         return CostModel(gemm.stores_along_rows, is_transposed, steps, *nbytes, misaligned)
 

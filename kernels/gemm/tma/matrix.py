@@ -16,6 +16,7 @@ from gpudnn.kernels.gemm.tma import instructions as ptx
 from gpudnn.kernels.language import Index, Value, argument, divisor, select
 from gpudnn.kernels.language.records import TensorMap, tensor_map
 from gpudnn.kernels.layout.operand import Digit, Operand
+from gpudnn.kernels.layout.view import SECTOR_BYTES
 from gpudnn.kernels.window.sliding import Slide
 
 from gpudnn.descriptors.window import Window
@@ -48,7 +49,7 @@ class Matrix(NamedTuple):
     def misalignment(self) -> int:
         """For a plan: 0 if its lines are aligned, 1 if they straddle the L2 cache's, and 2 if its sectors too."""
         _, element_bytes, _, (stride, *_), (elements, _), *_ = self.map.ir.tensor_map
-        return 2 if stride % 32 else int(stride % (elements * element_bytes) != 0)
+        return 2 if stride % SECTOR_BYTES else int(stride % (elements * element_bytes) != 0)
 
     def _coordinates(self, element: Index, line: Index, planes: Sequence[Index]) -> list[Index]:
         if self.im2col:

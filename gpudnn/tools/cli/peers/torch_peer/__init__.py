@@ -1,4 +1,4 @@
-"""torch, which is oneDNN on a CPU and cuDNN on CUDA. It gets our layouts, and must return ours."""
+"""torch: oneDNN on a CPU and cuDNN on CUDA. It gets our layouts, and must return ours but for gradients and indices."""
 
 from __future__ import annotations
 
