@@ -1,7 +1,7 @@
 """Runs every CUDA kernel under compute-sanitizer's memcheck and racecheck, on random bytes.
 
-The problems are those of the acceptance test and of tests/backends/test_offline.py. Compiling under the sanitizer would
-take hours, so the kernel cache is filled first.
+The problems are those of the acceptance test and of tests/backends/test_offline.py, products drawn at random, and a
+layer in each arrangement of tiles. Compiling under the sanitizer would take hours, so the kernel cache is filled first.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from gpudnn.kernels.plan import Plan
 import gpudnn as dnn
 from gpudnn import Desc
 from gpudnn.descriptors.numbers import Number
-from gpudnn.planning.planner import IMPLEMENTATIONS
+from gpudnn.planning import planner
 from gpudnn.runtime.arrays import inspect
 from gpudnn.runtime.cores import default_threads
 from gpudnn.runtime.engine import Program
@@ -28,6 +28,8 @@ from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.progress import compile_all
 
 TOOLS = ("memcheck", "racecheck")
+PRODUCTS = "bench --survey 1 conv deconv matmul attention --min-elements 100000 --count 80"
+MOST_FLOPS = 2**32  # racecheck is slow
 TESTS = Path(__file__).parents[1] / "tests"
 
 
@@ -40,23 +42,30 @@ class Job(NamedTuple):
 def compiled_jobs(engine: dnn.Engine) -> list[Job]:
     sys.path += [str(TESTS), str(TESTS / "backends")]
     import test_offline
+    import test_spills
+    from hardware import FOR_CPUS
 
-    from gpudnn.tools.cli import acceptance
+    from gpudnn.tools.cli import acceptance, options, survey
 
     offline = OfflineEngine(engine.toolchain)
-    primitives = [case.primitive(offline) for case in acceptance.cases(engine)]
+    drawn = (case for case in survey.cases(options.parse(PRODUCTS.split()), engine.device) if case.flops <= MOST_FLOPS)
+    primitives = [case.primitive(offline) for case in (*acceptance.cases(engine), *drawn)]
     primitives += [problem(offline) for problem in test_offline.PROBLEMS.values()]
     jobs = [Job(x.plan, dict(x.descs), x.op.numbers) for x in primitives]
     jobs += [Job(check.plan, check.descs, {"ticket": 1}) for x in primitives for check in x.checks]
+    layer, picks = test_spills.each_arrangement(offline)
+    jobs += [Job(x.plan, dict(x.tensors)) for x in (planner.plan(layer.op, engine.device, pick=n) for n in picks)]
     (borders := Plan(engine.device)).add(test_offline.launch_with_borders(offline))
     jobs.append(Job(borders, dict.fromkeys(Program(borders).tensors, Desc(test_offline.GRID))))
 
+    offered = {each.name for x in primitives for each in planner.IMPLEMENTATIONS[type(x.op)]} - FOR_CPUS - {"xmx"}
+    if unreached := offered - {x.impl for x in primitives}:
+        sys.exit(f"no problem reaches {', '.join(sorted(unreached))}")
+
     kernels = {launch.kernel: None for job in jobs for launch in job.plan.launches}
     compile_all(engine, kernels)
-    offered = {each.name for x in primitives for each in IMPLEMENTATIONS[type(x.op)]}
     print(f"{len(jobs)} problems with {len(kernels)} kernels. Only those for other hardware should be left out:")
-    print("  implementations:", *sorted(offered - {x.impl for x in primitives}))
-    print("  kernels:", *sorted(test_offline.kernel_bodies() - {x.body.__name__ for x in kernels}), flush=True)
+    print(" ", *sorted(test_offline.kernel_bodies() - {x.body.__name__ for x in kernels}), flush=True)
     return jobs
 
 

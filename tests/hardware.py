@@ -4,6 +4,10 @@ from gpudnn.backends.cuda import engine as cuda
 from gpudnn.backends.sycl import engine as sycl
 from gpudnn.runtime.offline import OfflineEngine
 
+# The implementations that no GPU takes, and those that only NVIDIA's do.
+FOR_CPUS = {"amx", "direct", "reduction", "scatter", "register_tile", "winograd"}
+FOR_NVIDIA = {"tensor_core", "tensor_core_f64", "tensor_core_gather", "joined_groups"}
+
 
 def _intel(units, largest_group, group_memory, **reported):
     device = sycl.gpu_device(units, largest_group, group_memory, argument_bytes=sycl.ARGUMENT_BYTES, **reported)

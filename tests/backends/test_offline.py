@@ -106,7 +106,9 @@ PROBLEMS = {
         e, image(f16), Desc((64, 1, 3, 3), f16), stride=2, groups=64
     ),
     "narrow products": lambda e: dnn.Matmul(e, *[Desc((4000, 8, 8))] * 2),
-    "transposed groups": lambda e: dnn.ConvolutionTranspose(e, image(f16), Desc((64, 8, 3, 3), f16), groups=8),
+    "transposed groups": lambda e: dnn.ConvolutionTranspose(
+        e, image(f16, shape=(32, 64, 56, 56)), Desc((64, 8, 3, 3), f16), groups=8
+    ),
     "matrix times vector": lambda e: dnn.Matmul(e, Desc((1, 4096), f16), Desc((4096, 1000), f16)),
     "transposed general": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 3, 3)), impl="general"),
     "conv of wide integers": lambda e: dnn.Convolution(e, image(dnn.s32), Desc((64, 64, 3, 3), dnn.s32)),

@@ -3,14 +3,12 @@
 import json
 
 import pytest
-from hardware import ARC_XMX, INTEL
+from hardware import ARC_XMX, FOR_CPUS, FOR_NVIDIA, INTEL
 
 from gpudnn import ops
 from gpudnn.planning.planner import IMPLEMENTATIONS
 from gpudnn.tools.cli import acceptance, main
 
-FOR_OTHER_HARDWARE = {"amx", "direct", "reduction", "scatter", "register_tile", "winograd"}
-FOR_OTHER_HARDWARE |= {"tensor_core", "tensor_core_f64", "tensor_core_gather", "joined_groups"}
 WITHOUT_A_KIND = (ops.Elementwise, ops.JointReduction, ops.Filter)  # which only `fuse` and `ndimage` make
 
 
@@ -18,7 +16,7 @@ WITHOUT_A_KIND = (ops.Elementwise, ops.JointReduction, ops.Filter)  # which only
 def test_it_reaches_every_implementation(target, lacks):
     reached = {(type(case.op), case.primitive(target).impl) for case in acceptance.cases(target)}
     offered = {(op, x.name) for op, each in IMPLEMENTATIONS.items() if op not in WITHOUT_A_KIND for x in each}
-    assert {name for _, name in offered - reached} == FOR_OTHER_HARDWARE | lacks
+    assert {name for _, name in offered - reached} == FOR_CPUS | FOR_NVIDIA | lacks
 
 
 def test_json_has_what_a_bug_report_needs(sycl, capsys):
