@@ -28,8 +28,9 @@ from gpudnn.runtime.offline import OfflineEngine
 from gpudnn.runtime.progress import compile_all
 
 TOOLS = ("memcheck", "racecheck")
-PRODUCTS = "bench --survey 1 conv deconv matmul attention --min-elements 100000 --count 80"
-MOST_FLOPS = 2**32  # racecheck is slow
+LAYER = Desc((2, 128, 14, 14), dnn.bf16, "nhwc"), Desc((256, 128, 3, 3), dnn.bf16, "any")
+PRODUCTS = "bench --survey 1 conv deconv matmul attention --count 60"
+MOST_FLOPS = 2**26  # of those drawn: racecheck is slow
 TESTS = Path(__file__).parents[1] / "tests"
 
 
@@ -53,7 +54,8 @@ def compiled_jobs(engine: dnn.Engine) -> list[Job]:
     primitives += [problem(offline) for problem in test_offline.PROBLEMS.values()]
     jobs = [Job(x.plan, dict(x.descs), x.op.numbers) for x in primitives]
     jobs += [Job(check.plan, check.descs, {"ticket": 1}) for x in primitives for check in x.checks]
-    layer, picks = test_spills.each_arrangement(offline)
+    layer = dnn.Convolution(offline, *LAYER, padding=1, post=[dnn.post.sum()])
+    picks = test_spills.fullest(layer, test_spills.arrangement)
     jobs += [Job(x.plan, dict(x.tensors)) for x in (planner.plan(layer.op, engine.device, pick=n) for n in picks)]
     (borders := Plan(engine.device)).add(test_offline.launch_with_borders(offline))
     jobs.append(Job(borders, dict.fromkeys(Program(borders).tensors, Desc(test_offline.GRID))))

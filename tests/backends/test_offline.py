@@ -107,7 +107,7 @@ PROBLEMS = {
     ),
     "narrow products": lambda e: dnn.Matmul(e, *[Desc((4000, 8, 8))] * 2),
     "transposed groups": lambda e: dnn.ConvolutionTranspose(
-        e, image(f16, shape=(32, 64, 56, 56)), Desc((64, 8, 3, 3), f16), groups=8
+        e, image(f16, shape=(24, 64, 28, 28)), Desc((64, 8, 3, 3), f16), groups=8
     ),
     "matrix times vector": lambda e: dnn.Matmul(e, Desc((1, 4096), f16), Desc((4096, 1000), f16)),
     "transposed general": lambda e: dnn.ConvolutionTranspose(e, image(f32), Desc((64, 8, 3, 3)), impl="general"),

@@ -55,14 +55,14 @@ def fullest(primitive, kind):
     return {kind(tile): pick for pick, tile in sorted(whole, key=lambda x: x[1].accumulators)}.values()
 
 
-def each_arrangement(target):
-    primitive = layer(target, bf16, residual(bf16), post.relu())
-    return primitive, fullest(primitive, lambda tile: (type(tile), tile.rows, tile.slabs))
+def arrangement(tile):
+    return type(tile), tile.rows, tile.slabs
 
 
 @pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=["sm_80", "sm_90a"])
 def test_the_largest_tile_of_each_arrangement(target):
-    check_tiles(*each_arrangement(target))
+    primitive = layer(target, bf16, residual(bf16), post.relu())
+    check_tiles(primitive, fullest(primitive, arrangement))
 
 
 EPILOGUES = {
