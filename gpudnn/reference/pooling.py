@@ -75,6 +75,7 @@ def max_pool_backward(
         starts = np.arange(window.outputs) * window.stride - window.before
         distance = position - starts.reshape(-1, *[1] * trailing)
         is_tap &= (distance >= 0) & (distance < window.extent) & (distance % window.dilation == 0)
+        is_tap &= position < window.uncropped
     found = np.nonzero(is_tap)
     np.add.at(dx, (found[0], found[1], indices[found]), real(diff_dst)[found])
     return dx.reshape(src_shape)

@@ -31,6 +31,7 @@ class Scatter(NamedTuple):
     width: int
     dtype: DataType  # of an addition
     slides: tuple[Slide, ...]
+    sizes: tuple[Index, ...]  # of the source. An index counts what negative padding crops, and a slide's size does not
 
     def vectors(self) -> Span:
         return Span(0, self.inputs * self.channels, self.width)
@@ -40,16 +41,12 @@ class Scatter(NamedTuple):
         self.flat_sums.store(place, convert(constant(0, self.dtype, self.width), self.sums.dtype))
 
     def _is_tap(self, window: Index, position: Index) -> Truth:
-        outputs = unravel(window, [0, *(slide.outputs for slide in self.slides[1:])])
-        spots = unravel(position, [0, *(slide.size for slide in self.slides[1:])])
-        steps = (
-            (slide, index(spot - slide.position(output)))
-            for slide, output, spot in zip(self.slides, outputs, spots, strict=True)
-        )
-        return all_of(
-            all_of([within(by, (slide.kernel - 1) * slide.dilation + 1), by % slide.dilation == 0])
-            for slide, by in steps
-        )
+        outputs, spots = unravel(window, [slide.outputs for slide in self.slides]), unravel(position, self.sizes)
+        conditions = []
+        for slide, output, spot in zip(self.slides, outputs, spots, strict=True):
+            by, extent = index(spot - slide.position(output)), (slide.kernel - 1) * slide.dilation + 1
+            conditions += [spot < slide.size, within(by, extent), by % slide.dilation == 0]
+        return all_of(conditions)
 
     def add(self, plane: Place, window: Index, channel: Index) -> None:
         """An index outside its window adds nothing."""
@@ -85,7 +82,6 @@ def launch(
     scalars, vectors = Vectors(device), widest(device, 1, [flat])
     grid = schedule(sums, scalars, work=channels * (4 * windows + inputs // vectors.width), order=(0,))
     views = scalars.view(diff_dst), scalars.view(indices), scalars.target(sums), vectors.target(flat)
-    sizes = argument(windows), argument(inputs), 1 if channels == 1 else argument(channels)
-    return grid.launch(
-        scatter_planes, Scatter(grid.sweep, *views, *sizes, vectors.width, dtype, tuple(map(Slide.of, geometry)))
-    )
+    counts = argument(windows), argument(inputs), 1 if channels == 1 else argument(channels)
+    slides, sizes = tuple(map(Slide.of, geometry)), tuple(argument(window.size) for window in geometry)
+    return grid.launch(scatter_planes, Scatter(grid.sweep, *views, *counts, vectors.width, dtype, slides, sizes))

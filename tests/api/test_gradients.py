@@ -108,3 +108,17 @@ def test_indices_outside_their_window_are_ignored(engine, impl):
     diff = engine.array(np.ones(indices.shape, np.float32))
     dnn.max_pool_backward(diff, engine.array(indices), (1, 1, 16), (2,), out=memory[1:2], impl=impl)
     assert dnn.to_numpy(memory)[:, 0].tolist() == [[7] * 16, [1, *[0] * 14, 1], [7] * 16]
+
+
+@pytest.mark.parametrize("impl", [None, "vector", "general"])
+def test_indices_count_the_columns_that_padding_crops(engine, impl):
+    """Three of six columns are left, and the last window overhangs them. Index 9 is there, and 15 in another window."""
+    indices, window = (
+        np.array([[[[7, 8], [15, 20]], [[7, 9], [19, 14]]]]),
+        {"padding": [(0, 0), (0, -3)], "ceil_mode": True},
+    )
+    diff, wanted = np.ones(indices.shape, np.float32), np.zeros((2, 24))
+    wanted[0, [7, 8, 20]] = wanted[1, [7, 19, 14]] = 1
+    found = dnn.max_pool_backward(*map(engine.array, (diff, indices)), (1, 2, 4, 6), (2, 2), **window, impl=impl)
+    for gradient in (dnn.to_numpy(found), reference.max_pool_backward(diff, indices, (1, 2, 4, 6), (2, 2), **window)):
+        np.testing.assert_array_equal(gradient.reshape(2, 24), wanted)
