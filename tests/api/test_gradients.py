@@ -100,7 +100,7 @@ def test_an_empty_batch_gives_zero_gradients(engine):
     assert (diff_weights.any(), diff_bias.tolist()) == (False, [0] * 6)
 
 
-@pytest.mark.parametrize("impl", ["vector", "general"])
+@pytest.mark.parametrize("impl", [None, "vector", "general"])
 def test_indices_outside_their_window_are_ignored(engine, impl):
     """Among them are some that equal a valid index in their low 32 bits."""
     indices = np.array([[[0, -1, 16, 0, 2**32 + 8, -(2**32) + 10, -(2**63), 15]]])

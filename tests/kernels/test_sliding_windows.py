@@ -222,6 +222,23 @@ def test_an_index_outside_the_plane_writes_nothing(engine, layout):
 
 
 @pytest.mark.parametrize(
+    ("sizes", "kernel", "layout", "keywords"),
+    [
+        ((40,), (7,), "abx", {"stride": 2, "padding": [(5, -2)], "ceil_mode": True}),
+        ((7, 23), (3, 2), "axb", {"stride": (1, 2), "dilation": (2, 3), "padding": [(1, 2), (3, -1)]}),
+        ((4, 5, 11), (2, 4, 6), "abx", {"stride": 1, "padding": [(0, -1), (2, -1), (3, 3)]}),
+    ],
+    ids=["1-D", "dilated", "3-D"],
+)
+def test_of_random_indices_only_the_taps_count(engine, sizes, kernel, layout, keywords):
+    shape = (9, 3, *sizes)
+    pooled = make_call("max_pool", data(shape), kernel, **keywords).out.shape
+    indices = stored(RNG.integers(-2, np.prod(sizes) + 2, pooled), dnn.s64, layout)
+    call = make_call("max_pool_backward", data(pooled, layout=layout), indices, shape, kernel, **keywords)
+    call.check(engine, None if engine.device.is_gpu else "scatter")
+
+
+@pytest.mark.parametrize(
     ("name", "layout", "window", "keywords"),
     [
         ("conv", "abx", (19, 1, 3, 5), {"groups": 19, "padding_mode": "reflect", "padding": [(1, 2), (3, 1)]}),
