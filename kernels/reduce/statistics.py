@@ -48,7 +48,8 @@ class Variance(Reducer):
         is_whole = len(elements) == 1 or all(x.exists is True for x in elements)
         offset = total * (1 / len(elements) if is_whole else 1 / select(count > 0, count, 1))
         squares = _total(chains)
-        return [count, first, offset, select(squares < math.inf, fma(-total, offset, squares), squares)]
+        overflowed = squares + (offset - offset)  # NaN, if an element was infinite
+        return [count, first, offset, select(squares < math.inf, fma(-total, offset, squares), overflowed)]
 
     def merge(self, a: State, b: State) -> State:
         (n, mean, offset, squares), (m, other_mean, other_offset, other_squares) = a, b

@@ -55,6 +55,15 @@ def test_a_variance_does_not_cancel(every_engine):
     check_all(every_engine, make_call("layer_norm", stored(x, dnn.f32)))
 
 
+@pytest.mark.parametrize("length", [3, 700])
+def test_the_variance_of_an_infinity_is_nan_and_one_that_overflows_is_infinite(every_engine, length):
+    x = np.ones((6, length), np.float32)
+    x[0, 0], x[1, 1], x[2, -1], x[3, 0], x[4, 1], x[5, -1] = inf, -inf, inf, 1e30, -1e30, 1e30
+    for lines, axis in ((x, 1), (x.T.copy(), 0)):
+        found = dnn.to_numpy(dnn.reduce("var", every_engine.array(lines), axis))
+        np.testing.assert_array_equal(found, [nan] * 3 + [inf] * 3)
+
+
 def test_a_square_does_not_overflow_a_narrow_type(host):
     np.testing.assert_allclose(dnn.rms_norm(np.array([300, 400], np.float16)), [0.8485, 1.1314], rtol=1e-3)
 
