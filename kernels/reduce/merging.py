@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from gpudnn.kernels.language import barrier, current_target, exchange, shared_memory, shuffle, work_item_id
+from gpudnn.kernels.language import Value, barrier, current_target, exchange, shared_memory, shuffle, work_item_id
 from gpudnn.kernels.layout.sweep import Team
 from gpudnn.kernels.reduce.reducers import Merge, State, pairwise
 
 _RADIX = 8  # states that a work-item reads in one round through work-group memory
 
 
+def _rotated(x: Value, by: int, width: int) -> Value:
+    return x if x.width == 1 else shuffle([x], ((lane + by) % x.width for lane in range(width)))
+
+
 def merge_lanes(state: State, merge: Merge) -> State:
-    """The state of all the lanes together, as scalars."""
-    width = max(x.width for x in state)
-    while (width := width // 2) > 0:
-        low, high = ([x if x.width == 1 else shuffle([x], range(i, i + width)) for x in state] for i in (0, width))
+    """The state of all the lanes together, as scalars.
+
+    Vectors of integers keep their width. LLVM turns a sum of products of bytes into x86's `vpdpbusd`, and then adds
+    only as many of its lanes as the last vector calls for.
+    """
+    half, narrows = max(x.width for x in state), any(x.dtype.is_float for x in state)
+    while (half := half // 2) > 0:
+        low, high = ([_rotated(x, by, half if narrows else x.width) for x in state] for by in (0, half))
         state = merge(low, high)
-    return state
+    return [x[0] for x in state]
 
 
 def merge_team(team: Team, state: State, merge: Merge) -> State:

@@ -120,3 +120,10 @@ def test_long_sums_of_the_largest_16_bit_products(engine, src, weights):
     a, b = (np.repeat(np.array([row], dtype.dtype), 1024, 0) for row, dtype in zip(ends, (src, weights), strict=True))
     result = dnn.matmul(engine.array(a.T.copy()), engine.array(b), dtype=s64)
     assert dnn.to_numpy(result).tolist() == (1024 * np.outer(*ends)).tolist()
+
+
+@pytest.mark.each_engine
+@pytest.mark.parametrize("depth", [8, 16])
+def test_one_vector_of_byte_products_is_summed_whole(engine, depth):
+    """With VNNI, LLVM can take it for `vpdpbusd`, and drop some of the lanes."""
+    check_exactly(make_call("matmul", extreme((11, depth), u8), extreme((depth,), s8), dtype=s32), engine)
