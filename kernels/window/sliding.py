@@ -149,7 +149,7 @@ class Sliding(NamedTuple):
 
     def covered(self, place: Place) -> list[Index]:
         """How many outputs a place has along each spatial axis."""
-        return [place.lanes.width if axis == place.axis else run for axis, run in enumerate(self.runs, FIRST_SPATIAL)]
+        return [run * (place.lanes.width if a == place.axis else 1) for a, run in enumerate(self.runs, FIRST_SPATIAL)]
 
     def taps(self, place: Place, is_interior: bool) -> Iterator[tuple[int, int, Element]]:
         """For a constant size: each output's number in the block, each tap's in the window, and what it reads.
