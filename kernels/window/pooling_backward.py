@@ -29,7 +29,7 @@ from gpudnn.kernels.language import (
     within,
 )
 from gpudnn.kernels.layout.operand import Operand
-from gpudnn.kernels.layout.sweep import Box, Sweep, ceil_div, schedule, widest
+from gpudnn.kernels.layout.sweep import Box, Sweep, ceil_div, power_of_two_above, schedule, widest
 from gpudnn.kernels.layout.view import Place, Vectors, View
 from gpudnn.kernels.math.convert import convert
 from gpudnn.kernels.math.total import Total
@@ -190,7 +190,7 @@ def launch(problem: PoolingGradient, device: Device, is_unrolled: bool) -> Launc
     if axis < FIRST_SPATIAL:
         reading = vectors = choose_blocking([dst, problem.diff_dst], windows, device, limit=limit).vectors(device)
     elif is_unrolled and axis == dst.rank - 1:
-        along_row = widest(device, axis, [dst], 4 * windows[-1].stride if device.is_gpu else 4)
+        along_row = widest(device, axis, [dst], power_of_two_above(4 * windows[-1].stride) if device.is_gpu else 4)
         vectors = along_row if along_row.width % windows[-1].stride == 0 else vectors
     slides = [Slide.of(window, is_unrolled) for window in windows]
     steps = {}

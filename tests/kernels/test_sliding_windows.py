@@ -255,3 +255,15 @@ def test_a_cpu_reads_the_border_in_place(engine, name, layout, window, keywords)
     call = make_call(name, src, window, layout=layout, **keywords)
     assert engine.device.is_gpu or max(call.primitive(engine).plan.scratch.values(), default=0) < src.desc.nbytes
     call.check(engine)
+
+
+@pytest.mark.parametrize("stride", [1, 5])
+def test_a_block_of_scalars_visits_the_pieces_that_any_of_them_needs(every_engine, stride):
+    """Most of the window lies in the padding, and is skipped."""
+    src, weights = data((2, 8, 27 * stride)), data((8, 1, 200 * stride))
+    check(every_engine, make_call("conv", src, weights, groups=8, padding=100 * stride, stride=stride))
+
+
+def test_a_stride_of_three_gives_bytes_no_vector_of_twelve(gpu_engine):
+    call = make_call("avg_pool_backward", data((1, 4, 24)), (1, 4, 72), (3,), dtype=dnn.f8_e4m3)
+    call.check(gpu_engine, "vector")
