@@ -349,7 +349,7 @@ GPU: dict[str, Row] = {
     **blocked(64),
     **{
         f"backward-{suite}-{name}": versus(f"{suite} --mb 64 --dtype bf16 --dir {word}", torch=least)
-        for suite, least in (("resnet50", 1.1), ("depthwise", 1.2))
+        for suite, least in (("resnet50", 1.1), ("other", 1.1), ("depthwise", 1.2))
         for name, word in PASSES.items()
     },
     **{f"backward-pool-{alg}": versus(f"{POOL} --mb 64 --dir BWD_D --alg {alg}", copy=0.7) for alg in ("max", "avg_p")},
