@@ -116,10 +116,16 @@ def _on_plain_axes(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
     return replace(problem, src=src, diff_dst=diff_dst)
 
 
+def _strictly(plan: Plan, problem: WeightsGradient) -> WeightsGradient:
+    """Fast math would multiply TF32 and fp8 as they are, and the tensor cores cannot read those transposed."""
+    return replace(problem, is_fast=False)
+
+
+_TENSOR_CORE = Implementation("tensor_core", plan_weights_gradient, _asks(tensor_core.gradient_objection), _asks(tiny))
 IMPLEMENTATIONS: tuple[Implementation[WeightsGradient], ...] = (
     DIRECT_GRADIENT,
     Implementation("depthwise", _plan_depthwise, _not_depthwise),
-    Implementation("tensor_core", plan_weights_gradient, _asks(tensor_core.gradient_objection), _asks(tiny)),
+    _TENSOR_CORE.after(_strictly),
     first_of("tensor_core_f64", tensor_core_f64.IMPLEMENTATIONS).after(_unfolded),
     replace(first_of("xmx", xmx.IMPLEMENTATIONS).after(_unfolded), drawback=_asks(_costly_copy)),
     Implementation("amx", _plan_amx, _asks(amx.objection), _asks(_costly_copy)),

@@ -183,7 +183,7 @@ IMPLEMENTATIONS = in_place_and_staged(Implementation("tensor_core", _plan, _obje
 
 
 def gradient_objection(gemm: Gemm, device: Device) -> str | None:
-    reason = _objection(replace(gemm, is_fast=False), device)
+    reason = _objection(gemm, device)
     return reason or ("only 16-bit operands can be read transposed" if gemm.multiplies_bytes else None)
 
 
