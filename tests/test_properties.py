@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from conftest import engine_names
 from extreme_calls import EXTREMES, extreme_call
+from hardware import FOR_CPUS, FOR_NVIDIA
 from random_calls import GENERATORS, random_call
 
 import gpudnn as dnn
@@ -73,15 +74,14 @@ def test_extreme_calls_match_the_reference(every_engine, extreme_key, request):
 
 
 def is_for(device, impl):
-    if impl.startswith(("tensor_core", "joined_groups")):
+    if impl.startswith(tuple(FOR_NVIDIA)):
         return "sm_80" in device.features
     if impl == "xmx":
         return "xmx" in device.features
     if impl == "amx":  # random calls are too small for it, so kernels/test_amx.py has its own
         return False
-    for_cpus = ("register_tile", "winograd", "direct", "scatter", "reduction")
     for_gpus = ("tiled", "all_phases", "few_channels", "matrix_vector", "narrow")
-    return not impl.startswith(for_cpus if device.is_gpu else for_gpus)
+    return not impl.startswith(tuple(FOR_CPUS) if device.is_gpu else for_gpus)
 
 
 @pytest.mark.parametrize("generator", dict.fromkeys(GENERATORS), ids=lambda generator: generator.__name__)

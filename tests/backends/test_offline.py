@@ -15,7 +15,7 @@ import pytest
 from gpudnn.host_fallback import cpu
 from gpudnn.kernels.language.records import ENTRY
 from gpudnn.kernels.math.ops import UFUNCS
-from hardware import AMPERE, HOPPER, INTEL, INTEL_MAX
+from hardware import AMPERE, FOR_CPUS, FOR_NVIDIA, HOPPER, INTEL, INTEL_MAX
 from surroundings import python
 
 import gpudnn as dnn
@@ -32,20 +32,14 @@ from gpudnn.runtime.toolchain import Toolchain
 
 INTEL_MODELS = {"tgllp": INTEL, "dg2": INTEL, "pvc": INTEL_MAX}
 NOT_FOR_INTEL_GPUS = (
-    "register_tile",
-    "amx",
+    *FOR_CPUS,
+    *FOR_NVIDIA,
     "filter_in_tiles",
     "xmx",  # which kernels/test_xmx.py compiles
     "matrix_tiles",
-    "winograd",
-    "tensor_core",
-    "joined_groups",
     "persistent_attention",
     "attention_",  # the two for CPUs
     "depthwise_via_reorder",
-    "direct",
-    "reduction",
-    "scatter",
     "depthwise_in_tiles",
     "pad_rows",
     "short_rows",
