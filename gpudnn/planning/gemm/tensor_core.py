@@ -60,9 +60,9 @@ def _pads_itself(gemm: Gemm, device: Device) -> bool:
 
 def _reads_planes(gemm: Gemm, device: Device) -> bool:
     """Whether it is a channels-first 1x1 convolution, whose 16-bit source needs no transposing."""
-    src, is_pointwise = gemm.src, all(window.is_pointwise for window in gemm.windows)
-    is_16_bit = _source_format(gemm, device).dtype.bits == 16
-    return gemm.has_fixed_channels and is_pointwise and is_16_bit and gemm.channels > 1 and src.order()[0] >= IMAGE
+    flat, is_16_bit = gemm.flattened(), _source_format(gemm, device).dtype.bits == 16
+    is_channels_first = gemm.channels > 1 and flat.src.order()[0] == IMAGE
+    return gemm.has_fixed_channels and not flat.windows and is_16_bit and is_channels_first
 
 
 def _aligned_planes(plan: Plan, gemm: Gemm) -> Gemm:

@@ -67,8 +67,10 @@ class Operands(NamedTuple):
         weights = replace(
             gemm, src=flat.arranged(GROUP, IC, OC, TAP), windows=(Window(gemm.taps, gemm.taps),) * (gemm.taps > 1)
         )
-        sides = [(self.forward or gemm, self.forward is not None, source_axis(self.forward or gemm, device) == IMAGE)]
-        sides.append((weights, False, weights_axis(gemm, device) == OC))
+        source = self.forward or gemm
+        axes = source_axis(source, device), weights_axis(gemm, device)
+        assert None not in axes, "planning copies an operand that has no aligned chunks"
+        sides = (source, self.forward is not None, axes[0] == IMAGE), (weights, False, axes[1] == OC)
         loaders = []
         for side, sums_rows, has_contiguous_rows in sides:
             matrix = Im2col.of(side, Vectors(device, IMAGE if has_contiguous_rows else CHANNEL, chunk(side.src)))
