@@ -1,13 +1,14 @@
-"""The random calls again, at the edges: padding and strides far past the image, and integers at their limits."""
+"""The random calls again, at the edges: windows far past the image, integers at their limits, and shuffled axes."""
 
 from dataclasses import replace
 
 import numpy as np
 import random_calls as calls
-from random_calls import COMPARISONS, EXACT_BINARY, Draw
+from random_calls import COMPARISONS, EXACT_BINARY, FLOATS, Draw
 
 import gpudnn as dnn
 from gpudnn import post
+from gpudnn.descriptors.tags import Layout
 
 WIDE = [dnn.s16, dnn.u16, dnn.s32, dnn.s32, dnn.u32, dnn.s64, dnn.s64, dnn.u64]
 FRACTIONS = [0.5, -1.25, 2.0**31, 16777216.5, 2.0**53, 2.0**63, -(2.0**63), 2.0**64]
@@ -87,8 +88,7 @@ class WideIntegers(Draw):
 
     def finish(self, function, *arguments, like, is_exact=True, has_post=True, dtypes=None, **keywords):
         call = super().finish(function, *arguments, like=like, is_exact=is_exact, has_post=has_post, **keywords)
-        chain = call.arguments[1] if function == "eltwise" else call.keywords.get("post", ())
-        is_whole = is_exact and not any(op.name == "div" for op in chain)
+        is_whole = is_exact and not any(op.name == "div" for op in call.chain)
         dtype = self.kind.choice([dnn.s64, dnn.s64, dnn.u64, dnn.s32, dnn.f64]) if is_whole else dnn.f64
         dtype = dtype if self.has_f64 or dtype is not dnn.f64 else dnn.f32
         return replace(call, out=self.tensor(call.out.shape, dtype, is_input=False))
@@ -101,6 +101,21 @@ class WideIntegers(Draw):
 
     def bias_type(self, src_type):
         return self.dtype()
+
+
+class ShuffledAxes(Draw):
+    """The sizes and types that matrix units take, with many a tensor's axes in an order of its own."""
+
+    def desc(self, shape, dtype, usual=None, is_input=True):
+        if self.chance(0.6):
+            return super().desc(shape, dtype, usual, is_input)
+        return dnn.Desc(shape, dtype, Layout(tuple(self.kind.sample(range(len(shape)), len(shape)))))
+
+    def dtype(self, choices=None):
+        return super().dtype([dnn.bf16, dnn.bf16, dnn.f16] if choices is FLOATS and self.chance(0.6) else choices)
+
+    def channels(self):
+        return self.kind.choice([3, 16, 24, 32, 64, 64, 72, 128, 136])
 
 
 def wide_binary(draw):
@@ -117,14 +132,13 @@ WINDOWED = [
     calls.conv, calls.max_pool, calls.avg_pool, calls.conv_backward_data, calls.conv_backward_weights,
     calls.max_pool_backward, calls.avg_pool_backward,
 ]  # fmt: skip
-EXACT = [
-    wide_binary, calls.eltwise, calls.max_pool, calls.avg_pool, wide_binary,
-    calls.conv, calls.matmul, calls.conv_transpose, calls.conv_backward_data, calls.conv_backward_weights,
-]  # fmt: skip
+PRODUCTS = [calls.conv, calls.matmul, calls.conv_transpose, calls.conv_backward_data, calls.conv_backward_weights]
+EXACT = [wide_binary, calls.eltwise, calls.max_pool, calls.avg_pool, wide_binary, *PRODUCTS]
 EXTREMES = [
     *((generator, FarWindows) for generator in WINDOWED),
     (calls.conv_transpose, LongStrides),
     *((generator, WideIntegers) for generator in EXACT),
+    *((generator, ShuffledAxes) for generator in PRODUCTS),
 ]
 
 

@@ -11,6 +11,8 @@ from gpudnn.runtime.arrays import inspect, lowest_address, read_bytes
 
 GUARD = 256
 POISON = 0xFF  # NaN in every float type that has one
+VANISHING = {"logistic", "soft_relu", "swish", "mish", "gelu_erf", "gelu_tanh"}
+TINY = 2.0**-100  # near the subnormal range, those are held only to an absolute error
 CLASSES = {
     "binary": dnn.Binary,
     "eltwise": dnn.Eltwise,
@@ -132,9 +134,12 @@ class Call:
         return CLASSES[self.function](engine, *arguments, **keywords, dst=self.out.desc, impl=impl)
 
     @property
+    def chain(self):
+        return self.arguments[1] if self.function == "eltwise" else self.keywords.get("post", ())
+
+    @property
     def reads_out(self):
-        post = self.arguments[1] if self.function == "eltwise" else self.keywords.get("post", ())
-        return any(op.name == "sum" for op in post)
+        return any(op.name == "sum" for op in self.chain)
 
     def tolerance(self, engine):
         """A result with more digits than an f32 must show no step in f32, but for quantization and fast math."""
@@ -148,7 +153,8 @@ class Call:
         for result, want in zip(results if isinstance(results, tuple) else [results], self.expected, strict=True):
             got, dtype = dnn.to_numpy(result), dnn.describe(result).dtype
             assert got.shape == want.shape
-            error = reference.error(got, want, dtype)
+            vanishes = any(op.name in VANISHING for op in self.chain) and np.all(abs(want) < TINY)
+            error = reference.error(got, want, dtype, scale=TINY if vanishes else None)
             limit = tolerance if dtype is self.out.desc.dtype else max(tolerance, reference.tolerance(dtype))
             assert error <= limit, f"{how} is off by {error} on {self}"
 
