@@ -84,6 +84,9 @@ CALLS = {
     "backward weights channels-first": gradient("weights", layout="abx", padding=1),
     "backward weights odd": gradient("weights", 38, 42, groups=2, padding=1),
     "backward weights stem": gradient("weights", 3, 64, (7, 7), stride=2, padding=3),
+    "backward weights of one image whose end is not aligned": make_call(
+        "conv_backward_weights", *(data((1, 20, size), dnn.f16, "axb") for size in (67, 34)), (20, 20, 1), stride=2
+    ),
     "backward weights fp8 fast": make_call(
         "conv_backward_weights", *[data((2, 24, 9), dnn.f8_e5m2, "axb")] * 2, (24, 24, 3), padding=1, math="fast"
     ),
@@ -166,6 +169,7 @@ def test_every_tile(gpu, shape, name, splits, monkeypatch):
         *((name, 90) for name in ("backward data", "backward weights odd", "backward weights stem")),
         *((name, 90) for name in ("channels-first pointwise ragged", "channels-first pointwise strided")),
         *((name, 90) for name in ("backward weights fp8 fast", "pointwise, with channels between the spatial axes")),
+        ("backward weights of one image whose end is not aligned", 90),
         *((name, 90) for name in ("NaN weight", "NaN weight channels-first", "windows in place")),
         *((name, 80) for name in ("groups", "int8 stem", "matmul acb abc")),
     ],

@@ -199,7 +199,7 @@ def plan_gradient(plan: Plan, problem: WeightsGradient) -> None:
         forward = replace(
             forward, weights=replace(weights, shape=(*shape[:IC], forward.src.shape[CHANNEL], *shape[TAP:]))
         )
-    elif forward.src.dtype is not dtype or setup.contiguous_axis(forward.src, CHANNEL, None, device) is None:
+    elif forward.src.dtype is not dtype or setup.source_axis(forward.flattened(), device) != CHANNEL:
         forward = stage_source(plan, forward, dtype, chunk)
     if product.weights.dtype is not dtype or setup.weights_axis(product, device) is None:
         diff = problem.diff_dst.split(1, problem.groups)

@@ -40,18 +40,18 @@ def pitch(gemm: Gemm) -> int:
     return ceil_div(gemm.channels, chunk(gemm.src)) * chunk(gemm.src)
 
 
-def contiguous_axis(operand: Operand, summed: int, outer: int | None, device: Device) -> int | None:
+def _contiguous_axis(operand: Operand, summed: int, outer: int | None, device: Device) -> int | None:
     """The axis along which aligned chunks can be copied, if there is one. Only 16-bit types can be transposed."""
     axes = (summed, outer) if outer is not None and operand.dtype.bits == 16 else (summed,)
     return next((axis for axis in axes if Vectors(device, axis, chunk(operand)).access(operand) == "vector"), None)
 
 
 def source_axis(gemm: Gemm, device: Device) -> int | None:
-    return contiguous_axis(gemm.src, CHANNEL, None if gemm.windows else IMAGE, device)
+    return _contiguous_axis(gemm.src, CHANNEL, None if gemm.windows else IMAGE, device)
 
 
 def weights_axis(gemm: Gemm, device: Device) -> int | None:
-    return contiguous_axis(gemm.flat_weights(), IC, OC, device)
+    return _contiguous_axis(gemm.flat_weights(), IC, OC, device)
 
 
 class Operands(NamedTuple):
