@@ -67,10 +67,17 @@ def test_a_norm_of_integers_is_a_float(host):
     assert dnn.fuse(lambda x: np.linalg.norm(x, 1, axis=1))(x).tolist() == [228.0, 3.0]
 
 
-def test_a_keyword_that_the_library_lacks_is_its_error(sycl):
-    function, *arrays = program(sycl, "return xp.clip(x, a_min=0, a_max=1)")
+@pytest.mark.parametrize(
+    ("body", "error", "message"),
+    [
+        ("return xp.clip(x, a_min=0, a_max=1)", NotImplementedError, "a_min"),
+        ("return (x > 0).clip(min=1)", ValueError, "does not support input types"),
+    ],
+)
+def test_what_the_library_refuses_is_its_error(sycl, body, error, message):
+    function, *arrays = program(sycl, body)
     for each in (function, dnn.fuse(function)):
-        with pytest.raises(NotImplementedError, match="a_min"):
+        with pytest.raises(error, match=message):
             each(*arrays)
 
 

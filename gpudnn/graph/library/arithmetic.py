@@ -61,7 +61,8 @@ def clip(trace: Trace, x: Any, a_min: Any = None, a_max: Any = None, out: Any = 
     low, high = bounds.get("min", a_min), bounds.get("max", a_max)
     if low is None or high is None:
         name, bound = ("maximum", low) if high is None else ("minimum", high)
-        require(trace.library.namespace is np or type(bound) in NUMBERS)
+        if trace.library.namespace is not np:  # only NumPy promotes an array to the kind of its one bound
+            require(type(bound) in NUMBERS and apply(trace, named(trace, name), (x, bound)).dtype == x.dtype)
         return apply(trace, named(trace, name), (x, bound), out)
     return apply(trace, named(trace, "clip"), (x, low, high), out)
 
