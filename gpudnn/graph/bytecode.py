@@ -5,12 +5,13 @@ from __future__ import annotations
 import dis
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 _NEED_REAL_GLOBALS = frozenset(["STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"])
 _ATTRIBUTE_ACCESS = frozenset(["LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"])
 _PASSED_OVER = frozenset(["EXTENDED_ARG", "COPY", "DUP_TOP", "LOAD_CLOSURE"])
+_OPERATORS = frozenset(["BINARY_OP", "COMPARE_OP", "BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_SLICE", "STORE_SLICE"])
 _REFLECTION = frozenset(["globals", "locals", "eval", "exec"])
 _UNSEEN = {"IMPORT_NAME": "imports", "DELETE_GLOBAL": "deletes a global", "LOAD_BUILD_CLASS": "defines a class"}
 _UNSEEN |= dict.fromkeys(["MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"], "matches a pattern")
@@ -73,3 +74,10 @@ def way_out(code: CodeType) -> str | None:
     if "SETUP_FINALLY" in opnames or opnames.count("PUSH_EXC_INFO") > opnames.count("WITH_EXCEPT_START"):
         found.append("has a try statement")
     return next(filter(None, [*found, *(way_out(x) for x in code.co_consts if isinstance(x, CodeType))]), None)
+
+
+def runs_operator(frame: FrameType) -> bool:
+    """Whether it waits for an operator or a subscript, and not for a call. CuPy's frames answer for their caller."""
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("cupy", "cupyx"):
+        frame = frame.f_back
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in _OPERATORS

@@ -107,7 +107,10 @@ class Fusing(Trace):
         return x if lazy is None else lazy
 
     def notice(self, x: Any, /, is_searched: bool = True) -> Any:
-        """It may be an argument. dpnp's own operations are so slow that its other arrays are lazy too, but exposed."""
+        """It may be an argument. Other arrays are lazy too, but exposed, unless they are NumPy's.
+
+        dpnp's own operations are slow, and CuPy's `dot` takes no lazy operand.
+        """
         if isinstance(x, Traced) and not x._trace.thread:
             x = x._trace.real(x, "")
         if id(x) in self._arguments:
@@ -116,7 +119,7 @@ class Fusing(Trace):
             return self.copies[id(x)].copy
         if is_searched:
             self.watch(x)
-        if not (self.thread and not self.library.array_class.__array_ufunc__ and self.takes(x)):
+        if not (self.thread and self.library.array_class is not np.ndarray and self.takes(x)):
             return x
         if self._variables is None:
             self._variables = weakref.WeakValueDictionary()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from math import prod, trunc
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpudnn.descriptors.desc import Shape
 from gpudnn.graph import ufuncs
+from gpudnn.graph.bytecode import runs_operator
 from gpudnn.graph.forms import NotLazy
 from gpudnn.graph.library.dispatch import REFUSALS, attempt, call_library
 from gpudnn.graph.library.indexing import get_item, set_item
@@ -64,13 +66,22 @@ def _not_recorded(*arguments: Any, **keywords: Any) -> None:
     raise NotLazy("it is not recorded")
 
 
+class _OfClassAlone(NamedTuple):
+    """NumPy asks the class for `__array_ufunc__`. CuPy's operators ask the instance, and defer if it is None."""
+
+    method: Callable[..., Any]
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self.method if instance is None else None
+
+
 class Lazy(Traced):
     __slots__ = ()
     __array_priority__ = 1000
 
     def _passes_for(self) -> Any:
-        """So that `isinstance` answers as it would for the array."""
-        if self._trace.is_frozen:
+        """So that `isinstance` answers as it would for the array, but to CuPy's operators, which then defer to ours."""
+        if self._trace.is_frozen or runs_operator(sys._getframe(1)):
             return type(self)
         if selection_of(self):
             return self._trace.library.array_class
@@ -209,6 +220,7 @@ class Lazy(Traced):
     def __cupy_get_ndarray__(self) -> Any:
         return self._trace.exposed(self, "a function of CuPy's, called from code that is not fused")
 
+    @_OfClassAlone
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_library(self._trace, function, operands, keywords)

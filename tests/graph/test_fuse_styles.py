@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
@@ -119,6 +120,31 @@ def test_an_argument_may_be_changed_under_another_name(engine, route):
         return (routes.get(route) or getattr(solver, route))(u), u
 
     both_ways(run)
+
+
+def test_an_array_that_is_not_an_argument_may_come_first(engine):
+    """Its own operators and methods then meet a lazy array."""
+
+    def run(decorate):
+        x, weights, *others = noise(engine, *[(4, 4)] * 3)
+
+        def function(x):
+            time.time()  # so that the Python runs
+            y, (other,) = x * 2, others
+            results = weights @ y, weights.dot(y), other @ y, other - y, other > y, other[y > 0]
+            other[1:] = y[1:]
+            return results
+
+        return decorate(function)(x), others
+
+    both_ways(run)
+
+
+def test_a_sparse_matrix_of_cupy_s_multiplies_a_lazy_array(cuda):
+    from cupyx.scipy.sparse import csr_matrix
+
+    matrix = csr_matrix(*noise(cuda, (4, 4)))
+    steps_of(lambda x: (matrix @ (x * 2), matrix @ x[0], matrix.dot(x * 2)), *noise(cuda, (4, 4)))
 
 
 def test_a_closure_sees_what_its_sibling_assigns(engine):
