@@ -144,7 +144,8 @@ def test_a_sparse_matrix_of_cupy_s_multiplies_a_lazy_array(cuda):
     from cupyx.scipy.sparse import csr_matrix
 
     matrix = csr_matrix(*noise(cuda, (4, 4)))
-    steps_of(lambda x: (matrix @ (x * 2), matrix @ x[0], matrix.dot(x * 2)), *noise(cuda, (4, 4)))
+    for function in (lambda x: (matrix @ (x * 2), matrix @ x[0]), lambda x: matrix.dot(x * 2)):
+        steps_of(function, *noise(cuda, (4, 4)))
 
 
 def test_a_closure_sees_what_its_sibling_assigns(engine):
