@@ -67,6 +67,31 @@ def test_dpnp_s_strided_fill_waits_for_our_kernels(sycl, filled):
     assert_array_equal(y.asnumpy(), expected)
 
 
+@pytest.mark.parametrize("case", ["pooled", "imported", "empty", "in_order", "not on Linux"])
+def test_no_kernel_stands_behind_a_host_task_that_needs_the_gil(sycl, case):
+    """dpnp holds the GIL while oneMKL's `multiply` waits for its source. The sine's host task takes the GIL."""
+    script = """
+        import types, dpctl, dpnp
+        from gpudnn.backends.sycl import barriers
+
+        case, queue = sys.argv[2], dnn.Engine(sys.argv[1]).queue
+        if case == "in_order":
+            queue = dpctl.SyclQueue(queue.sycl_device, property=case)
+        if case == "not on Linux":
+            barriers.sys = types.SimpleNamespace(platform="win32")
+        large, x = (dpnp.full(size, 2, dtype="f4", sycl_queue=queue) for size in (1 << 22, 1000))
+        large = dpnp.from_dlpack(large) if case == "imported" else dnn.binary("max", large, large)
+        source = x[:0] if case == "empty" else x
+        for _ in range(5):
+            dpnp.sin(large[::2])
+            dnn.binary("max", source, source)
+            y = dpnp.maximum(x, x)
+            total = float((y * y).sum())
+        print(total)
+    """
+    assert python(script, sycl.name, case) == "4000.0"
+
+
 def test_dpnp_can_wait_for_a_run_of_our_calls(sycl, dpnp):
     x = sycl.array(X)
     add = dnn.Binary(sycl, "add", dnn.describe(x), 1)

@@ -13,12 +13,12 @@ from ctypes import byref, c_char_p, c_size_t, c_void_p, sizeof
 from functools import cache
 from typing import Any
 
+from gpudnn.backends.sycl import cxx
 from gpudnn.host_fallback import native
 from gpudnn.kernels.language.records import ENTRY
 from gpudnn.runtime import cache as kernel_cache
 
 _KERNEL_PROGRAM, _PROGRAM_BINARY_SIZES, _PROGRAM_BINARIES = 0x1194, 0x1165, 0x1166  # OpenCL's queries
-_NEW, _KERNEL_BYTES = "_Znwm", 16  # C++'s `operator new`, and the size of a `sycl::kernel`
 _MAKE_KERNEL = "_ZN4sycl3_V16kernelC1EP10_cl_kernelRKNS0_7contextE"
 
 
@@ -34,14 +34,14 @@ def load(queue: Any, code: bytes, options: str, build: Callable[[], Any]) -> Any
 
 
 @cache
-def _libraries() -> tuple[Any, Any, Callable[..., Any]]:
-    """OpenCL, the SYCL runtime with dpctl's C interface to it, and dpctl's constructor of a `SyclKernel`."""
+def _libraries() -> tuple[Any, Callable[..., Any]]:
+    """OpenCL, and dpctl's constructor of a `SyclKernel`."""
     from dpctl.program import _program
 
     python, capsule = ctypes.PyDLL(None), ctypes.py_object(_program.__pyx_capi__["SyclKernel_Make"])
     address = _pointer(python, "PyCapsule_GetPointer", capsule, _pointer(python, "PyCapsule_GetName", capsule))
     wrap = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p)(address.value)
-    return ctypes.CDLL("libOpenCL.so.1"), ctypes.CDLL(_program.__file__), wrap
+    return ctypes.CDLL("libOpenCL.so.1"), wrap
 
 
 def _pointer(library: Any, name: str, *arguments: Any) -> Any:
@@ -52,7 +52,7 @@ def _pointer(library: Any, name: str, *arguments: Any) -> Any:
 
 def _handle(kind: str, thing: Any) -> Any:
     """A new reference to the OpenCL object behind one of dpctl's."""
-    return _pointer(_libraries()[1], f"_ZNK4sycl3_V1{len(kind)}{kind}9getNativeEv", c_void_p(thing.addressof_ref()))
+    return c_void_p(cxx.function(f"_ZNK4sycl3_V1{len(kind)}{kind}9getNativeEv")(c_void_p(thing.addressof_ref())))
 
 
 def _binary_of(kernel: Any) -> bytes:
@@ -72,17 +72,17 @@ def _binary_of(kernel: Any) -> bytes:
 
 def _from_binary(queue: Any, binary: bytes, options: str) -> Any:
     """None if the driver refuses it. Each of OpenCL's calls fails in turn then, so only the last is checked."""
-    opencl, sycl, wrap = _libraries()
+    opencl, wrap = _libraries()
     context, device = _handle("context", queue.sycl_context), _handle("device", queue.sycl_device)
     sources = byref(c_size_t(len(binary))), byref(c_char_p(binary))
     program = _pointer(opencl, "clCreateProgramWithBinary", context, 1, byref(device), *sources, None, None)
     opencl.clBuildProgram(program, 1, byref(device), options.encode(), None, None)
     handle, kernel = _pointer(opencl, "clCreateKernel", program, ENTRY.encode(), None), None
     if handle:
-        made = _pointer(sycl, _NEW, c_size_t(_KERNEL_BYTES))
-        sycl[_MAKE_KERNEL](made, handle, c_void_p(queue.sycl_context.addressof_ref()))
+        made = cxx.new()
+        cxx.function(_MAKE_KERNEL)(made, handle, c_void_p(queue.sycl_context.addressof_ref()))
         kernel = wrap(made, ENTRY.encode())
-        sycl.DPCTLKernel_Delete(made)
+        cxx.function("DPCTLKernel_Delete")(made)
         opencl.clReleaseKernel(handle)
     opencl.clReleaseProgram(program)
     opencl.clReleaseDevice(device)

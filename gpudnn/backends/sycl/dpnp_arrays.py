@@ -91,7 +91,8 @@ class Dpnp(Library):
     def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
         """A result is in the same kind of USM as the input."""
         kind, size, queue = like or dpctl.memory.MemoryUSMDevice, max(desc.nbytes, 8), engine.queue
-        is_pooled = like is dpctl.memory.MemoryUSMDevice and size >= _POOLED_BYTES
+        # An in-order queue puts every kernel behind dpnp's host tasks, where a lease would deadlock: see barriers.py.
+        is_pooled = like is dpctl.memory.MemoryUSMDevice and size >= _POOLED_BYTES and not queue.is_in_order
         shape, strides, wraps = desc.shape, desc.strides or None, self._wraps
         dtype = desc.dtype.dtype.str  # dpnp reads it in half the time of the type itself
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from gpudnn.backends.sycl import binaries
+from gpudnn.backends.sycl import barriers, binaries
 from gpudnn.backends.sycl.launches import Call, caller, takes_allocations
 from gpudnn.backends.sycl.matrix_units import has_matrix_units
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
@@ -251,10 +251,10 @@ class SyclEngine(Engine):
             if event is not None:
                 self._in_flight.hold(event, (calls, owners), duration)
                 if not self._is_in_order:
-                    queue.submit_barrier()
+                    barriers.hold_back(queue, order, event)
                 order.add_event_pair((), events)
                 self._submitted_count = order.num_submitted_events
-        return event or queue.submit_barrier(events)  # type: ignore[no-any-return]
+        return event or barriers.after_all(queue, order, events)  # type: ignore[no-any-return]
 
 
 engine_of = lru_cache(32)(SyclEngine)
