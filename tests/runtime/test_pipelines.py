@@ -67,18 +67,27 @@ def test_dpnp_s_strided_fill_waits_for_our_kernels(sycl, filled):
     assert_array_equal(y.asnumpy(), expected)
 
 
-@pytest.mark.parametrize("case", ["pooled", "imported", "empty", "in_order", "not on Linux"])
+@pytest.mark.parametrize("case", ["it has nothing to compute", "outside Linux"])
+def test_a_call_with_no_barrier_waits_for_earlier_work(sycl, monkeypatch, case):
+    x, w, conv = sycl.array(X), sycl.array(W), primitive(sycl)
+    y, source = sycl.empty(conv.dst), x if case == "outside Linux" else x[:0]
+    add = dnn.Binary(sycl, "add", dnn.describe(source), 1)
+    keep_busy(sycl)
+    earlier = conv(src=x, weights=w, dst=y)
+    monkeypatch.setattr(sycl_engine, "_IS_LINUX", case != "outside Linux")
+    event = add(a=source, dst=source)
+    assert [earlier.execution_status.name, event.execution_status.name] == ["complete"] * 2
+
+
+@pytest.mark.parametrize("case", ["pooled", "imported", "empty", "in_order"])
 def test_no_kernel_stands_behind_a_host_task_that_needs_the_gil(sycl, case):
     """dpnp holds the GIL while oneMKL's `multiply` waits for its source. The sine's host task takes the GIL."""
     script = """
-        import types, dpctl, dpnp
-        from gpudnn.backends.sycl import barriers
+        import dpctl, dpnp
 
         case, queue = sys.argv[2], dnn.Engine(sys.argv[1]).queue
         if case == "in_order":
             queue = dpctl.SyclQueue(queue.sycl_device, property=case)
-        if case == "not on Linux":
-            barriers.sys = types.SimpleNamespace(platform="win32")
         large, x = (dpnp.full(size, 2, dtype="f4", sycl_queue=queue) for size in (1 << 22, 1000))
         large = dpnp.from_dlpack(large) if case == "imported" else dnn.binary("max", large, large)
         source = x[:0] if case == "empty" else x

@@ -1,4 +1,4 @@
-"""Barriers that cannot deadlock with dpnp.
+"""A barrier that cannot deadlock with dpnp.
 
 dpctl's own barrier also waits for the queue's host tasks. dpnp's take the GIL, to let go of a pooled or imported
 array, and dpnp holds the GIL while oneMKL waits for a kernel. So no kernel may stand behind such a task.
@@ -6,7 +6,6 @@ array, and dpnp holds the GIL while oneMKL waits for a kernel. So no kernel may 
 
 from __future__ import annotations
 
-import sys
 from ctypes import c_void_p
 from typing import Any
 
@@ -16,18 +15,8 @@ _BARRIER = "_ZN4sycl3_V15queue25ext_oneapi_submit_barrierERKSt6vectorINS0_5event
 _Vector, _NO_LOCATION = c_void_p * 3, (c_void_p * 4)()  # a `std::vector` is its start, its end, and its room's end
 
 
-def after_all(queue: Any, order: Any, events: list[Any]) -> Any:
-    """An event for these and all that is queued. The calling thread waits for the host tasks, without the GIL."""
-    for task in order.host_task_events:
-        task.wait()
-    return queue.submit_barrier(events)
-
-
-def hold_back(queue: Any, order: Any, event: Any) -> None:
+def hold_back(queue: Any, event: Any) -> None:
     """Make whatever is queued later wait for this event. SYCL's barrier with a wait list waits for nothing else."""
-    if sys.platform != "linux":
-        after_all(queue, order, [event])
-        return
     start, barrier = event.addressof_ref(), cxx.new()
     events = _Vector(start, end := start + cxx.OBJECT_BYTES, end)
     cxx.function(_BARRIER, True)(barrier, c_void_p(queue.addressof_ref()), events, _NO_LOCATION)

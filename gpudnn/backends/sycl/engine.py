@@ -32,6 +32,7 @@ from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Lease, Pool
 from gpudnn.runtime.toolchain import Toolchain
 
 _INSTALL = "install gpudnn with its [sycl] extra"
+_IS_LINUX = sys.platform == "linux"  # where `cxx` knows the runtime's names
 ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
 # What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
 _DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
@@ -212,7 +213,7 @@ class SyclEngine(Engine):
             return dpctl.program.create_program_from_spirv(self.queue, code, options).get_sycl_kernel(ENTRY)
 
         with _failures(f"build the {kernel.body.__name__} kernel"):
-            keeps_binary = not device.is_gpu and self.queue.backend.name == "opencl" and sys.platform == "linux"
+            keeps_binary = not device.is_gpu and self.queue.backend.name == "opencl" and _IS_LINUX
             return binaries.load(self.queue, code, options, build) if keeps_binary else build()
 
     def program(self, plan: Plan) -> _Program:
@@ -250,11 +251,13 @@ class SyclEngine(Engine):
         finally:
             if event is not None:
                 self._in_flight.hold(event, (calls, owners), duration)
-                if not self._is_in_order:
-                    barriers.hold_back(queue, order, event)
+                if not self._is_in_order and _IS_LINUX:
+                    barriers.hold_back(queue, event)
                 order.add_event_pair((), events)
                 self._submitted_count = order.num_submitted_events
-        return event or barriers.after_all(queue, order, events)  # type: ignore[no-any-return]
+        if event is None or not (self._is_in_order or _IS_LINUX):  # no barrier stands for this call
+            self.wait_for(events)
+        return event or self._event_type()  # type: ignore[no-any-return]
 
 
 engine_of = lru_cache(32)(SyclEngine)
