@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from surroundings import python
 
+from gpudnn.backends.sycl import cxx
 from gpudnn.runtime.arrays import inspect
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +38,16 @@ def test_dpctl_s_program_module_exports_the_constructor_of_a_kernel(sycl):
     from dpctl.program import _program
 
     assert "SyclKernel_Make" in _program.__pyx_capi__
+
+
+def test_dpctl_s_memory_counts_its_holders_where_we_read_them(sycl):
+    from dpctl.memory import MemoryUSMDevice
+
+    count = cxx.holders(memory := MemoryUSMDevice(8, queue=sycl.queue))
+    copies = [MemoryUSMDevice(memory) for _ in range(3)]
+    assert count.value == 4
+    copies.clear()
+    assert count.value == 1
 
 
 def test_dpnp_pointer_is_where_a_view_starts(sycl):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from ctypes import c_int32
+from dataclasses import dataclass, field
 from typing import Any
 
 MOST_IDLE_BYTES = 1 << 30
@@ -17,6 +19,7 @@ class Allocation:
     size: int
     address: int
     memory: Any
+    holders: c_int32 = field(default_factory=lambda: c_int32(1))  # with more than the pool itself, it is not taken
 
 
 class Pool:
@@ -29,15 +32,17 @@ class Pool:
         self._allocate, self.most_idle_bytes = allocate, most_idle_bytes
         self._idle: deque[Allocation] = deque(maxlen=_MOST_IDLE_ALLOCATIONS)  # the most recently used first
         self._counted_bytes = 0  # at least `idle_bytes`: it still counts those that a full deque has dropped
+        self.lent: dict[int, tuple[Allocation, Any]] = {}  # by address
 
     def take(self, size: int) -> Allocation:
         """The most recently used among those that waste at most half of themselves, or else a new one."""
         most = 2 * size if size > 4096 else 8192
         try:
             allocation = self._idle.popleft()
-            if not size <= allocation.size <= most:
+            if not size <= allocation.size <= most or allocation.holders.value > 1:
                 self._idle.appendleft(allocation)
-                self._idle.remove(allocation := next(x for x in self._idle.copy() if size <= x.size <= most))
+                fitting = (x for x in self._idle.copy() if size <= x.size <= most and x.holders.value == 1)
+                self._idle.remove(allocation := next(fitting))
         except (StopIteration, ValueError, IndexError, RuntimeError):  # none fits, or another thread was quicker
             pass
         else:
@@ -59,6 +64,11 @@ class Pool:
                 while self.idle_bytes() > self.most_idle_bytes:
                     self._idle.pop()
             self._counted_bytes = self.idle_bytes()
+
+    def lend(self, allocation: Allocation, array: Any) -> None:
+        """It comes back when this array is gone. Whatever else uses it must count among its holders."""
+        address = allocation.address
+        self.lent[address] = allocation, weakref.ref(array, lambda _: self.give(self.lent.pop(address)[0]))
 
     def idle_bytes(self) -> int:
         return sum([allocation.size for allocation in self._idle.copy()])

@@ -79,9 +79,9 @@ def test_a_call_with_no_barrier_waits_for_earlier_work(sycl, monkeypatch, case):
     assert [earlier.execution_status.name, event.execution_status.name] == ["complete"] * 2
 
 
-@pytest.mark.parametrize("case", ["pooled", "imported", "empty", "in_order"])
+@pytest.mark.parametrize("case", ["imported", "empty", "in_order"])
 def test_no_kernel_stands_behind_a_host_task_that_needs_the_gil(sycl, case):
-    """dpnp holds the GIL while oneMKL's `multiply` waits for its source. The sine's host task takes the GIL."""
+    """dpnp holds the GIL while oneMKL's `multiply` waits for its source. An imported array's sine has such a task."""
     script = """
         import dpctl, dpnp
 
@@ -89,7 +89,7 @@ def test_no_kernel_stands_behind_a_host_task_that_needs_the_gil(sycl, case):
         if case == "in_order":
             queue = dpctl.SyclQueue(queue.sycl_device, property=case)
         large, x = (dpnp.full(size, 2, dtype="f4", sycl_queue=queue) for size in (1 << 22, 1000))
-        large = dpnp.from_dlpack(large) if case == "imported" else dnn.binary("max", large, large)
+        large = dnn.binary("max", large, large) if case == "in_order" else dpnp.from_dlpack(large)
         source = x[:0] if case == "empty" else x
         for _ in range(5):
             dpnp.sin(large[::2])

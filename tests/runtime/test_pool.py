@@ -38,6 +38,23 @@ def test_memory_is_not_reused_while_a_view_refers_to_it(pooling):
     assert_array_equal(dnn.to_numpy(view), Y[1, ::2])
 
 
+@pytest.mark.parametrize("holder", ["its data", "a kernel of dpnp's"])
+def test_memory_is_not_reused_while_something_other_than_an_array_holds_it(sycl, holder):
+    x, w, minus_w = sycl.array(X), sycl.array(W), sycl.array(-W)
+    y = layer(x, w)
+    taken = address(y)
+    keep_busy(sycl)
+    held = y.data if holder == "its data" else abs(y[:, ::2])
+    last_read = sycl.queue.submit_barrier()
+    del y
+    if address(layer(x, minus_w)) == taken:
+        assert holder != "its data"
+        assert last_read.execution_status.name == "complete"
+    del held
+    sycl.wait()
+    assert taken in map(address, [layer(x, w) for _ in range(64)])
+
+
 def test_a_pooled_result_is_an_ordinary_array(pooling):
     x = pooling.array(X)
     y = layer(x, pooling.array(W))

@@ -1,7 +1,7 @@
 """A barrier that cannot deadlock with dpnp.
 
-dpctl's own barrier also waits for the queue's host tasks. dpnp's take the GIL, to let go of a pooled or imported
-array, and dpnp holds the GIL while oneMKL waits for a kernel. So no kernel may stand behind such a task.
+dpctl's own barrier also waits for the queue's host tasks. dpnp's take the GIL to let go of an array from DLPack or
+another queue, and dpnp holds the GIL while oneMKL waits for a kernel. So no kernel may stand behind such a task.
 """
 
 from __future__ import annotations

@@ -34,14 +34,8 @@ def load(queue: Any, code: bytes, options: str, build: Callable[[], Any]) -> Any
 
 
 @cache
-def _libraries() -> tuple[Any, Callable[..., Any]]:
-    """OpenCL, and dpctl's constructor of a `SyclKernel`."""
-    from dpctl.program import _program
-
-    python, capsule = ctypes.PyDLL(None), ctypes.py_object(_program.__pyx_capi__["SyclKernel_Make"])
-    address = _pointer(python, "PyCapsule_GetPointer", capsule, _pointer(python, "PyCapsule_GetName", capsule))
-    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p)(address.value)
-    return ctypes.CDLL("libOpenCL.so.1"), wrap
+def _opencl() -> Any:
+    return ctypes.CDLL("libOpenCL.so.1")
 
 
 def _pointer(library: Any, name: str, *arguments: Any) -> Any:
@@ -57,7 +51,7 @@ def _handle(kind: str, thing: Any) -> Any:
 
 def _binary_of(kernel: Any) -> bytes:
     """dpctl builds a program for one device, so it has one binary."""
-    opencl, handle = _libraries()[0], _handle("kernel", kernel)
+    opencl, handle = _opencl(), _handle("kernel", kernel)
 
     def ask(query: Any, owner: Any, name: int, answer: Any) -> Any:
         query(owner, name, c_size_t(sizeof(answer)), byref(answer), None)
@@ -72,7 +66,9 @@ def _binary_of(kernel: Any) -> bytes:
 
 def _from_binary(queue: Any, binary: bytes, options: str) -> Any:
     """None if the driver refuses it. Each of OpenCL's calls fails in turn then, so only the last is checked."""
-    opencl, wrap = _libraries()
+    from dpctl.program import _program
+
+    opencl, wrap = _opencl(), cxx.exported(_program, "SyclKernel_Make", ctypes.py_object, c_void_p, c_char_p)
     context, device = _handle("context", queue.sycl_context), _handle("device", queue.sycl_device)
     sources = byref(c_size_t(len(binary))), byref(c_char_p(binary))
     program = _pointer(opencl, "clCreateProgramWithBinary", context, 1, byref(device), *sources, None, None)

@@ -18,7 +18,6 @@ from gpudnn.descriptors.types import DataType, f16, f64
 from gpudnn.runtime.arrays import Allocator, Library, lowest_address, strided_desc
 from gpudnn.runtime.engine import Data, new_data
 from gpudnn.runtime.forks import refuse_after_fork
-from gpudnn.runtime.pool import Lease
 from gpudnn.runtime.source import Source
 
 _POOLED_BYTES = 8 << 10  # from about here on, the CPU driver takes 20 µs to allocate and free
@@ -36,12 +35,6 @@ class _Bytes:
             "data": (address, True),
             "syclobj": queue,
         }
-
-
-class _UsmLease(Lease, _Bytes):
-    def __init__(self, engine: Any, size: int) -> None:
-        self.pool, self.allocation = engine.pool, engine.pool.take(size)
-        _Bytes.__init__(self, engine.queue, self.allocation.address, size)
 
 
 _default_queue = cache(lambda: dpnp.empty(0).sycl_queue)
@@ -89,20 +82,25 @@ class Dpnp(Library):
         return dtype.is_native
 
     def native_allocator(self, engine: Any, desc: Desc, like: type | None) -> Allocator:
-        """A result is in the same kind of USM as the input."""
+        """A result is in the same kind of USM as the input.
+
+        A pooled one shares dpctl's ownership of its block. To let go of memory that a Python object owns, dpnp's host
+        tasks would take the GIL, and dpnp holds that while oneMKL waits for a host task of its own.
+        """
         kind, size, queue = like or dpctl.memory.MemoryUSMDevice, max(desc.nbytes, 8), engine.queue
-        # An in-order queue puts every kernel behind dpnp's host tasks, where a lease would deadlock: see barriers.py.
-        is_pooled = like is dpctl.memory.MemoryUSMDevice and size >= _POOLED_BYTES and not queue.is_in_order
+        is_pooled = like is dpctl.memory.MemoryUSMDevice and size >= _POOLED_BYTES
         shape, strides, wraps = desc.shape, desc.strides or None, self._wraps
         dtype = desc.dtype.dtype.str  # dpnp reads it in half the time of the type itself
 
         def allocate() -> tuple[Any, int, Any]:
             refuse_after_fork("dpctl")
             try:
-                memory = kind(_UsmLease(engine, size)) if is_pooled else kind(size, queue=queue)
+                memory = kind((block := engine.pool.take(size)).memory) if is_pooled else kind(size, queue=queue)
             except dpctl.memory.USMAllocationError as error:
                 raise MemoryError(f"could not allocate {size} bytes on {engine.hardware}") from error
             usm = usm_ndarray(shape, dtype, strides, memory)
+            if is_pooled:
+                engine.pool.lend(block, usm)
             return dpnp.ndarray._create_from_usm_ndarray(usm) if wraps else usm, memory._pointer, memory
 
         return allocate

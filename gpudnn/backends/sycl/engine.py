@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from gpudnn.backends.sycl import barriers, binaries
+from gpudnn.backends.sycl import barriers, binaries, cxx
 from gpudnn.backends.sycl.launches import Call, caller, takes_allocations
 from gpudnn.backends.sycl.matrix_units import has_matrix_units
 from gpudnn.backends.sycl.opencl import register_cpu_runtime
@@ -28,11 +28,11 @@ from gpudnn.runtime.engine import MAILBOX_BYTES, Data, Engine, Event, Mailbox, P
 from gpudnn.runtime.forks import refuse_after_fork
 from gpudnn.runtime.in_flight import InFlight
 from gpudnn.runtime.interrupts import Duration
-from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Lease, Pool
+from gpudnn.runtime.pool import MOST_IDLE_BYTES, Allocation, Pool
 from gpudnn.runtime.toolchain import Toolchain
 
 _INSTALL = "install gpudnn with its [sycl] extra"
-_IS_LINUX = sys.platform == "linux"  # where `cxx` knows the runtime's names
+_IS_LINUX = sys.platform == "linux"  # where `cxx.function` knows the runtime's names
 ARGUMENT_BYTES = 2048  # what Intel's GPUs take. dpctl has no query for it.
 # What the CPU driver leaves out for a value of CL_CONFIG_CPU_TARGET_ARCH. It would crash on such an instruction.
 _DRIVER_CAPS = {"skx": cpu.CAPS["avx512"], "core-avx2": cpu.CAPS["avx2"]}
@@ -120,14 +120,13 @@ class _Program(Program):
         return event
 
     def calls(self, addresses: list[int], owners: list[Any], numbers: Numbers) -> list[Call]:
-        """It holds a pooled result's memory rather than its lease, so the pool may lend it again while kernels run.
+        """It holds a pooled result through the pool's own reference, so the pool may lend it again while kernels run.
 
         The barrier that ends `submit` makes that safe.
         """
         for position, memory in enumerate(owners):
-            lease = memory.reference_obj
-            if lease is not None and isinstance(lease, Lease) and lease.pool is self._engine.pool:
-                owners[position] = lease.allocation.memory
+            if loan := self._engine.pool.lent.get(memory._pointer):
+                owners[position] = loan[0].memory
         if self._takes_allocations:
             addresses = [address - memory._pointer for address, memory in zip(addresses, owners, strict=True)]
         calls = []
@@ -164,7 +163,7 @@ class SyclEngine(Engine):
 
         with _failures(f"allocate {size} bytes"):
             memory = dpctl.memory.MemoryUSMDevice(max(size, 1), queue=self.queue, alignment=64)
-        return Allocation(size, memory._pointer, memory)
+        return Allocation(size, memory._pointer, memory, cxx.holders(memory))
 
     def table(self, words: bytes) -> Any:
         """Memory that holds a kernel's arguments."""
