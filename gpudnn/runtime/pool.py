@@ -19,7 +19,7 @@ class Allocation:
     size: int
     address: int
     memory: Any
-    holders: c_int32 = field(default_factory=lambda: c_int32(1))  # with more than the pool itself, it is not taken
+    holders: c_int32 = field(default_factory=lambda: c_int32(1))  # it is free when only the pool holds it
 
 
 class Pool:
@@ -39,7 +39,7 @@ class Pool:
         most = 2 * size if size > 4096 else 8192
         try:
             allocation = self._idle.popleft()
-            if not size <= allocation.size <= most or allocation.holders.value > 1:
+            while not size <= allocation.size <= most or allocation.holders.value > 1:  # checked once it is ours
                 self._idle.appendleft(allocation)
                 fitting = (x for x in self._idle.copy() if size <= x.size <= most and x.holders.value == 1)
                 self._idle.remove(allocation := next(fitting))

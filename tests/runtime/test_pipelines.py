@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 import numpy as np
@@ -108,6 +108,19 @@ def test_dpnp_can_wait_for_a_run_of_our_calls(sycl, dpnp):
     event = add(a=x, dst=x)
     dpnp.synchronize_array_data(x)
     assert event.execution_status.name == "complete"
+
+
+def test_a_wait_covers_dpnp_s_product_while_another_thread_waits_too(sycl):
+    import dpctl.utils
+
+    x = sycl.array(np.ones((2000, 2000), "f4"))
+    (x @ x > x).asnumpy()  # the first use is slow enough to hide the race
+    _ = x @ x > x
+    events = dpctl.utils.SequentialOrderManager[sycl.queue].submitted_events
+    with ThreadPoolExecutor(1) as thread:
+        wait([thread.submit(sycl.queue.wait)], timeout=0.005)
+        sycl.wait()
+        assert {event.execution_status.name for event in events} <= {"complete"}
 
 
 def test_the_engine_s_queue_is_the_one_that_dpnp_uses(sycl, dpnp):

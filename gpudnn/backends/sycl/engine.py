@@ -184,13 +184,19 @@ class SyclEngine(Engine):
         return Mailbox(memory._pointer, memory)
 
     def wait(self) -> None:
-        interrupts.block(self.queue.wait, self._in_flight.durations())
+        self.wait_for(self._orders[self.queue].submitted_events, whole_queue=True)
         self._in_flight.release_finished()
 
-    def wait_for(self, events: list[Any]) -> None:
+    def wait_for(self, events: list[Any], whole_queue: bool = False) -> None:
         """Block until these events, and every launch of this engine, are complete."""
         pending = self._in_flight.durations()
-        interrupts.block(self.queue.wait if pending else lambda: self._event_type.wait_for(events), pending)
+
+        def block() -> None:
+            if whole_queue or pending:
+                self.queue.wait()  # while another thread is in it, it misses host tasks, such as oneMKL's on a CPU
+            self._event_type.wait_for(events)
+
+        interrupts.block(block, pending)
 
     def _code_owner(self) -> Any:
         return self.toolchain, self.queue.sycl_context, self.queue.sycl_device
