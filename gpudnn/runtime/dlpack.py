@@ -8,7 +8,7 @@ from typing import Any
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ONEAPI = 1, 2, 3, 13, 14
 _VERSIONED, _FLAGS_OFFSET, _READ_ONLY, _COPIED = b"dltensor_versioned", 24, 1, 2
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -27,6 +27,6 @@ class Export:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._array.__dlpack__(**options)
         if _is_named(capsule, _VERSIONED):
-            flags = ctypes.c_uint64.from_address(_pointer(capsule, _VERSIONED) + _FLAGS_OFFSET).value
+            flags = ctypes.c_uint64.from_address(capsule_pointer(capsule, _VERSIONED) + _FLAGS_OFFSET).value
             self.is_writable = not flags & (_READ_ONLY | _COPIED)
         return capsule

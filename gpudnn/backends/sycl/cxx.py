@@ -7,9 +7,10 @@ from ctypes import PYFUNCTYPE, c_char_p, c_int32, c_size_t, c_void_p, py_object
 from functools import cache
 from typing import Any
 
+from gpudnn.runtime.dlpack import capsule_pointer
+
 OBJECT_BYTES = 16  # of a `sycl::kernel` or a `sycl::event`: each is one `std::shared_ptr`
 _name_of = PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_address_of = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 @cache
@@ -31,7 +32,7 @@ def new() -> c_void_p:
 def exported(module: Any, name: str, result: Any, *arguments: Any) -> Any:
     """A function that one of dpctl's Cython modules offers to other extensions."""
     capsule = module.__pyx_capi__[name]
-    return PYFUNCTYPE(result, *arguments)(_address_of(capsule, _name_of(capsule)))
+    return PYFUNCTYPE(result, *arguments)(capsule_pointer(capsule, _name_of(capsule)))
 
 
 def holders(memory: Any) -> c_int32:
